@@ -1,0 +1,58 @@
+"""What the PyTorch, JAX and TensorFlow backends share about Keras 3, which runs on each of them.
+
+This is not a plugin, and it never imports Keras.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from gradbridge.plugin import FrozenCause, Parameter, join_name
+
+__all__ = ["describe", "engine_of", "is_layer", "is_variable", "named_weights", "state_variables"]
+
+
+def _is_keras(value: Any, *path: str) -> bool:
+    found: Any = sys.modules.get("keras")
+    for name in path:
+        found = getattr(found, name, None)
+    return isinstance(found, type) and isinstance(value, found)
+
+
+def is_layer(value: Any) -> bool:
+    """Whether it is a Keras 3 layer or model. Only Keras 3 has `keras.Layer`."""
+    return _is_keras(value, "Layer")
+
+
+def is_variable(value: Any) -> bool:
+    return _is_keras(value, "Variable") or _is_keras(value, "src", "backend", "Variable")
+
+
+def engine_of(value: Any) -> str | None:
+    """The framework that a layer or variable runs on: "torch", "jax" or "tensorflow". None for other values."""
+    return str(sys.modules["keras"].backend.backend()) if is_layer(value) or is_variable(value) else None
+
+
+def named_weights(path: str, value: Any) -> list[tuple[str, Any]]:
+    """The weights of a layer, or a lone variable, found at `path` in the user's containers."""
+    if is_layer(value):
+        return [(join_name(path, weight.path), weight) for weight in value.weights]
+    return [(value.path if not path or path.isdigit() else path, value)]
+
+
+def describe(name: str, variable: Any) -> Parameter:
+    dtype = str(variable.dtype)
+    frozen: FrozenCause | None = None
+    if "float" not in dtype and "complex" not in dtype:
+        frozen = "integer_dtype"
+    elif not variable.trainable:
+        frozen = "not_trainable"
+    return Parameter(name, tuple(variable.shape), dtype, frozen)
+
+
+def state_variables(layers: Iterable[Any]) -> list[Any]:
+    """Every variable that a forward pass may change: weights, seeds and metrics."""
+    found = [variable for layer in layers for variable in (*layer.variables, *layer.metrics_variables)]
+    return list({id(variable): variable for variable in found}.values())

@@ -1,0 +1,1 @@
+"""The theano backend."""

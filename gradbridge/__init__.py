@@ -1,0 +1,54 @@
+"""One answer about gradients in every framework: which parameters the loss reaches, and why not."""
+
+from gradbridge.dense import densify, ragged_mask, to_ragged
+from gradbridge.diagnosis import connectivity, diagnose
+from gradbridge.errors import (
+    BackendUnavailableError,
+    DensifyError,
+    GradbridgeError,
+    GradbridgeWarning,
+    GradientError,
+    GraphTooLargeError,
+    RankTimeoutError,
+    ReportFormatError,
+    UsageError,
+)
+from gradbridge.evidence import Gradient
+from gradbridge.hookspecs import hookimpl
+from gradbridge.locations import Location
+from gradbridge.registry import register, unregister
+from gradbridge.report import Finding, Link, Report, Step, Verdict
+from gradbridge.saved.files import load_reports
+from gradbridge.training import NamedGradients, value_and_grad
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "DensifyError",
+    "Finding",
+    "GradbridgeError",
+    "GradbridgeWarning",
+    "Gradient",
+    "GradientError",
+    "GraphTooLargeError",
+    "Link",
+    "Location",
+    "NamedGradients",
+    "RankTimeoutError",
+    "Report",
+    "ReportFormatError",
+    "Step",
+    "UsageError",
+    "Verdict",
+    "connectivity",
+    "densify",
+    "diagnose",
+    "hookimpl",
+    "load_reports",
+    "ragged_mask",
+    "register",
+    "to_ragged",
+    "unregister",
+    "value_and_grad",
+]

@@ -1,0 +1,1 @@
+"""Pure functions from what a backend observed to verdicts and findings."""

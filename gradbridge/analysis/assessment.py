@@ -1,0 +1,145 @@
+"""Verdicts from one observation: the graph says why, and the real gradients have the last word."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradbridge.analysis.fault import Fault, sourced
+from gradbridge.analysis.links import Escapes, Row, rows_of, trainable_nodes
+from gradbridge.analysis.origins import Origins
+from gradbridge.analysis.terms import HiddenCut, dead_terms, partial_cuts
+from gradbridge.catalogue import KINDS
+from gradbridge.evidence import Failure, Gradient, Observation, Parameter
+from gradbridge.report import Link, Verdict
+from gradbridge.vocabulary import TOTAL, Status
+
+_UNTRACED = "The place where it arose was not observed."
+_CONTRADICTED = "The recorded operations show a path, but the framework gives no gradient along it."
+
+
+class Judgement(NamedTuple):
+    parameter: Parameter
+    fault: Fault | None
+    gradient: Gradient | None = None
+
+    @property
+    def status(self) -> Status:
+        return status_of(self.fault)
+
+    def verdict(self) -> Verdict:
+        name, shape, dtype = self.parameter[:3]
+        return Verdict(name, shape, dtype, *link_of(self.fault), self.gradient)
+
+
+@dataclass
+class Assessment:
+    """Everything that a report says, before it is put into words."""
+
+    judgements: dict[str, Judgement]
+    losses: dict[str, float] = field(default_factory=dict)
+    loss_fault: Fault | None = None
+    connectivity: dict[str, dict[str, Status]] = field(default_factory=dict)
+    dead_terms: list[HiddenCut] = field(default_factory=list)
+    partial_cuts: list[HiddenCut] = field(default_factory=list)
+    unheld: Sequence[str] = ()
+    structural: bool = False
+    caveats: Sequence[str] = ()
+
+
+def status_of(fault: Fault | None) -> Status:
+    return "ok" if fault is None else KINDS[fault.kind].status or "unknown"
+
+
+def link_of(fault: Fault | None) -> Link:
+    return Link("ok") if fault is None else Link(status_of(fault), fault.kind, fault.op, fault.location)
+
+
+def assess(observation: Observation, escapes: Escapes | None = None) -> Assessment:
+    """Judge every parameter. Without `escapes`, each value that left the framework is unconfirmed."""
+    graph = observation.graph
+    if escapes is None:
+        escapes = Escapes(unconfirmed=list(graph.escapes) if graph is not None else [])
+    rows = rows_of(graph, escapes) if graph is not None else {}
+    judgements = {p.name: _judge(p, rows.get(TOTAL), observation) for p in observation.parameters}
+    result = Assessment(
+        judgements,
+        losses=_with_total(observation.losses),
+        structural=observation.gradients is None,
+        caveats=observation.caveats,
+    )
+    _explain_values(result, observation)
+    result.connectivity = _connectivity(judgements, rows)
+    if graph is not None and rows[TOTAL].reach.crossed:
+        trainable = trainable_nodes(graph, observation.parameters)
+        healthy = {node: name for node, name in trainable.items() if judgements[name].fault is None}
+        result.dead_terms = list(dead_terms(graph, rows, escapes, trainable))
+        result.partial_cuts = list(partial_cuts(rows[TOTAL], healthy))
+    return result
+
+
+def _judge(parameter: Parameter, row: Row | None, observation: Observation) -> Judgement:
+    if parameter.frozen:
+        return Judgement(parameter, Fault(parameter.frozen))
+    structure = row.fault(parameter) if row else None
+    if observation.gradients is None:
+        return Judgement(parameter, structure)
+    measured = observation.gradients.get(parameter.name)
+    if isinstance(measured, Failure):
+        if structure is not None and structure.kind == measured.cause:
+            return Judgement(parameter, structure)
+        cause, op, location, detail, hint = measured
+        return Judgement(parameter, Fault(cause, op, sourced(location), detail, hint))
+    if measured is None:
+        return Judgement(parameter, structure or Fault("unreached", detail=_CONTRADICTED if row else None))
+    if not math.isfinite(measured.norm):
+        finite_loss = all(map(math.isfinite, (observation.losses or {}).values()))
+        return Judgement(
+            parameter, Fault("backward" if finite_loss else "forward", detail=_UNTRACED), measured
+        )
+    if measured.norm > 0 or (structure is None and 0 in parameter.shape):
+        return Judgement(parameter, None, measured)
+    if structure is not None and structure.kind != "unreached":
+        return Judgement(parameter, structure)
+    return Judgement(parameter, Fault("zeroed", detail=_UNTRACED), measured)
+
+
+def _explain_values(result: Assessment, observation: Observation) -> None:
+    """Replace the placeless faults of zeros and NaNs by their origins."""
+    judgements = result.judgements
+    troubled = {name: j.status for name, j in judgements.items() if j.fault is not None and j.gradient}
+    if not math.isfinite(result.losses.get(TOTAL, 0.0)):
+        result.loss_fault = Fault("forward", detail=_UNTRACED)
+    flow = observation.flow() if observation.flow and (troubled or result.loss_fault) else None
+    if flow is None:
+        return
+    origins = Origins(flow)
+    learning = {name for name, judgement in judgements.items() if judgement.fault is None}
+    faults = origins.of_zeros([name for name, status in troubled.items() if status == "zero"], learning)
+    faults |= origins.of_nonfinite([name for name, status in troubled.items() if status == "nonfinite"])
+    for name, fault in faults.items():
+        judgements[name] = judgements[name]._replace(fault=fault)
+    if result.loss_fault:
+        result.loss_fault = origins.of_loss() or result.loss_fault
+
+
+def _connectivity(
+    judgements: Mapping[str, Judgement], rows: Mapping[str, Row]
+) -> dict[str, dict[str, Status]]:
+    table = {TOTAL: {name: connection_of(judgement) for name, judgement in judgements.items()}}
+    for term, row in rows.items():
+        if term != TOTAL:
+            table[term] = {name: status_of(row.fault(j.parameter)) for name, j in judgements.items()}
+    return table
+
+
+def connection_of(judgement: Judgement) -> Status:
+    """The structural part of a verdict: a zero, a NaN and a failing backward pass all have a path."""
+    status = judgement.status
+    return "ok" if status in ("zero", "nonfinite", "error") else status
+
+
+def _with_total(losses: Mapping[str, float] | None) -> dict[str, float]:
+    return {TOTAL: sum(losses.values()), **losses} if losses else {}

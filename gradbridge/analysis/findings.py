@@ -1,0 +1,141 @@
+"""Grouping faults into findings, and putting them into words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from gradbridge.analysis.assessment import Assessment
+from gradbridge.analysis.fault import Fault
+from gradbridge.analysis.terms import HiddenCut
+from gradbridge.catalogue import KINDS
+from gradbridge.locations import site_of
+from gradbridge.render.names import NameSummary
+from gradbridge.report import Finding, Step
+from gradbridge.vocabulary import TOTAL, Severity
+
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
+_UNCONFIRMED = "Whether the loss uses that value could not be confirmed."
+SCOPE_STEP = "recording is switched off"
+
+
+class FindingWriter:
+    def __init__(self, assessment: Assessment, hints: Mapping[str, str], ignore: Sequence[str]) -> None:
+        self.assessment, self.hints, self.ignore = assessment, hints, ignore
+        self.names = NameSummary({name: j.parameter.shape for name, j in assessment.judgements.items()})
+
+    def findings(self) -> tuple[Finding, ...]:
+        assessment = self.assessment
+        found = list(self._of_parameters())
+        dead = list(self._of_dead_terms())
+        explained = {site_of(step.location) for f in found + dead for step in (f, *f.related) if f.path}
+        found += dead
+        for cut in assessment.partial_cuts:
+            if site_of(cut.fault.location) not in explained and site_of(cut.fault.scope) not in explained - {
+                None
+            }:
+                detail = f"{self._detail(cut.fault)} {KINDS['partial_cut'].detail}"
+                found += self._write(
+                    "partial_cut", cut.fault._replace(detail=detail, hint=""), cut.parameters
+                )
+        if assessment.loss_fault and not all(map(self._is_ignored, assessment.judgements)):
+            value = "NaN" if math.isnan(assessment.losses[TOTAL]) else "infinite"
+            found.append(self._finding("nonfinite_loss", assessment.loss_fault, (), "error", value=value))
+        repeats = [n for n, j in assessment.judgements.items() if j.gradient and j.gradient.duplicate_indices]
+        found += self._write("duplicate_indices", Fault("duplicate_indices"), repeats)
+        found += self._write("not_in_optimizer", Fault("not_in_optimizer"), assessment.unheld)
+        return by_severity(found)
+
+    def _of_parameters(self) -> Iterator[Finding]:
+        judgements = self.assessment.judgements
+        groups: dict[object, dict[str, Fault]] = {}
+        for name, judgement in judgements.items():
+            if judgement.fault is not None:
+                groups.setdefault(judgement.fault.identity, {})[name] = judgement.fault
+        all_frozen = bool(groups) and all(judgement.status == "frozen" for judgement in judgements.values())
+        for faults in groups.values():
+            fault = _representative(list(faults.values()))
+            severity: Severity | None = "error" if all_frozen else "note" if fault.benign else None
+            yield from self._write(fault.kind, fault, list(faults), severity)
+
+    def _of_dead_terms(self) -> Iterator[Finding]:
+        judgements = self.assessment.judgements
+        groups: dict[object, list[HiddenCut]] = {}
+        for cut in self.assessment.dead_terms:
+            groups.setdefault(cut.fault.identity, []).append(cut)
+        for cuts in groups.values():
+            names = list(dict.fromkeys(name for cut in cuts for name in cut.parameters))
+            if all(judgements[name].status == "blocked" for name in names):
+                continue  # The finding for those parameters names this cut already.
+            terms = [repr(cut.term) for cut in cuts if cut.term is not None]
+            subject = f"the term {' + '.join(terms)}" if terms else "a summand of the loss"
+            fault = cuts[0].fault
+            fault = fault._replace(detail=self._detail(fault), hint=self._hint(fault.kind, fault))
+            yield from self._write("dead_term", fault, names, term=subject)
+
+    def _write(
+        self, kind: str, fault: Fault, names: Sequence[str], severity: Severity | None = None, **fields: str
+    ) -> list[Finding]:
+        """One finding, and a note for those of its parameters that the user ignores."""
+        severity = severity or KINDS[kind].severity
+        ignored = {name for name in names if severity != "note" and self._is_ignored(name)}
+        parts: list[tuple[list[str], Severity]] = [
+            ([name for name in names if name not in ignored], severity),
+            ([name for name in names if name in ignored], "note"),
+        ]
+        return [self._finding(kind, fault, part, level, **fields) for part, level in parts if part]
+
+    def _finding(
+        self, kind: str, fault: Fault, names: Sequence[str], severity: Severity, **fields: str
+    ) -> Finding:
+        message = KINDS[kind].headline.format(parameters=self.names.describe(names), **fields)
+        scope = (Step(SCOPE_STEP, fault.scope),) if fault.scope and fault.scope != fault.location else ()
+        return Finding(
+            kind=kind,
+            severity=severity,
+            message=f"{message} (likely cause below)" if fault.likely else message,
+            hint=self._hint(kind, fault),
+            location=fault.location,
+            parameters=tuple(names),
+            detail=f"{self._detail(fault)} {_UNCONFIRMED}" if fault.likely else self._detail(fault),
+            op=fault.op,
+            likely=fault.likely,
+            related=scope + fault.related,
+            path=fault.path,
+        )
+
+    def _detail(self, fault: Fault) -> str:
+        return fault.detail or KINDS[fault.kind].detail.format(op=fault.op or "an unknown operation")
+
+    def _hint(self, kind: str, fault: Fault) -> str:
+        return fault.hint if fault.hint is not None else self.hints.get(kind, KINDS[kind].hint)
+
+    def _is_ignored(self, name: str) -> bool:
+        return is_ignored(name, self.ignore)
+
+
+def is_ignored(name: str, patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: _SEVERITY_ORDER[finding.severity]))
+
+
+def softened(finding: Finding, ignore: Sequence[str]) -> Finding:
+    """A note in place of a finding whose parameters the user ignores."""
+    ignored = finding.parameters and all(is_ignored(name, ignore) for name in finding.parameters)
+    return replace(finding, severity="note") if ignored else finding
+
+
+def _representative(faults: list[Fault]) -> Fault:
+    """One fault that stands for all in a group, without what is true of only some."""
+    first = faults[0]
+    locations = {fault.location for fault in faults}
+    if len(locations) == 1 or first.location is None:
+        return first
+    if first.scope and len({site_of(location) for location in locations}) > 1:
+        return first._replace(location=first.scope)
+    return first._replace(location=first.location._replace(module=None))

@@ -1,0 +1,165 @@
+"""Where a zero or a NaN that reaches a gradient was born."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from gradbridge.analysis.fault import Fault, sourced
+from gradbridge.analysis.reach import ancestors
+from gradbridge.evidence import Flow, Health
+
+_ZERO_FACTOR = (
+    "{op} multiplies it by a zero-initialised parameter, which gets a gradient itself. "
+    "This ends after the first update."
+)
+
+
+class Origins:
+    def __init__(self, flow: Flow) -> None:
+        self.flow, self.graph = flow, flow.graph
+        self.names = {node: name for name, node in self.graph.parameters.items()}
+        self.consumers: dict[int, list[int]] = {}
+        self.ends = set(self.graph.terms.values())
+        for node in sorted(ancestors(self.ends, self.graph.inputs.__getitem__)):
+            for source in self.graph.inputs[node]:
+                self.consumers.setdefault(source, []).append(node)
+
+    def of_zeros(self, names: Iterable[str], learning: Collection[str]) -> dict[str, Fault]:
+        """Where the gradient of each name became zero. `learning` are those with a good gradient."""
+        faults = {}
+        for edge, behind in self._births(names, Health.ZERO):
+            benign = self._has_zero_factor(*edge, learning)
+            fault = self._fault("zeroed", edge[0])._replace(benign=benign)
+            if benign:
+                fault = fault._replace(detail=_ZERO_FACTOR.format(op=fault.op), hint="")
+            for name in behind:
+                # One path that opens after the first update is enough for the parameter to learn.
+                if name not in faults or benign:
+                    faults[name] = fault
+        return faults
+
+    def of_nonfinite(self, names: Iterable[str]) -> dict[str, Fault]:
+        faults: dict[str, Fault] = {}
+        for (node, _), behind in self._births(names, Health.NONFINITE):
+            fault = self._forward_origin(node) or self._fault("backward", node)
+            faults.update({name: fault for name in behind if name not in faults})
+        return faults
+
+    def of_loss(self) -> Fault | None:
+        for end in self.graph.terms.values():
+            if self._value(end) & Health.NONFINITE:
+                return self._forward_origin(end) or self._first_reader_of_infinity(end)
+        return None
+
+    def _births(self, names: Iterable[str], symptom: Health) -> list[tuple[tuple[int, int], list[str]]]:
+        """The (node, input) edges on which a gradient gets the symptom, each with the names behind it."""
+        starts = [self.graph.parameters[name] for name in names if name in self.graph.parameters]
+        carriers: dict[int, list[int]] = {}
+        edges = []
+        queue, seen = list(starts), set(starts)
+        for source in queue:
+            senders = [(node, self._sent(node, source)) for node in self.consumers.get(source, ())]
+            sick = [node for node, sent in senders if sent is None or sent & symptom]
+            sound = [node for node, sent in senders if sent is not None and not sent & symptom]
+            arrives = self.flow.cotangents.get(source)
+            if sound and arrives is not None and arrives & symptom and (symptom == Health.ZERO or not sick):
+                edges.append((sound[-1], source))  # Sound parts cancel, or overflow when they are added.
+                continue
+            for node in sick:
+                cotangent = self.flow.cotangents.get(node, Health.FINE if node in self.ends else None)
+                if cotangent is not None and not cotangent & symptom:
+                    edges.append((node, source))
+                    continue
+                carriers.setdefault(node, []).append(source)
+                if node not in seen:
+                    seen.add(node)
+                    queue.append(node)
+        return self._claim(edges, carriers, set(starts), symptom)
+
+    def _claim(
+        self, edges: list[tuple[int, int]], carriers: dict[int, list[int]], starts: set[int], symptom: Health
+    ) -> list[tuple[tuple[int, int], list[str]]]:
+        # Each node goes to the first edge that finds it, so the work stays linear. Edges with a zero
+        # beside them are followed a second time, since they may excuse a parameter that is taken.
+        taken: dict[bool, set[int]] = {False: set(), True: set()}
+        result = []
+        for node, source in edges:
+            claimed = taken[symptom == Health.ZERO and bool(self._zero_siblings(node, source))]
+            behind = ancestors([source], lambda n: () if n in claimed else carriers.get(n, ()))  # noqa: B023
+            names = [self.names[n] for n in sorted(behind & starts)]
+            claimed |= behind
+            if names:
+                result.append(((node, source), names))
+        return result
+
+    def _sent(self, node: int, source: int) -> Health | None:
+        sent = self.flow.contributions.get((node, source))
+        return self.flow.cotangents.get(source) if sent is None else sent
+
+    def _value(self, node: int) -> Health:
+        return self.flow.values.get(node, Health.FINE)
+
+    def _fault(self, kind: str, node: int, detail: str | None = None, hint: str | None = None) -> Fault:
+        return Fault(kind, self.graph.ops[node], sourced(self.graph.locations[node]), detail, hint)
+
+    def _zero_siblings(self, node: int, source: int | None = None) -> list[int]:
+        return [s for s in self.graph.sources(node) if s != source and self._value(s) & Health.ZERO]
+
+    def _has_zero_factor(self, node: int, source: int, learning: Collection[str]) -> bool:
+        siblings = self._zero_siblings(node, source)
+        moving = [
+            any(self.names.get(n) in learning for n in ancestors([sibling], self._zero_siblings))
+            for sibling in siblings
+        ]
+        # A fixed zero parameter, such as a frozen bias, says nothing about why the product is zero.
+        stuck = [s for s, moves in zip(siblings, moving, strict=True) if not moves and s not in self.names]
+        return any(moving) and not stuck
+
+    def _trail(self, node: int, symptom: Health) -> list[int]:
+        """From a node back through inputs whose value has the symptom, to where that begins."""
+        trail, seen = [node], {node}
+        while True:
+            sick = [s for s in self.graph.sources(trail[-1]) if self._value(s) & symptom and s not in seen]
+            if not sick:
+                return trail
+            trail.append(min(sick))
+            seen.add(trail[-1])
+
+    def _forward_origin(self, node: int) -> Fault | None:
+        """The birth of the NaN or Inf that a node reads or makes. None if it sees only deliberate masks."""
+        trail = self._trail(node, Health.NAN)
+        has_nan = bool(self._value(trail[-1]) & Health.NAN)
+        if has_nan and not self.graph.sources(trail[-1]) and len(trail) > 1:
+            return self._arrival(trail[-1], trail[-2])
+        reader: dict[int, int] = {trail[-1]: trail[-1]}
+        queue = [trail[-1]]
+        for current in queue:
+            infinite = [s for s in self.graph.sources(current) if self._value(s) & Health.INF]
+            if not infinite and self._value(current) & Health.INF:
+                if self.graph.sources(current):
+                    return self._fault("forward", current)
+                if self._is_outside(current) and self._value(current) & Health.POSITIVE_INF:
+                    return self._arrival(current, reader[current])
+            for source in infinite:
+                if source not in reader:
+                    reader[source] = current
+                    queue.append(source)
+        return self._fault("forward", trail[-1]) if has_nan else None
+
+    def _first_reader_of_infinity(self, end: int) -> Fault:
+        """A mask is no origin until it reaches the loss. Then the place where it came in is the best one."""
+        trail = self._trail(end, Health.INF)
+        return self._arrival(trail[-1], trail[max(len(trail) - 2, 0)])
+
+    def _is_outside(self, node: int) -> bool:
+        return node in self.names or self.graph.roles.get(node) == "input"
+
+    def _arrival(self, source: int, reader: int) -> Fault:
+        op = self.graph.ops[reader]
+        if source in self.names:
+            detail = f"The parameter {self.names[source]} already holds NaN or Inf when {op} reads it."
+            return self._fault("forward", reader, detail, "check its initialisation and the earlier updates.")
+        if not self._is_outside(source) and self.graph.locations[source]:
+            return self._fault("forward", source)
+        detail = f"An input already holds NaN or Inf when {op} reads it."
+        return self._fault("forward", reader, detail, "clean or mask the data before it enters the model.")

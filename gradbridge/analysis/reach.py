@@ -1,0 +1,170 @@
+"""Which nodes a loss reaches, and which cut is to blame where its gradient does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+
+from gradbridge.analysis.fault import Fault, sourced
+from gradbridge.graph import Cut, Graph
+from gradbridge.locations import site_of
+from gradbridge.report import Step
+
+MAX_PATH_STEPS = 12
+MAX_RELATED = 8
+ELISION = "..."
+
+
+def ancestors(starts: Iterable[int], sources: Callable[[int], Sequence[int]]) -> set[int]:
+    """The starts, and all nodes behind them."""
+    seen = set(starts)
+    stack = list(seen)
+    while stack:
+        for source in sources(stack.pop()):
+            if source not in seen:
+                seen.add(source)
+                stack.append(source)
+    return seen
+
+
+class Reach:
+    """For each node that `sinks` depend on, a path to them with the fewest cuts."""
+
+    def __init__(self, graph: Graph, sinks: Iterable[int]) -> None:
+        self.graph = graph
+        self.onward: dict[int, int | None] = {}
+        """The next node on the path."""
+        self.first_cut: dict[int, Cut] = {}
+        """The first cut on the path. Nodes that get a gradient have none."""
+        self.crossed: list[Cut] = []
+        """Every cut between any node and the sinks."""
+        self._faults: dict[tuple[object, ...], Fault] = {}
+
+        frontier = [cut for sink in sinks for cut in self._flood(sink, None, None)]
+        while frontier:
+            self.crossed += frontier
+            frontier.sort(key=_blame_order)
+            frontier = [later for cut in frontier for later in self._flood(cut.source, cut.target, cut)]
+
+    def depends_on(self, node: int) -> bool:
+        return node in self.onward
+
+    def gives_gradient(self, node: int) -> bool:
+        return node in self.onward and node not in self.first_cut
+
+    def blame(self, node: int) -> Fault:
+        """The first cut between a node and the sinks."""
+        return self.describe(self.first_cut[node], node)
+
+    def describe(self, cut: Cut, start: int) -> Fault:
+        """A cut as a fault. The path to it is traced once for each line, from the first node that asks."""
+        location = self.graph.locations[cut.target]
+        key = (cut.cause, self.graph.ops[cut.target], location, cut.scope)
+        if key not in self._faults:
+            shared = (cut.cause, site_of(location))
+            if shared not in self._faults:
+                before = self._steps_to(cut, start) if self.first_cut.get(start) is cut else []
+                after = [self._step(cut.target, cut.cause), *self._steps_from(cut.target)]
+                later = dict.fromkeys(step for step in after[1:] if step.cause)
+                related = tuple(_with_source(step) for step in list(later)[:MAX_RELATED])
+                self._faults[shared] = Fault(cut.cause, related=related, path=_shortened(before, after))
+            self._faults[key] = self._faults[shared]._replace(
+                op=self.graph.ops[cut.target],
+                location=sourced(location),
+                detail=cut.detail,
+                hint=cut.hint,
+                scope=sourced(cut.scope),
+            )
+        return self._faults[key]
+
+    @cached_property
+    def behind_missing_rule(self) -> dict[int, Cut]:
+        """Nodes whose backward pass meets an operation without a rule, and so raises despite other paths."""
+        found: dict[int, Cut] = {}
+        for cut in self.crossed:
+            if cut.cause == "no_gradient_rule" and self.gives_gradient(cut.target):
+                behind = ancestors(
+                    [cut.source], lambda node: () if node in found else self.graph.inputs[node]
+                )
+                found.update({node: cut for node in behind if node not in found})
+        return found
+
+    @cached_property
+    def last_use(self) -> dict[int, int]:
+        """For each node that the sinks do not depend on, the last node computed from it."""
+        last: dict[int, int] = {}
+        for end in reversed(range(len(self.graph))):
+            if end in self.onward or end in last:
+                continue
+            last[end] = end
+            stack = [end]
+            while stack:
+                for source in self.graph.sources(stack.pop()):
+                    if source not in self.onward and last.get(source, -1) < end:
+                        last[source] = end
+                        stack.append(source)
+        return last
+
+    @cached_property
+    def read(self) -> set[int]:
+        """The nodes whose value anything reads."""
+        return {source for node in range(len(self.graph)) for source in self.graph.sources(node)}
+
+    def _flood(self, start: int, onward: int | None, cut: Cut | None) -> list[Cut]:
+        """Claim what `start` passes gradient to, and return the cuts at the edge of that region."""
+        paths, inputs, cuts = self.onward, self.graph.inputs, self.graph.cuts
+        if start in paths:
+            return []
+        paths[start] = onward
+        region = [start]
+        for node in region:
+            for source in inputs[node]:
+                if source not in paths:
+                    paths[source] = node
+                    region.append(source)
+        if cut is not None:
+            self.first_cut.update(dict.fromkeys(region, cut))
+        return [edge for node in region if node in cuts for edge in cuts[node]] if cuts else []
+
+    def _step(self, node: int, cause: str | None = None) -> Step:
+        return Step(self.graph.ops[node], self.graph.locations[node], cause)
+
+    def _steps_from(self, node: int) -> Iterator[Step]:
+        while (onward := self.onward[node]) is not None:
+            cut = self.first_cut.get(node)
+            yield self._step(onward, cut.cause if cut and cut.source == node else None)
+            node = onward
+
+    def _steps_to(self, cut: Cut, node: int) -> list[Step]:
+        steps = []
+        while node != cut.source and (onward := self.onward[node]) is not None:
+            steps.append(self._step(onward))
+            node = onward
+        return steps
+
+
+def _blame_order(cut: Cut) -> tuple[bool, bool, int]:
+    # Among paths with equally few cuts, a mask or a framework's own detail is the least likely culprit.
+    return cut.internal, cut.cause == "non_differentiable", cut.target
+
+
+def _with_source(step: Step) -> Step:
+    return step._replace(location=sourced(step.location))
+
+
+def _shortened(before: list[Step], after: list[Step]) -> tuple[Step, ...]:
+    """One step for each line, and only both ends of a long stretch."""
+    return tuple(_with_source(step) for steps in (before, after) for step in _ends(_one_per_line(steps)))
+
+
+def _one_per_line(steps: list[Step]) -> list[Step]:
+    kept: list[Step] = []
+    for step in steps:
+        if step.cause or not kept or site_of(step.location) != site_of(kept[-1].location):
+            kept.append(step)
+    return kept
+
+
+def _ends(steps: list[Step]) -> list[Step]:
+    room = MAX_PATH_STEPS // 2
+    return steps if len(steps) <= room else [*steps[: room - 3], Step(ELISION), *steps[-2:]]

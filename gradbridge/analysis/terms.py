@@ -1,0 +1,132 @@
+"""Faults that leave every parameter with a gradient: dead terms and partial cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from gradbridge.analysis.fault import Fault
+from gradbridge.analysis.links import Escapes, Row
+from gradbridge.analysis.reach import Reach, ancestors
+from gradbridge.graph import Cut, Graph
+from gradbridge.locations import site_of
+from gradbridge.vocabulary import TOTAL
+
+_DELIBERATE = ("stop_gradient", "not_recorded")
+
+
+class HiddenCut(NamedTuple):
+    """A cut and the parameters behind it. `term` names the dead term, if it has a name."""
+
+    fault: Fault
+    parameters: tuple[str, ...]
+    term: str | None = None
+
+
+class _Summand(NamedTuple):
+    node: int
+    cluster: int
+    """The outermost addition of the unbroken chain that it belongs to."""
+    elementwise: bool
+
+
+def dead_terms(
+    graph: Graph, rows: Mapping[str, Row], escapes: Escapes, trainable: Mapping[int, str]
+) -> Iterator[HiddenCut]:
+    """The named terms and the summands that depend on parameters and give gradient to none."""
+    if not rows[TOTAL].reach.crossed:
+        return
+    finder = _SummandFinder(graph, trainable)
+    for term, end in graph.terms.items():
+        if end in finder.live:
+            for node in finder.dead_summands(end):
+                yield from _blame(Reach(graph, [node]), trainable, None)
+        elif term != TOTAL:
+            yield from _blame(rows[term].reach, trainable, term)
+    for node in escapes.additive:
+        if all(graph.terms[term] in finder.live or term == TOTAL for term in escapes.confirmed[node]):
+            yield from _blame(Reach(graph, [node]), trainable, None)
+
+
+def partial_cuts(row: Row, healthy: Mapping[int, str]) -> Iterator[HiddenCut]:
+    """The cuts in user code that lie between the loss and parameters which get a gradient anyway."""
+    graph = row.graph
+    by_site: dict[object, list[Cut]] = {}
+    for cut in row.reach.crossed:
+        location = graph.locations[cut.target]
+        if location and not location.library and not cut.internal:
+            by_site.setdefault(site_of(cut.scope or location), []).append(cut)
+    for cuts in by_site.values():
+        behind = ancestors((cut.source for cut in cuts), graph.inputs.__getitem__)
+        if names := tuple(name for node, name in healthy.items() if node in behind):
+            first = min(cuts, key=lambda cut: cut.target)
+            yield HiddenCut(row.reach.describe(first, first.source), names)
+
+
+def _blame(reach: Reach, trainable: Mapping[int, str], term: str | None) -> Iterator[HiddenCut]:
+    nodes = [node for node in reach.first_cut if node in trainable]
+    if nodes and (term is not None or not reach.first_cut[nodes[0]].internal):
+        yield HiddenCut(reach.blame(nodes[0]), tuple(trainable[node] for node in sorted(nodes)), term)
+
+
+class _SummandFinder:
+    def __init__(self, graph: Graph, trainable: Collection[int]) -> None:
+        self.graph = graph
+        self.trainable = trainable
+        passes: dict[int, list[int]] = {}
+        feeds: dict[int, list[int]] = {}
+        for node in ancestors(graph.terms.values(), graph.sources):
+            for source in graph.inputs[node]:
+                passes.setdefault(source, []).append(node)
+            for cut in graph.cuts.get(node, ()):
+                feeds.setdefault(cut.source, []).append(node)
+        self.live = ancestors(trainable, lambda node: passes.get(node, ()))
+        self.dependent = ancestors(trainable, lambda node: passes.get(node, []) + feeds.get(node, []))
+
+    def dead_summands(self, end: int) -> list[int]:
+        summands = list(self._summands(end))
+        dead = [summand for summand in summands if summand.node not in self.live]
+        if not dead:
+            return []
+        live = {summand.node for summand in summands if summand.node in self.live}
+        # In soft + stop(hard - soft), and in x - floor(x), the dead part only corrects the live one's value.
+        corrected = {s.cluster for s in dead if live & ancestors([s.node], self._linear_sources)}
+        feeding_live = ancestors(live, self.graph.sources)
+        return [s.node for s in dead if s.cluster not in corrected and not self._is_held(s, feeding_live)]
+
+    def _is_held(self, summand: _Summand, feeding_live: set[int]) -> bool:
+        """Whether it is a target, a baseline or a shift that the user holds constant on purpose."""
+        linear = ancestors([summand.node], lambda n: self.graph.inputs[n] if n in self.graph.roles else ())
+        if not summand.elementwise and not linear & feeding_live & self.dependent:
+            return False
+        reach = Reach(self.graph, [summand.node])
+        return all(
+            cut.cause in _DELIBERATE for node, cut in reach.first_cut.items() if node in self.trainable
+        )
+
+    def _linear_sources(self, node: int) -> list[int]:
+        if node in self.live or (node not in self.graph.roles and node not in self.graph.cuts):
+            return []
+        is_discrete = any(cut.cause != "stop_gradient" for cut in self.graph.cuts.get(node, ()))
+        return [s for s in self.graph.sources(node) if not is_discrete or s in self.live]
+
+    def _summands(self, end: int) -> Iterator[_Summand]:
+        """Each dependent node on the way down through additions and constant factors."""
+        graph = self.graph
+        stack, seen = [_Summand(end, end, False)], {end}
+        while stack:
+            summand = stack.pop()
+            yield summand
+            node, role = summand.node, graph.roles.get(summand.node)
+            if node not in self.live or role is None:
+                continue
+            parts = [source for source in graph.inputs[node] if source in self.dependent]
+            if role != "sum" and (
+                len(parts) != 1 or (role == "quotient" and parts[0] != graph.inputs[node][0])
+            ):
+                continue
+            for part in parts:
+                if part not in seen:
+                    seen.add(part)
+                    cluster = summand.cluster if role == "sum" else part
+                    stack.append(_Summand(part, cluster, summand.elementwise or role == "reduce"))

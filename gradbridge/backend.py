@@ -1,0 +1,169 @@
+"""The contract between the core and a backend.
+
+A backend reports facts: parameters, a graph, gradient norms. The core draws every conclusion.
+Only the abstract members are required. Loading a backend must not import its framework.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.errors import UsageError, describe_type
+from gradbridge.evidence import Flow, Gradients, Parameter
+from gradbridge.graph import Graph
+from gradbridge.problem import Problem
+
+if TYPE_CHECKING:
+    from gradbridge.watching.monitor import Monitor
+
+Nudge = Callable[[int, Any], Any]
+"""Takes the number from `Graph.escape` and the number, list or NumPy array that is leaving the framework.
+Returns what the user's code gets in its place."""
+
+
+class Run(ABC):
+    """One traced forward pass. The core is done with it before it starts the next."""
+
+    graph: Graph
+
+    @abstractmethod
+    def losses(self) -> Mapping[str, float] | None:
+        """The value of each of the graph's terms, or None if there is no data to evaluate them on."""
+
+    @abstractmethod
+    def gradients(self) -> Gradients | None:
+        """The framework's real gradients of the sum of the terms, or None if there is no data.
+
+        Called at most once, and never by `connectivity`.
+        """
+
+
+class Experiment(ABC):
+    """A loss and its parameters, with the model's state saved."""
+
+    parameters: Sequence[Parameter]
+    caveats: Sequence[str] = ()
+    """Sentences for the reader on what limits the precision. Read after the last run."""
+    repeatable: bool = True
+    """Whether `run` can be called again, with a nudge."""
+
+    @abstractmethod
+    def run(self, nudge: Nudge | None = None) -> Run:
+        """Trace the loss, starting from the saved state. Errors in the user's code propagate unchanged."""
+
+    def flow(self) -> Flow | None:
+        """Observe a whole pass from the saved state. Without it, zeros and NaNs have unknown places."""
+        return None
+
+    def held_by(self, optimizer: Any) -> Collection[str]:
+        """The names of the parameters that one optimizer updates."""
+        raise UsageError(
+            f"This backend cannot tell what a {describe_type(optimizer)} holds. Omit optimizer=."
+        )
+
+    def replicas(self) -> Sequence[Experiment]:
+        """One experiment for each replica that runs in this process. Each reports global norms."""
+        return (self,)
+
+    def exchange(self) -> Callable[[str], Sequence[str]] | None:
+        """In a job of many processes, a function that sends a text to all and returns each rank's text."""
+        return None
+
+
+@dataclass(frozen=True)
+class Differentiation:
+    """The result of one training call."""
+
+    value: Any
+    aux: Any
+    gradients: Mapping[str, Any]
+    """By name, for each trainable parameter, in any form. None where the framework gives none."""
+    variables: Mapping[str, Any]
+    """The same parameters, as the framework's optimizers want them."""
+    suspects: Collection[str] = ()
+    """Gradients that may be zeros standing in for a cut. The core checks each such set once."""
+    restructure: Callable[[Mapping[str, Any]], Any] | None = None
+    """Arranges gradients, given by name, in the structure of `params`."""
+
+
+class Example(NamedTuple):
+    """Two short programs for `gradbridge explain`. Each leaves a report in the variable `report`."""
+
+    broken: str
+    fixed: str
+
+
+class Backend(ABC):
+    name: str
+    modules: Sequence[str]
+    """The import name of the framework, then of libraries around it that `watch` has to hook."""
+    distributions: Sequence[str] = ()
+    """The names under which the framework may be installed, if they differ from its import name."""
+    hints: Mapping[str, str] = MappingProxyType({})
+    """Advice in the framework's own terms, by kind of finding. It replaces the catalogue's."""
+
+    @abstractmethod
+    def owns(self, value: Any) -> bool:
+        """Whether a tensor, variable or model is this framework's. Look in `sys.modules`; import nothing."""
+
+    @abstractmethod
+    def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
+        """Save the model's state. On exit restore it and undo every patch, whatever was raised."""
+
+    def accepts(self, problem: Problem) -> bool:
+        """Whether to take a problem in which no backend owns anything, such as plain NumPy parameters."""
+        return False
+
+    def version(self) -> str | None:
+        """The installed version of the framework, or None if it is not installed."""
+        for distribution in self.distributions or self.modules[:1]:
+            try:
+                return importlib.metadata.version(distribution)
+            except importlib.metadata.PackageNotFoundError:
+                continue
+        return "unknown" if importlib.util.find_spec(self.modules[0]) else None
+
+    def examples(self) -> Mapping[str, Example]:
+        """By kind of finding."""
+        return {}
+
+    def differentiate(self, problem: Problem) -> Differentiation:
+        """Run one untraced forward and backward pass, keeping its state updates, for `value_and_grad`."""
+        raise UsageError(f"The {self.name} backend does not offer value_and_grad.")
+
+    def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
+        """Hook the gradient calls of one of `modules`, which has just been imported, until exit."""
+        return nullcontext()
+
+    def variables(self, model: Any) -> Mapping[str, Any] | None:
+        """The trainable parameters of a model by name, or None if it is not a model. For `like=model`."""
+        return None
+
+    def is_variable(self, value: Any) -> bool:
+        """Whether an owned value is a variable, which tells (gradient, variable) from two gradients."""
+        return False
+
+    def zeros_like(self, value: Any) -> Any:
+        """Dense zeros with the shape, dtype and device of an owned value."""
+        return np.zeros(value.shape, value.dtype)
+
+    def to_numpy(self, dense: Any) -> Any:
+        """An owned dense value as a NumPy array, with no loss of precision."""
+        return np.asarray(dense)
+
+    def ragged_mask(self, ragged: Any) -> Any:
+        """Booleans in the shape of the dense form, true where it is not padding. None if not ragged."""
+        return None
+
+    def to_ragged(self, dense: Any, like: Any) -> Any:
+        """Cut a padded value back to the rows of `like`. None if `like` is not ragged."""
+        return None

@@ -1,0 +1,215 @@
+"""Every kind of finding, with its severity and all its wording."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradbridge.vocabulary import Severity, Status
+
+
+class Kind(NamedTuple):
+    status: Status | None
+    """The status of a parameter with this cause. None for findings that are no parameter's cause."""
+    severity: Severity
+    headline: str
+    """`{parameters}` stands for those affected."""
+    detail: str
+    """`{op}` stands for the operation."""
+    hint: str
+    meaning: str
+    intended: str
+
+
+_NO_GRADIENT = "no gradient reaches {parameters}"
+
+KINDS: dict[str, Kind] = {
+    "stop_gradient": Kind(
+        "blocked",
+        "error",
+        _NO_GRADIENT,
+        "{op} passes the value on and drops its gradient.",
+        "remove it, or apply it only to the branch that should stay fixed.",
+        "The loss depends on the value, but a detach, a stop-gradient or a copy cuts every path.",
+        "For a target network, a teacher, or the generator during a critic's step.",
+    ),
+    "non_differentiable": Kind(
+        "blocked",
+        "error",
+        _NO_GRADIENT,
+        "{op} gives discrete or piecewise constant values, so it has no gradient.",
+        "pass the continuous values on, or use a softmax, a sigmoid or a straight-through estimator.",
+        "Every path runs through argmax, a comparison, an integer cast, rounding, a sign or sampling.",
+        "When another loss or another method trains the part before the discrete step.",
+    ),
+    "left_framework": Kind(
+        "blocked",
+        "error",
+        _NO_GRADIENT,
+        "{op} hands the value to Python or NumPy, where no gradient is tracked.",
+        "do this step with the framework's own operations, or give it a custom gradient.",
+        "The value went through NumPy or Python, and what came back matters to the loss.",
+        "When the value is meant as a constant. Reading one only for a log is not reported.",
+    ),
+    "state_write": Kind(
+        "blocked",
+        "error",
+        _NO_GRADIENT,
+        "{op} stores the value in a variable, which keeps no record of where it came from.",
+        "use the computed value itself instead of storing it and reading it back.",
+        "The value was assigned to a variable, or wrapped as a new one, and the loss reads that.",
+        "For running averages and other state that is not learned by gradient.",
+    ),
+    "not_recorded": Kind(
+        "blocked",
+        "error",
+        _NO_GRADIENT,
+        "{op} ran while gradients were not being recorded.",
+        "move this computation to where gradients are recorded.",
+        "The value was computed outside the tape, with gradients switched off, or unwatched.",
+        "For a fixed feature extractor. Freezing its parameters says so more plainly.",
+    ),
+    "no_gradient_rule": Kind(
+        "blocked",
+        "error",
+        _NO_GRADIENT,
+        "The framework has no reverse-mode rule for {op}.",
+        "express it with differentiable operations, or give it a custom gradient.",
+        "The framework cannot differentiate an operation on the way to the loss.",
+        "Never. To hold that input fixed, stop its gradient explicitly.",
+    ),
+    "never_read": Kind(
+        "unused",
+        "warning",
+        "the forward pass never reads {parameters}",
+        "",
+        "call the layer inside the loss function, or leave it out of the parameters.",
+        "The forward pass never reads the parameter's values.",
+        "For a head or an expert that this batch does not use.",
+    ),
+    "discarded": Kind(
+        "unused",
+        "warning",
+        "the loss does not depend on {parameters}",
+        "The result is last used by {op}, and never reaches the loss.",
+        "add that result to the loss that is returned, or leave these parameters out.",
+        "The parameter is read, but the result does not reach the loss.",
+        "For an output that is only logged, or that another step trains.",
+    ),
+    "not_trainable": Kind(
+        "frozen",
+        "note",
+        "training is switched off for {parameters}",
+        "",
+        "mark them as trainable if they should learn.",
+        "The parameter is declared not trainable. It is an error if every parameter is frozen.",
+        "For fine-tuning, and for statistics that are kept among the weights.",
+    ),
+    "integer_dtype": Kind(
+        "frozen",
+        "note",
+        "no gradient exists for the integer values of {parameters}",
+        "",
+        "initialise them with floats (2.0, not 2) if they should learn.",
+        "The parameter holds integers or booleans. It is an error if every parameter is frozen.",
+        "For counters and index tables that are kept among the parameters.",
+    ),
+    "zeroed": Kind(
+        "zero",
+        "warning",
+        "the gradient is all zeros for {parameters}",
+        "A gradient arrives at {op}, and only zeros leave it.",
+        "look for a saturated or dead activation, a clip, a factor of zero or terms that cancel.",
+        "The parameter is connected to the loss, but its gradient is all zeros on this input.",
+        "Behind a zero-initialised parameter that itself gets a gradient. That is only a note.",
+    ),
+    "forward": Kind(
+        "nonfinite",
+        "error",
+        "the gradient is NaN or Inf for {parameters}",
+        "{op} produced NaN or Inf in the forward pass.",
+        "keep its input in range, or use a stable form. Masking the result afterwards is too late.",
+        "A NaN or Inf that was born in the forward pass reaches the gradient.",
+        "In a step that a loss scaler skips.",
+    ),
+    "backward": Kind(
+        "nonfinite",
+        "error",
+        "the gradient is NaN or Inf for {parameters}",
+        "The gradient that arrives at {op} is finite, but its derivative here is not.",
+        "keep its input off the singular point: add a small epsilon, or mask the input, not the result.",
+        "A derivative is NaN or Inf, as that of a square root or a norm is at zero.",
+        "In a step that a loss scaler skips.",
+    ),
+    "backward_failed": Kind(
+        "error",
+        "error",
+        "the backward pass fails for {parameters}",
+        "Differentiating {op} raises an error.",
+        "rewrite this operation, or give it a custom gradient.",
+        "The backward pass raises, for a reason other than a missing rule.",
+        "Never.",
+    ),
+    "unreached": Kind(
+        "unknown",
+        "error",
+        _NO_GRADIENT,
+        "The framework gives no gradient, and the reason was not observed.",
+        "pass the forward pass to diagnose as a function, with nothing compiled or run in other threads.",
+        "The framework gives the parameter no gradient, and gradbridge could not see why.",
+        "Whenever one of the causes of `blocked` or `unused` would be.",
+    ),
+    "dead_term": Kind(
+        None,
+        "error",
+        "{term} trains nothing, though it depends on {parameters}",
+        "",
+        "",
+        "A named term, or a summand of the loss, depends on parameters and gives gradient to none.",
+        "For a metric that is returned among the terms. Return it as the aux value instead.",
+    ),
+    "partial_cut": Kind(
+        None,
+        "note",
+        "one path to the loss is cut for {parameters}",
+        "Other paths still carry a gradient.",
+        "",
+        "A parameter gets a gradient, but user code cuts another of its paths to the loss.",
+        "Usually: masks, straight-through estimators and held targets all do this.",
+    ),
+    "nonfinite_loss": Kind(
+        None,
+        "error",
+        "the loss is {value}",
+        "{op} produced NaN or Inf in the forward pass.",
+        "keep its input in range, or use a stable form.",
+        "The loss itself is NaN or Inf.",
+        "Never.",
+    ),
+    "not_in_optimizer": Kind(
+        None,
+        "warning",
+        "no optimizer holds {parameters}",
+        "The gradient is computed and never applied.",
+        "create the optimizer after the model is complete, or freeze what should stay fixed.",
+        "A parameter gets a gradient, but no optimizer holds it.",
+        "For a fixed network that the gradient only passes through. Freezing it also saves work.",
+    ),
+    "duplicate_indices": Kind(
+        None,
+        "note",
+        "the sparse gradient repeats rows for {parameters}",
+        "Norms and clipping computed from its stored values are wrong until the repeats are summed.",
+        "call gradbridge.densify(grads) before you clip, log or average.",
+        "A sparse gradient repeats rows, which makes norms and clipping wrong until it is coalesced.",
+        "Whenever a batch looks one row up twice, and the optimizer sums the repeats.",
+    ),
+    "rank_mismatch": Kind(
+        None,
+        "error",
+        "ranks disagree on the gradient of {parameters}",
+        "",
+        "use these parameters on every rank, if need be with a weight of zero.",
+        "Some ranks give a parameter a gradient and others do not, so their reductions do not match.",
+        "When the engine is told to look for unused parameters.",
+    ),
+}

@@ -1,0 +1,196 @@
+"""`densify`: any gradient, or nesting of gradients, as ordinary dense arrays."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from gradbridge.errors import DensifyError, UsageError, describe_type
+from gradbridge.naming import container_items, join_name
+from gradbridge.registry import registry
+
+DEFAULT_MAX_BYTES = 16 * 2**30
+_NUMBERS = (np.ndarray, np.generic, int, float, complex)
+
+
+def densify(
+    grads: Any,
+    like: Any = None,
+    to: Literal["native", "numpy"] = "native",
+    *,
+    missing: Literal["zeros", "none"] = "zeros",
+    max_bytes: int | None = DEFAULT_MAX_BYTES,
+) -> Any:
+    """Make a gradient, or each one in a nesting, dense. The structure, dtype and device are kept.
+
+    Repeated indices are summed and ragged rows are padded with zeros. A dense input is returned as it is.
+    `like` holds the parameters, in the same structure or as a model. It supplies missing shapes, and turns
+    None into zeros unless `missing="none"`. A result above `max_bytes` is refused before it is allocated.
+    """
+    if to not in ("native", "numpy"):
+        raise UsageError(f"to={to!r} is not known. Pass 'native' or 'numpy'.")
+    if missing not in ("zeros", "none"):
+        raise UsageError(f"missing={missing!r} is not known. Pass 'zeros' or 'none'.")
+    if max_bytes is not None and (not isinstance(max_bytes, (int, float)) or not max_bytes >= 0):
+        raise UsageError(
+            f"max_bytes={max_bytes!r} is not a size. Pass a number of bytes, or None for no limit."
+        )
+    return _dense(grads, DenseRequest("", like, max_bytes, to == "numpy", missing == "zeros", ()))
+
+
+def ragged_mask(ragged: Any) -> Any:
+    """Booleans in the shape of `densify(ragged)`, true where that holds a value and false on padding."""
+    backend = registry().owner(ragged)
+    mask = backend.ragged_mask(ragged) if backend else None
+    if mask is None:
+        raise UsageError(f"ragged_mask needs a ragged or nested tensor, but got a {describe_type(ragged)}.")
+    return mask
+
+
+def to_ragged(dense: Any, like: Any) -> Any:
+    """Undo the padding of `densify`: cut `dense` back to the rows of the ragged tensor `like`."""
+    backend = registry().owner(like)
+    ragged = backend.to_ragged(dense, like) if backend else None
+    if ragged is None:
+        raise UsageError(
+            f"to_ragged needs a ragged or nested tensor as like, but got a {describe_type(like)}."
+        )
+    return ragged
+
+
+@dataclass(frozen=True)
+class DenseRequest:
+    """What a densifier needs to know about the gradient in hand."""
+
+    name: str
+    """The parameter's name, or the gradient's path in the nesting. Empty for a lone gradient."""
+    like: Any
+    """The parameter, or None if it was not given."""
+    max_bytes: float | None
+    _to_numpy: bool
+    _fill: bool
+    _enclosing: tuple[int, ...]
+
+    def reserve(self, shape: Sequence[int | None], itemsize: int) -> None:
+        """Refuse a result above the limit. A size that is not known yet counts as 1."""
+        size = math.prod(1 if length is None else int(length) for length in shape) * itemsize
+        if self.max_bytes is not None and size > self.max_bytes:
+            raise self.error(
+                f"as a dense array of shape {tuple(shape)} it needs {size:,} bytes ({size / 2**30:,.1f} GiB), "
+                f"more than max_bytes={self.max_bytes:,}. Keep it sparse, or raise max_bytes"
+            )
+
+    def error(self, reason: str) -> DensifyError:
+        """An exception that names the parameter, to be raised by the densifier."""
+        name = self.name or _own_name(self.like)
+        return DensifyError(f"Cannot densify the gradient{f' of {name!r}' if name else ''}: {reason}.")
+
+    def densify(self, member: Any, key: object = "", like: Any = None) -> Any:
+        """Densify a member of a container type of your own."""
+        return _dense(member, replace(self, name=join_name(self.name, key).rstrip("."), like=like))
+
+
+def _dense(value: Any, request: DenseRequest) -> Any:
+    if value is None:
+        if request.like is None or not request._fill:
+            return None
+        result = _zeros(request)
+    elif type(value) in (dict, list, tuple):
+        return _dense_container(value, request)
+    elif (result := registry().manager.hook.gradbridge_densify(gradient=value, request=request)) is None:
+        if container_items(value) is not None:
+            return _dense_container(value, request)
+        if not isinstance(value, _NUMBERS) and registry().owner(value) is None:
+            raise request.error(f"no densifier knows the type {describe_type(value)}")
+        result = value
+    return _as_numpy(result) if request._to_numpy else result
+
+
+def _as_numpy(dense: Any) -> Any:
+    if backend := registry().owner(dense):
+        return backend.to_numpy(dense)
+    return np.asarray(dense) if isinstance(dense, _NUMBERS) or hasattr(dense, "__array__") else dense
+
+
+def _zeros(request: DenseRequest) -> Any:
+    like = request.like
+    backend = registry().owner(like)
+    if backend is None and not hasattr(like, "shape") and not isinstance(like, _NUMBERS):
+        return None  # Such as a function among the leaves of a model.
+    shape = getattr(like, "shape", ()) if not getattr(like, "is_nested", False) else ()
+    if isinstance(shape, Sequence) or hasattr(shape, "as_list"):
+        request.reserve([size if isinstance(size, int) else None for size in shape], _itemsize(like))
+    if backend is not None:
+        return backend.zeros_like(like)
+    return np.zeros(np.shape(like), getattr(like, "dtype", None))
+
+
+def _itemsize(like: Any) -> int:
+    dtype = getattr(like, "dtype", float)
+    size = getattr(dtype, "itemsize", None) or getattr(dtype, "size", None)
+    return size if isinstance(size, int) else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+def _own_name(variable: Any) -> str:
+    names = (getattr(variable, attribute, None) for attribute in ("path", "name"))
+    return next((name.removesuffix(":0") for name in names if isinstance(name, str)), "")
+
+
+def _is_pair(value: Any) -> bool:
+    if not isinstance(value, tuple) or len(value) != 2:
+        return False
+    backend = registry().owner(value[1])
+    return backend is not None and backend.is_variable(value[1])
+
+
+def _dense_container(container: Any, request: DenseRequest) -> Any:
+    if id(container) in request._enclosing:
+        raise UsageError(f"The {describe_type(container)} at {request.name!r} holds itself.")
+    request = replace(request, _enclosing=(*request._enclosing, id(container)))
+    if _is_pair(container):
+        gradient, variable = container
+        fill = request._fill and request.like is not None
+        paired = replace(request, name=_own_name(variable) or request.name, like=variable, _fill=fill)
+        return _rebuilt(container, [_dense(gradient, paired), variable])
+    items = list(container_items(container) or ())
+    likes = _matching(container, [key for key, _ in items], request)
+    members = [
+        request.densify(value, key, like) for (_, value), (key, like) in zip(items, likes, strict=True)
+    ]
+    return _rebuilt(container, members)
+
+
+def _matching(container: Any, keys: list[object], request: DenseRequest) -> list[tuple[object, Any]]:
+    """For each member of a container, the name to report it under and its parameter."""
+    like = request.like
+    if like is None:
+        return [(key, None) for key in keys]
+    backend = registry().owner(like)
+    named = backend.variables(like) if backend else None
+    if named is None and container_items(like) is None and hasattr(like, "__next__"):
+        like = list(like)
+    candidates = dict(named if named is not None else container_items(like) or ())
+    if all(key in candidates for key in keys):
+        return [(key, candidates[key]) for key in keys]
+    if not isinstance(container, Mapping) and len(candidates) == len(keys):
+        return [(name, value) for name, value in candidates.items()]
+    absent = next(key for key in keys if key not in candidates)
+    raise UsageError(
+        f"like does not match the gradients: the {describe_type(like)} has {len(candidates)} parameter(s), "
+        f"and none for {join_name(request.name, absent)!r}. Pass the parameters in the gradients' structure."
+    )
+
+
+def _rebuilt(container: Any, members: list[Any]) -> Any:
+    if isinstance(container, MutableMapping):
+        result = copy.copy(container) if isinstance(container, dict) else type(container)()
+        result.update(zip(container, members, strict=True))
+        return result
+    if isinstance(container, Mapping):
+        return type(container)(dict(zip(container, members, strict=True)))  # type: ignore[call-arg]
+    return type(container)(*members) if hasattr(container, "_fields") else type(container)(members)

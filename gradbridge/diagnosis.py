@@ -1,0 +1,169 @@
+"""`diagnose` and `connectivity`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gradbridge.analysis.assessment import Assessment, assess, link_of
+from gradbridge.analysis.links import Escapes, rows_of
+from gradbridge.analysis.ranks import merge_ranks
+from gradbridge.backend import Backend, Experiment, Nudge, Run
+from gradbridge.errors import UsageError, describe_type
+from gradbridge.escapes import EscapeCheck
+from gradbridge.evidence import Flow, Gradients, Observation
+from gradbridge.graph import Graph
+from gradbridge.problem import Problem
+from gradbridge.registry import registry
+from gradbridge.report import Link, Report
+from gradbridge.reporting import build_report, checked_patterns, publish
+
+
+def diagnose(
+    loss: Any,
+    params: Any,
+    *args: Any,
+    feed: Mapping[Any, Any] | None = None,
+    has_aux: bool = False,
+    ignore: str | Iterable[str] = (),
+    optimizer: Any = None,
+    backend: str | None = None,
+    session: Any = None,
+) -> Report:
+    """Say which parameters get a gradient, and for the others why not and on which line.
+
+    `loss` is called as `loss(params, *args)`, perhaps more than once, and returns a scalar or a mapping of
+    named scalar terms. It may also be a symbolic loss, with its inputs in `feed`, or one that is already
+    computed. Parameters, stored gradients, buffers and random state are left as they were.
+
+    `ignore` holds name patterns whose findings become notes. With `optimizer`, one or a list of them,
+    parameters that none of them holds are reported. `session` supplies a graph's current values.
+    """
+    problem = Problem.checked(loss, params, args, feed, session, has_aux)
+    patterns = checked_patterns(ignore)
+    report, graph = examine(registry().choose(problem, backend), problem, patterns, optimizer)
+    return publish(report, graph, patterns)
+
+
+def connectivity(
+    loss: Any,
+    params: Any,
+    *args: Any,
+    feed: Mapping[Any, Any] | None = None,
+    has_aux: bool = False,
+    backend: str | None = None,
+    session: Any = None,
+) -> dict[str, dict[str, Link]]:
+    """Say which parameters each loss term reaches, without evaluating a gradient.
+
+    The result is indexed by term, "total" among them, and then by parameter name.
+    """
+    problem = Problem.checked(loss, params, args, feed, session, has_aux)
+    return links(registry().choose(problem, backend), problem)
+
+
+def examine(
+    backend: Backend, problem: Problem, ignore: Sequence[str] = (), optimizer: Any = None
+) -> tuple[Report, Graph | None]:
+    """The report of all ranks before plugins see it, and the graph if there is only one."""
+    with _opened(backend, problem) as (experiment, generators):
+        held = _held_names(experiment, optimizer)
+        reports, graphs = [], []
+        for replica in experiment.replicas():
+            assessment, graph = _Examination(replica, generators).assessment()
+            if held is not None:
+                assessment.unheld = [
+                    n for n, j in assessment.judgements.items() if not j.fault and n not in held
+                ]
+            reports.append(build_report(backend, assessment, ignore))
+            graphs.append(graph)
+        report = merge_ranks(reports, backend.hints, ignore)
+        if exchange := experiment.exchange():
+            peers = [Report.from_json(text) for text in exchange(report.to_json())]
+            return merge_ranks(peers, backend.hints, ignore), None
+    return report, graphs[0] if len(graphs) == 1 else None
+
+
+def links(backend: Backend, problem: Problem) -> dict[str, dict[str, Link]]:
+    with _opened(backend, problem) as (experiment, generators):
+        return _Examination(experiment.replicas()[0], generators).links()
+
+
+class _HostGenerators:
+    """The state of Python's and NumPy's global generators, from which any framework's loss may draw."""
+
+    def __init__(self) -> None:
+        self.python = random.getstate()
+        self.numpy = np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+
+@contextmanager
+def _opened(backend: Backend, problem: Problem) -> Iterator[tuple[Experiment, _HostGenerators]]:
+    generators = _HostGenerators()
+    try:
+        with backend.experiment(problem) as experiment:
+            if not experiment.parameters:
+                raise UsageError(
+                    f"params ({describe_type(problem.params)}) holds no parameters. If the model creates its "
+                    "weights on the first call, call it once before."
+                )
+            yield experiment, generators
+    finally:
+        generators.restore()
+
+
+def _held_names(experiment: Experiment, optimizer: Any) -> set[str] | None:
+    if optimizer is None:
+        return None
+    optimizers = optimizer if type(optimizer) in (list, tuple) else [optimizer]
+    return {name for each in optimizers for name in experiment.held_by(each)}
+
+
+class _Examination:
+    """The runs of one experiment, each of which starts from the same random state."""
+
+    def __init__(self, experiment: Experiment, generators: _HostGenerators) -> None:
+        self.experiment, self.generators = experiment, generators
+
+    def assessment(self) -> tuple[Assessment, Graph]:
+        experiment = self.experiment
+        run = experiment.run()
+        gradients = run.gradients()
+        graph, losses = run.graph, run.losses()
+        del run  # It may hold the activations.
+        escapes = self._escapes(graph, losses, gradients)
+        observation = Observation(experiment.parameters, graph, losses, gradients, self._flow)
+        assessment = assess(observation, escapes)
+        assessment.caveats = experiment.caveats
+        return assessment, graph
+
+    def links(self) -> dict[str, dict[str, Link]]:
+        run = self.experiment.run()
+        graph, losses = run.graph, run.losses() if run.graph.escapes else None
+        del run
+        rows = rows_of(graph, self._escapes(graph, losses, None))
+        parameters = self.experiment.parameters
+        return {term: {p.name: link_of(row.fault(p)) for p in parameters} for term, row in rows.items()}
+
+    def _escapes(
+        self, graph: Graph, losses: Mapping[str, float] | None, gradients: Gradients | None
+    ) -> Escapes:
+        if not graph.escapes or not losses or not self.experiment.repeatable:
+            return Escapes(unconfirmed=list(graph.escapes))
+        return EscapeCheck(self._rerun, graph, self.experiment.parameters, losses, gradients).escapes()
+
+    def _rerun(self, nudge: Nudge) -> Run:
+        self.generators.restore()
+        return self.experiment.run(nudge)
+
+    def _flow(self) -> Flow | None:
+        self.generators.restore()
+        return self.experiment.flow()

@@ -1,0 +1,155 @@
+"""What a backend measures and hands to the analysis."""
+
+from __future__ import annotations
+
+import enum
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from gradbridge.graph import Graph
+from gradbridge.locations import Location
+from gradbridge.vocabulary import CutCause, Form, FrozenCause
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    """As NumPy spells it: "float32"."""
+    frozen: FrozenCause | None = None
+    location: Location | None = None
+    """Where it was made, if the framework knows."""
+
+
+class Gradient(NamedTuple):
+    """A summary of one gradient.
+
+    `norm` is the L2 norm of the dense equivalent. It is 0 only if every value is 0, and NaN or Inf only
+    if some value is. `exact_norm` settles the cases in which a quick norm underflows or overflows.
+    """
+
+    norm: float
+    form: Form = "dense"
+    duplicate_indices: bool = False
+
+
+class Failure(NamedTuple):
+    """The framework raised when it was asked for a parameter's gradient."""
+
+    cause: CutCause | Literal["backward_failed"]
+    op: str | None
+    location: Location | None
+    """The forward operation concerned."""
+    detail: str | None = None
+    hint: str | None = None
+
+
+Gradients = Mapping[str, "Gradient | Failure | None"]
+"""By parameter name. None, or no entry, means that the framework gave no gradient."""
+
+
+class Health(enum.IntFlag):
+    """What a tensor holds."""
+
+    FINE = 0
+    ZERO = 1
+    """Nothing but zeros."""
+    NAN = 2
+    POSITIVE_INF = 4
+    NEGATIVE_INF = 8
+    INF = POSITIVE_INF | NEGATIVE_INF
+    NONFINITE = NAN | INF
+
+    @classmethod
+    def of(cls, values: Any) -> Health:
+        """Read a number, or an array on the host."""
+        array = np.asarray(values)
+        if not array.size:
+            return cls.FINE
+        if array.dtype.kind == "c":
+            array = np.abs(array)
+        elif array.dtype.kind != "f":
+            array = array.astype(np.float64)
+        return cls.of_range(float(array.min()), float(array.max()))
+
+    @classmethod
+    def of_range(cls, lowest: float, highest: float) -> Health:
+        """Read a tensor from its minimum and maximum, both of which propagate NaN."""
+        if math.isnan(lowest) or math.isnan(highest):
+            return cls.NAN
+        health = cls.ZERO if lowest == highest == 0 else cls.FINE
+        if highest == math.inf:
+            health |= cls.POSITIVE_INF
+        if lowest == -math.inf:
+            health |= cls.NEGATIVE_INF
+        return health
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One forward and backward pass, observed node by node, to find where a zero or a NaN was born.
+
+    The graph may be a fresh one, with loops unrolled. It should hold operations on data too, data as nodes
+    with the role "input", and infinite literals as nodes without inputs. The mappings may be lazy.
+    """
+
+    graph: Graph
+    values: Mapping[int, Health]
+    """The forward value of a node, parameters included. One that is left out counts as fine."""
+    cotangents: Mapping[int, Health]
+    """The whole gradient that arrives at a node. One that is left out got none, or was not observed."""
+    contributions: Mapping[tuple[int, int], Health]
+    """What a node sends to one input, keyed by (node, input). The default is that input's cotangent."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that is known about one gradient computation. Whatever was not measured is None."""
+
+    parameters: Sequence[Parameter]
+    graph: Graph | None = None
+    losses: Mapping[str, float] | None = None
+    """By term, named as in the graph."""
+    gradients: Gradients | None = None
+    flow: Callable[[], Flow | None] | None = None
+    """Called at most once, and only if there is a zero or a NaN to explain."""
+    caveats: Sequence[str] = ()
+    """Sentences for the reader on what limited the precision of this observation."""
+
+
+def exact_norm(values: Any) -> float:
+    """The L2 norm of an array on the host, free of underflow and overflow."""
+    array = np.asarray(values)
+    magnitudes = np.abs(array.astype(np.complex128 if array.dtype.kind == "c" else np.float64))
+    largest = float(magnitudes.max(initial=0.0))
+    if largest == 0 or not math.isfinite(largest):
+        return largest
+    return min(largest * float(np.linalg.norm(np.ravel(magnitudes / largest))), sys.float_info.max)
+
+
+def isolate_failures(
+    names: Sequence[str],
+    measure: Callable[[Sequence[str]], Gradients],
+    explain: Callable[[Exception], Failure],
+) -> Gradients:
+    """Measure all parameters at once, and halve the group while that raises.
+
+    One failing parameter then does not cost the others their verdicts.
+    """
+    found: dict[str, Gradient | Failure | None] = {}
+    groups = [names] if names else []
+    while groups:
+        group = groups.pop()
+        try:
+            found.update(measure(group))
+        except Exception as error:
+            if len(group) == 1:
+                found[group[0]] = explain(error)
+            else:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+    return found

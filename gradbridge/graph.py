@@ -1,0 +1,133 @@
+"""The neutral graph: what was computed from what, where, and whether gradient passes. It holds no tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from gradbridge.errors import GraphTooLargeError, UsageError
+from gradbridge.locations import Location
+from gradbridge.vocabulary import CutCause
+
+DEFAULT_MAX_OPERATIONS = 2_000_000
+LIMIT_VARIABLE = "GRADBRIDGE_MAX_OPERATIONS"
+
+Role = Literal["sum", "scale", "quotient", "reduce", "input"]
+"""What an operation does, as far as the analysis cares. Most operations have no role.
+
+sum: adds, subtracts or stacks its inputs.
+scale: is linear in each input (multiply, negate, cast, reshape, copy).
+quotient: divides its first input by the others.
+reduce: takes a sum or a mean over axes.
+input: is data that came from outside, as opposed to a constant written in the code.
+"""
+
+
+class Cut(NamedTuple):
+    """An edge along which the value passes and the gradient does not."""
+
+    source: int
+    target: int
+    cause: CutCause
+    internal: bool = False
+    """It is a detail of a framework function, such as the held maximum in a softmax."""
+    scope: Location | None = None
+    """Where recording was switched off. Cuts with one scope are one fault."""
+    detail: str | None = None
+    """A sentence that replaces the catalogue's explanation."""
+    hint: str | None = None
+
+
+class Graph:
+    """Each node is one value, numbered in the order of computation. Cycles are allowed.
+
+    Cut only the edge on which the gradient is lost. Edges out of an integer or an already detached value
+    are ordinary ones. An operation that reads only a shape or a dtype gets no edge at all.
+    """
+
+    def __init__(self) -> None:
+        self.ops: list[str] = []
+        self.locations: list[Location | None] = []
+        self.inputs: list[Sequence[int]] = []
+        """For each node, the nodes to which it passes gradient."""
+        self.cuts: dict[int, list[Cut]] = {}
+        """The cut edges, by target."""
+        self.roles: dict[int, Role] = {}
+        self.escapes: list[int] = []
+        """The nodes at which a value left the framework, in order."""
+        self.parameters: dict[str, int] = {}
+        self.terms: dict[str, int] = {}
+        """The named loss terms, or the lone loss as "total"."""
+        self.blind: str | None = None
+        """A sentence saying why operations may be missing. A parameter with no path is then `unknown`."""
+        self.limit = _operation_limit()
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def add(
+        self, op: str, location: Location | None = None, inputs: Iterable[int] = (), role: Role | None = None
+    ) -> int:
+        """Add a value that passes gradient to each of `inputs`, and return its node."""
+        node = len(self.ops)
+        if node >= self.limit:
+            raise GraphTooLargeError(
+                f"The forward pass has more than {self.limit:,} operations. Diagnose a shorter sequence or "
+                f"fewer iterations, or set {LIMIT_VARIABLE} to a higher number."
+            )
+        self.ops.append(op)
+        self.locations.append(location)
+        self.inputs.append(tuple(inputs))
+        if role is not None:
+            self.roles[node] = role
+        return node
+
+    def add_parameter(self, name: str) -> int:
+        node = self.parameters[name] = self.add("parameter")
+        return node
+
+    def connect(self, source: int, target: int) -> None:
+        """Add an edge that passes gradient to an existing node, such as the back edge of a loop."""
+        inputs = self.inputs[target]
+        if not isinstance(inputs, list):
+            inputs = self.inputs[target] = list(inputs)
+        inputs.append(source)
+
+    def cut(
+        self,
+        source: int,
+        target: int,
+        cause: CutCause,
+        *,
+        internal: bool = False,
+        scope: Location | None = None,
+        detail: str | None = None,
+        hint: str | None = None,
+    ) -> None:
+        """Add an edge that passes no gradient. The operation and location of `target` take the blame."""
+        self.cuts.setdefault(target, []).append(Cut(source, target, cause, internal, scope, detail, hint))
+
+    def escape(self, source: int, op: str, location: Location | None) -> int:
+        """Record that a value went to Python or NumPy, and return the number to pass to a `Nudge`.
+
+        Whether it matters to the loss is for the core to find out.
+        """
+        node = self.add(op, location)
+        self.cut(source, node, "left_framework")
+        self.escapes.append(node)
+        return len(self.escapes) - 1
+
+    def sources(self, node: int) -> Sequence[int]:
+        """Every node whose value `node` reads, cut or not."""
+        cuts = self.cuts.get(node)
+        return self.inputs[node] if cuts is None else [*self.inputs[node], *(cut.source for cut in cuts)]
+
+
+def _operation_limit() -> int:
+    text = os.environ.get(LIMIT_VARIABLE)
+    if not text:
+        return DEFAULT_MAX_OPERATIONS
+    if not text.isdecimal():
+        raise UsageError(f"{LIMIT_VARIABLE} is {text!r}. Set it to a whole number of operations.")
+    return int(text)

@@ -1,0 +1,45 @@
+"""The four extension points. An implementation may leave out arguments that it does not need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from gradbridge.backend import Backend
+    from gradbridge.dense import DenseRequest
+    from gradbridge.graph import Graph
+    from gradbridge.report import Finding, Report
+
+PROJECT = "gradbridge"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec
+def gradbridge_backend() -> Backend | Iterable[Backend] | None:
+    """Offer a backend, or several. Called when the plugin is loaded; must not import a framework."""
+
+
+@hookspec(firstresult=True)
+def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
+    """Return the dense form of `gradient`, or None if its type is not yours.
+
+    Called for each value that is not a plain dict, list or tuple. The plugin registered last is asked
+    first, and the first answer wins. Call `request.reserve` before you allocate.
+    """
+
+
+@hookspec
+def gradbridge_check(report: Report, graph: Graph | None) -> Iterable[Finding] | None:
+    """Return further findings for a report that holds the built-in ones.
+
+    `graph` is None when the report sums up a watched run or several ranks.
+    """
+
+
+@hookspec
+def gradbridge_report(report: Report) -> None:
+    """Receive each finished report: one for each `diagnose`, and one for each backend when a watch ends."""

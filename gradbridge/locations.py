@@ -1,0 +1,121 @@
+"""Source locations, and telling the user's code from libraries and frameworks."""
+
+from __future__ import annotations
+
+import importlib.util
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from gradbridge.problem import Problem
+
+Frame = tuple[str, int, str]
+"""File, line and function name."""
+
+
+class Location(NamedTuple):
+    """The innermost frame of user code.
+
+    `library` is the frame of the operation itself when that lies deeper, inside an installed library.
+    `module` is the path of the model's submodule that was running.
+    """
+
+    file: str
+    line: int
+    function: str | None = None
+    library: Location | None = None
+    module: str | None = None
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def site(self) -> tuple[object, ...]:
+        """Equal for all that happens on one line, whichever layer runs it."""
+        return self.file, self.line, self.library and self.library.site
+
+    def with_source(self) -> Location:
+        """A copy that holds the text of its line, so that a saved report can show it."""
+        source = self.source or linecache.getline(self.file, self.line).strip() or None
+        return self._replace(source=source, library=self.library and self.library.with_source())
+
+
+def site_of(location: Location | None) -> tuple[object, ...] | None:
+    return location.site if location else None
+
+
+_USER, _LIBRARY, _HIDDEN = range(3)
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+# Frames above the call of the loss belong to whoever called gradbridge, and are never at fault.
+_BOUNDARY = (Problem.call.__code__.co_filename, Problem.call.__name__)
+
+
+class Locator:
+    """Finds the location of an operation on a stack.
+
+    `packages` are the import names of the framework and of the backend. Their frames are never shown.
+    """
+
+    def __init__(self, *packages: str) -> None:
+        self._hidden = tuple(path for name in ("gradbridge", *packages) for path in _package_paths(name))
+        self._kinds: dict[str, int] = {}
+
+    def here(self) -> Location | None:
+        """The location of the code that is running now."""
+        return self.in_frames(_live_frames(sys._getframe(1)))
+
+    def of_error(self, error: BaseException) -> Location | None:
+        """The location at which an exception was raised."""
+        steps = traceback.walk_tb(error.__traceback__)
+        return self.in_frames([(f.f_code.co_filename, line, f.f_code.co_name) for f, line in steps][::-1])
+
+    def in_frames(self, frames: Iterable[Frame]) -> Location | None:
+        """The location on a recorded stack, given innermost frame first."""
+        library = None
+        for file, line, function in frames:
+            kind = self._kinds.get(file)
+            if kind is None:
+                kind = self._kinds[file] = self._classify(file)
+            if kind == _USER:
+                return Location(file, line, function, library)
+            if kind == _LIBRARY:
+                library = library or Location(file, line, function)
+            elif (file, function) == _BOUNDARY:
+                break
+        # With no user frame the model itself is installed, and its line is the best answer.
+        return library and library._replace(library=library)
+
+    def is_user_file(self, file: str) -> bool:
+        return self._classify(file) == _USER
+
+    def _classify(self, file: str) -> int:
+        if file.startswith(self._hidden) or file.startswith(("<frozen ", "<__array_function__")):
+            return _HIDDEN
+        if _INSTALL_FOLDERS.intersection(file.split(os.sep)):
+            return _LIBRARY
+        return _HIDDEN if file.startswith(_STANDARD_LIBRARY) else _USER
+
+
+def _live_frames(frame: FrameType | None) -> Iterator[Frame]:
+    while frame is not None:
+        code = frame.f_code
+        yield code.co_filename, frame.f_lineno, code.co_name
+        frame = frame.f_back
+
+
+def _package_paths(name: str) -> list[str]:
+    module = sys.modules.get(name)
+    if module is not None and hasattr(module, "__path__"):
+        return [os.path.join(folder, "") for folder in module.__path__]
+    spec = module.__spec__ if module is not None else importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        return []
+    is_package = os.path.basename(spec.origin) == "__init__.py"
+    return [os.path.join(os.path.dirname(spec.origin), "") if is_package else spec.origin]

@@ -1,0 +1,74 @@
+"""Temporary patches that can overlap, across threads too, and always come off."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Around = Callable[..., Any]
+"""Called as `around(original, *args, **kwargs)` in place of the patched function."""
+
+_ABSENT = object()
+_lock = threading.RLock()
+
+
+class _Slot:
+    """One patched attribute and the interceptors that are active on it."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.own_value = vars(owner).get(name, _ABSENT)
+        self.interceptors: tuple[tuple[Around, int | None], ...] = ()
+        found = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+        binding = type(found) if isinstance(found, (classmethod, staticmethod)) else None
+        original = found.__func__ if binding else found
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            call = original
+            for around, thread in self.interceptors:
+                if thread is None or thread == threading.get_ident():
+                    call = functools.partial(around, call)
+            return call(*args, **kwargs)
+
+        self.replacement = binding(patched) if binding else patched
+
+    def remove(self) -> None:
+        # If someone has patched on top, theirs stays, and ours has become a plain pass-through.
+        if vars(self.owner).get(self.name) is not self.replacement:
+            return
+        if self.own_value is _ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.own_value)
+
+
+_slots: dict[tuple[int, str], _Slot] = {}
+
+
+@contextmanager
+def intercept(owner: Any, name: str, around: Around, *, all_threads: bool = False) -> Iterator[None]:
+    """Route calls of a module's function or a class's method through `around` until exit.
+
+    Other threads call the original unless `all_threads` is set. A reference to the patched function that
+    outlives the block calls the original.
+    """
+    key = (id(owner), name)
+    entry = (around, None if all_threads else threading.get_ident())
+    try:
+        with _lock:
+            if key not in _slots:
+                _slots[key] = _Slot(owner, name)
+                setattr(owner, name, _slots[key].replacement)
+            _slots[key].interceptors += (entry,)
+        yield
+    finally:
+        with _lock:
+            if slot := _slots.get(key):
+                slot.interceptors = tuple(other for other in slot.interceptors if other is not entry)
+                if not slot.interceptors:
+                    _slots.pop(key).remove()

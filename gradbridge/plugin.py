@@ -1,0 +1,64 @@
+"""Everything that a plugin may use, beside the names in `gradbridge` itself."""
+
+from gradbridge.backend import Backend, Differentiation, Example, Experiment, Nudge, Run
+from gradbridge.dense import DenseRequest
+from gradbridge.errors import describe_error, describe_type
+from gradbridge.evidence import (
+    Failure,
+    Flow,
+    Gradient,
+    Gradients,
+    Health,
+    Observation,
+    Parameter,
+    exact_norm,
+    isolate_failures,
+)
+from gradbridge.graph import Cut, Graph, Role
+from gradbridge.hookspecs import hookimpl
+from gradbridge.locations import Frame, Location, Locator
+from gradbridge.naming import container_items, join_name, leaves, name_uniquely, unique_names
+from gradbridge.patching import intercept
+from gradbridge.problem import Problem
+from gradbridge.vocabulary import TOTAL, CutCause, Form, FrozenCause
+from gradbridge.watching.monitor import Monitor
+
+__all__ = [
+    "TOTAL",
+    "Backend",
+    "Cut",
+    "CutCause",
+    "DenseRequest",
+    "Differentiation",
+    "Example",
+    "Experiment",
+    "Failure",
+    "Flow",
+    "Form",
+    "Frame",
+    "FrozenCause",
+    "Gradient",
+    "Gradients",
+    "Graph",
+    "Health",
+    "Location",
+    "Locator",
+    "Monitor",
+    "Nudge",
+    "Observation",
+    "Parameter",
+    "Problem",
+    "Role",
+    "Run",
+    "container_items",
+    "describe_error",
+    "describe_type",
+    "exact_norm",
+    "hookimpl",
+    "intercept",
+    "isolate_failures",
+    "join_name",
+    "leaves",
+    "name_uniquely",
+    "unique_names",
+]

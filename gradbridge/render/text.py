@@ -1,0 +1,142 @@
+"""A report as lines of text, in the manner of a compiler's diagnostics."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gradbridge.catalogue import KINDS
+from gradbridge.locations import Location
+from gradbridge.render.names import NameSummary, counted
+from gradbridge.report import Finding, Report, Step
+
+WIDTH = 80
+_PLACED_STATUSES = ("blocked", "zero", "nonfinite", "error", "unknown")
+_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+class Line(NamedTuple):
+    text: str
+    style: str = ""
+    """A severity, "ok", "place", "source", "hint" or "aside"."""
+
+
+def visible(text: str) -> str:
+    """Spell out control and direction characters, so that no name or source line can steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(
+        character.encode("unicode_escape").decode()
+        if unicodedata.category(character) in _INVISIBLE
+        else character
+        for character in text.replace("\t", " ")
+    )
+
+
+def plain(lines: Iterable[Line]) -> str:
+    return "\n".join(line.text for line in lines)
+
+
+def wrapped(text: str, style: str = "", indent: int = 0, hanging: int = 0) -> Iterator[Line]:
+    """Names and paths are never broken, so that they can be searched for and clicked."""
+    for part in textwrap.wrap(
+        visible(text),
+        WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + hanging),
+        break_long_words=False,
+        break_on_hyphens=False,
+    ):
+        yield Line(part, style)
+
+
+def report_lines(report: Report) -> Iterator[Line]:
+    for finding in report.findings:
+        yield from finding_lines(finding)
+        yield Line("")
+    yield from summary_lines(report)
+
+
+def finding_lines(finding: Finding) -> Iterator[Line]:
+    yield from wrapped(f"{finding.severity}[{finding.kind}]: {finding.message}", finding.severity, hanging=4)
+    if finding.location:
+        yield from _place_lines(finding.location)
+    elif has_unknown_place(finding):
+        yield Line("  location unknown", "place")
+    yield from wrapped(finding.detail, indent=2)
+    for step in finding.related:
+        yield from wrapped(related_text(step), "aside", indent=2, hanging=2)
+    if finding.hint:
+        yield from wrapped(f"hint: {finding.hint}", "hint", indent=2, hanging=6)
+
+
+def summary_lines(report: Report) -> Iterator[Line]:
+    if healthy := [verdict.name for verdict in report.parameters if verdict.status == "ok"]:
+        names = NameSummary({verdict.name: verdict.shape for verdict in report.parameters})
+        subject = "a path leads to" if report.structural else "a gradient reaches"
+        line = f"ok: {subject} {names.describe(healthy)}"
+        yield Line(
+            visible(line if len(line) <= WIDTH else f"ok: {subject} {counted(len(healthy), 'parameter')}"),
+            "ok",
+        )
+    for caveat in caveats_of(report):
+        yield from wrapped(caveat, "aside")
+    yield from wrapped(tally(report), "aside")
+
+
+def has_unknown_place(finding: Finding) -> bool:
+    kind = KINDS.get(finding.kind)
+    placed = finding.kind in ("dead_term", "nonfinite_loss") or (kind and kind.status in _PLACED_STATUSES)
+    return bool(placed) and finding.location is None
+
+
+def related_text(step: Step) -> str:
+    place = f"at {short_place(step.location)}" if step.location else "at an unknown place"
+    return f"also cut by {step.op} ({step.cause}) {place}" if step.cause else f"{step.op} {place}"
+
+
+def caveats_of(report: Report) -> list[str]:
+    structural = ["This report is structural: no gradient was evaluated, so zeros and NaNs are not checked."]
+    return [*(structural if report.structural else []), *report.caveats]
+
+
+def tally(report: Report) -> str:
+    counts = Counter(finding.severity for finding in report.findings)
+    found = ", ".join(counted(count, severity) for severity, count in counts.items()) or "no findings"
+    losses = "".join(
+        f", {'loss' if term == 'total' else term} {value:.4g}" for term, value in report.loss.items()
+    )
+    return f"{found} ({report.backend} {report.framework_version}{losses})"
+
+
+def short_place(location: Location) -> str:
+    """The path below the working directory or the folder of installed packages, and the line."""
+    file = location.file.rpartition(f"-packages{os.sep}")[2]
+    try:
+        file = file.removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else file
+    except OSError:  # The script has removed its working directory.
+        file = location.file
+    return f"{file}:{location.line}"
+
+
+def place_text(location: Location) -> str:
+    function = f" in {location.function}" if location.function else ""
+    module = f" (module {location.module})" if location.module else ""
+    return f"{short_place(location)}{function}{module}"
+
+
+def frames_of(location: Location) -> list[Location]:
+    """The user's frame, then the library's if that is another."""
+    library = location.library
+    return [location, library] if library and library[:2] != location[:2] else [location]
+
+
+def _place_lines(location: Location) -> Iterator[Line]:
+    for depth, frame in enumerate(frames_of(location)):
+        yield from wrapped(f"{'inside ' if depth else ''}{place_text(frame)}", "place", indent=2, hanging=2)
+        if frame.source:
+            yield Line(f"    {visible(frame.source)}", "source")

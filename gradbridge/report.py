@@ -1,0 +1,147 @@
+"""The report and its parts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import IO, Any, NamedTuple
+
+from gradbridge.errors import GradientError
+from gradbridge.evidence import Gradient
+from gradbridge.locations import Location
+from gradbridge.vocabulary import Severity, Status
+
+
+class Link(NamedTuple):
+    """Whether one loss term reaches one parameter, and if not, why."""
+
+    status: Status
+    cause: str | None = None
+    op: str | None = None
+    location: Location | None = None
+
+
+class Verdict(NamedTuple):
+    """What happens to one parameter."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    status: Status
+    cause: str | None = None
+    op: str | None = None
+    location: Location | None = None
+    gradient: Gradient | None = None
+
+
+class Step(NamedTuple):
+    """An operation on the way from a parameter to the loss. `cause` is set if it cuts the gradient."""
+
+    op: str
+    location: Location | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, however many parameters it affects."""
+
+    kind: str
+    severity: Severity
+    message: str
+    hint: str = ""
+    location: Location | None = None
+    parameters: tuple[str, ...] = ()
+    detail: str = ""
+    """Why it happens."""
+    op: str | None = None
+    likely: bool = False
+    """It could not be confirmed."""
+    related: tuple[Step, ...] = ()
+    """Further cuts on the same path, and other places that share in the fault."""
+    path: tuple[Step, ...] = ()
+    """The way from one of the parameters through the cut to the loss, shortened if it is long."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The verdict on each parameter, and the findings. `report[name]` gives one verdict."""
+
+    backend: str
+    framework_version: str
+    parameters: tuple[Verdict, ...]
+    findings: tuple[Finding, ...] = ()
+    loss: Mapping[str, float] = field(default_factory=dict)
+    connectivity: Mapping[str, Mapping[str, Status]] = field(default_factory=dict)
+    structural: bool = False
+    """No gradient was evaluated, so `ok` only means that a path exists."""
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is above a note."""
+        return all(finding.severity == "note" for finding in self.findings)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Verdict]:
+        return {verdict.name: verdict for verdict in self.parameters}
+
+    def __getitem__(self, name: str) -> Verdict:
+        if name not in self._by_name:
+            import difflib
+
+            close = difflib.get_close_matches(str(name), self._by_name) or list(self._by_name)[:3]
+            raise KeyError(f"No parameter is named {name!r}. Names here are like {', '.join(close)}.")
+        return self._by_name[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
+
+    def __iter__(self) -> Any:
+        return iter(self._by_name)
+
+    def raise_for_problems(self) -> None:
+        """Raise `GradientError`, with this report as its message, unless it is ok."""
+        if not self.ok:
+            raise GradientError(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        from gradbridge.saved import encoding
+
+        return encoding.encode_report(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        """Read what `to_json` wrote. Raises `ReportFormatError` for anything else."""
+        from gradbridge.saved import decoding
+
+        return decoding.decode_single(text)
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from gradbridge.render import html
+
+        return html.page([self])
+
+    def show(self, file: IO[str] | None = None) -> None:
+        """Print the report, in colour on a terminal."""
+        from gradbridge.render import terminal, text
+
+        terminal.write(text.report_lines(self), file)
+
+    def __str__(self) -> str:
+        from gradbridge.render import text
+
+        return text.plain(text.report_lines(self))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from gradbridge.render import html
+
+        return html.fragment([self])

@@ -1,0 +1,1 @@
+"""Reports as JSON: writing, reading and the schema."""

@@ -1,0 +1,75 @@
+"""A report as strict JSON data. Keys may be added here, and never changed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradbridge.evidence import Gradient
+from gradbridge.locations import Location
+from gradbridge.report import Finding, Report, Step, Verdict
+
+SCHEMA_VERSION = 1
+
+
+def encode_run(reports: Sequence[Report]) -> dict[str, Any]:
+    return {"schema": SCHEMA_VERSION, "reports": [encode_report(report) for report in reports]}
+
+
+def encode_report(report: Report) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA_VERSION,
+        "backend": report.backend,
+        "framework_version": report.framework_version,
+        "ok": report.ok,
+        "structural": report.structural,
+        "loss": {term: _number(value) for term, value in report.loss.items()},
+        "parameters": [_verdict(verdict) for verdict in report.parameters],
+        "connectivity": {term: dict(row) for term, row in report.connectivity.items()},
+        "findings": [_finding(finding) for finding in report.findings],
+        "caveats": list(report.caveats),
+    }
+
+
+def _number(value: float) -> float | str:
+    if math.isfinite(value):
+        return float(value)
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _location(location: Location | None) -> dict[str, Any] | None:
+    if location is None:
+        return None
+    fields = {**location._asdict(), "library": _location(location.library)}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _gradient(gradient: Gradient | None) -> dict[str, Any] | None:
+    if gradient is None:
+        return None
+    repeats = {"duplicate_indices": True} if gradient.duplicate_indices else {}
+    return {"form": gradient.form, "norm": _number(gradient.norm), **repeats}
+
+
+def _verdict(verdict: Verdict) -> dict[str, Any]:
+    return {
+        **verdict._asdict(),
+        "shape": [None if size is None else int(size) for size in verdict.shape],
+        "location": _location(verdict.location),
+        "gradient": _gradient(verdict.gradient),
+    }
+
+
+def _step(step: Step) -> dict[str, Any]:
+    return {**step._asdict(), "location": _location(step.location)}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        **vars(finding),
+        "location": _location(finding.location),
+        "parameters": list(finding.parameters),
+        "related": [_step(step) for step in finding.related],
+        "path": [_step(step) for step in finding.path],
+    }

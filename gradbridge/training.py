@@ -1,0 +1,87 @@
+"""`value_and_grad`: one training call for every framework."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal
+
+from gradbridge.backend import Backend, Differentiation
+from gradbridge.dense import DEFAULT_MAX_BYTES, densify
+from gradbridge.diagnosis import examine, links
+from gradbridge.errors import GradientError, UsageError
+from gradbridge.problem import Problem
+from gradbridge.registry import registry
+from gradbridge.vocabulary import TOTAL
+
+_MAX_REMEMBERED = 256
+_cut_suspects: dict[object, frozenset[str]] = {}
+
+
+class NamedGradients(dict[str, Any]):
+    """Dense gradients by parameter name. Frozen parameters are left out."""
+
+    def __init__(
+        self, gradients: Iterable[tuple[str, Any]] = (), source: Differentiation | None = None
+    ) -> None:
+        super().__init__(gradients)
+        self._variables = source.variables if source else {}
+        self._restructure = source.restructure if source else None
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """(gradient, variable) for each parameter that has a gradient."""
+        return [(gradient, self._variables[name]) for name, gradient in self.items() if gradient is not None]
+
+    def tree(self) -> Any:
+        """The gradients in the structure of `params`, for optimizers that work on trees."""
+        if self._restructure is None:
+            raise UsageError("This framework's optimizers do not take a tree of gradients. Use pairs().")
+        return self._restructure(self)
+
+
+def value_and_grad(
+    loss: Any,
+    params: Any,
+    *args: Any,
+    missing: Literal["raise", "zeros", "none"] = "raise",
+    feed: Mapping[Any, Any] | None = None,
+    has_aux: bool = False,
+    backend: str | None = None,
+    session: Any = None,
+    max_bytes: int | None = DEFAULT_MAX_BYTES,
+) -> tuple[Any, NamedGradients]:
+    """Return the loss and its dense gradients by parameter name. With `has_aux`, ((loss, aux), gradients).
+
+    The forward pass updates the model's state once, as in any training step. Where the loss does not reach
+    a trainable parameter, `missing` chooses between a `GradientError` that holds the diagnosis, zeros and None.
+    """
+    if missing not in ("raise", "zeros", "none"):
+        raise UsageError(f"missing={missing!r} is not known. Pass 'raise', 'zeros' or 'none'.")
+    problem = Problem.checked(loss, params, args, feed, session, has_aux)
+    chosen = registry().choose(problem, backend)
+    result = chosen.differentiate(problem)
+    absent = {name for name, gradient in result.gradients.items() if gradient is None}
+    if result.suspects and missing != "zeros":
+        absent |= _confirmed_cuts(chosen, problem, result.suspects)
+    if not result.gradients or (absent and missing == "raise"):
+        raise GradientError(examine(chosen, problem)[0])
+    gradients = {name: None if name in absent else gradient for name, gradient in result.gradients.items()}
+    dense = densify(
+        gradients,
+        dict(result.variables),
+        missing="zeros" if missing == "zeros" else "none",
+        max_bytes=max_bytes,
+    )
+    return (result.value, result.aux) if has_aux else result.value, NamedGradients(dense.items(), result)
+
+
+def _confirmed_cuts(backend: Backend, problem: Problem, suspects: Collection[str]) -> frozenset[str]:
+    """Those all-zero gradients that have no path. A dead unit then costs one trace, not one a step."""
+    # A lambda in a training loop is a new object on each step, but its code is the same.
+    function = getattr(problem.loss, "func", problem.loss)
+    key = (getattr(function, "__code__", None) or id(function), frozenset(suspects))
+    if key not in _cut_suspects:
+        row = links(backend, problem)[TOTAL]
+        if len(_cut_suspects) >= _MAX_REMEMBERED:
+            _cut_suspects.clear()
+        _cut_suspects[key] = frozenset(name for name in suspects if row[name].status != "ok")
+    return _cut_suspects[key]

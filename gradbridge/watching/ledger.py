@@ -1,0 +1,5 @@
+"""The ledger of a watched run."""
+
+
+class Ledger:
+    pass

@@ -1,0 +1,56 @@
+"""Timing and memory, always as a ratio of two things measured in the same run."""
+
+import gc
+import statistics
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+
+class Figure(NamedTuple):
+    work: str
+    against: str
+    ratio: float
+    target: float | None = None
+    """None for the rows of other tools, which are there for comparison."""
+    peak_mib: float | None = None
+
+
+def time_ratio(work, baseline, seconds=3.0, at_least=5):
+    """The median ratio of interleaved timings, so that drift in the machine's speed cancels."""
+    baseline(), work()
+    ratios, deadline = [], time.perf_counter() + seconds
+    while len(ratios) < at_least or time.perf_counter() < deadline:
+        ratios.append(seconds_of(work) / seconds_of(baseline))
+    return statistics.median(ratios)
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def peak_mib(module, function, *arguments):
+    """The peak memory of `function(*arguments)()`, above what its set-up holds, in a new process."""
+    program = (
+        f"from {module} import {function} as prepare; from {__name__} import _print_peak; "
+        f"_print_peak(prepare(*{arguments!r}))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    return float(done.stdout.split()[-1])
+
+
+def _print_peak(work):
+    gc.collect()
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # Resets the high-water mark of resident memory.
+    before = _status_mib("VmRSS")
+    work()
+    print(_status_mib("VmHWM") - before)
+
+
+def _status_mib(key):
+    with open("/proc/self/status") as file:
+        return next(int(line.split()[1]) / 1024 for line in file if line.startswith(key))
