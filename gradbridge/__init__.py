@@ -20,6 +20,7 @@ from gradbridge.registry import register, unregister
 from gradbridge.report import Finding, Link, Report, Step, Verdict
 from gradbridge.saved.files import load_reports
 from gradbridge.training import NamedGradients, value_and_grad
+from gradbridge.watching.watcher import Watcher, watch
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,7 @@ __all__ = [
     "Step",
     "UsageError",
     "Verdict",
+    "Watcher",
     "connectivity",
     "densify",
     "diagnose",
@@ -51,4 +53,5 @@ __all__ = [
     "to_ragged",
     "unregister",
     "value_and_grad",
+    "watch",
 ]

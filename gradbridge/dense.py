@@ -81,7 +81,7 @@ class DenseRequest:
         size = math.prod(1 if length is None else int(length) for length in shape) * itemsize
         if self.max_bytes is not None and size > self.max_bytes:
             raise self.error(
-                f"as a dense array of shape {tuple(shape)} it needs {size:,} bytes ({size / 2**30:,.1f} GiB), "
+                f"dense, in shape {tuple(shape)}, it needs {size:,} bytes ({size / 2**30:,.1f} GiB), "
                 f"more than max_bytes={self.max_bytes:,}. Keep it sparse, or raise max_bytes"
             )
 
@@ -174,11 +174,11 @@ def _matching(container: Any, keys: list[object], request: DenseRequest) -> list
     named = backend.variables(like) if backend else None
     if named is None and container_items(like) is None and hasattr(like, "__next__"):
         like = list(like)
-    candidates = dict(named if named is not None else container_items(like) or ())
+    candidates: dict[Any, Any] = dict(named if named is not None else container_items(like) or ())
     if all(key in candidates for key in keys):
         return [(key, candidates[key]) for key in keys]
     if not isinstance(container, Mapping) and len(candidates) == len(keys):
-        return [(name, value) for name, value in candidates.items()]
+        return list(candidates.items())
     absent = next(key for key in keys if key not in candidates)
     raise UsageError(
         f"like does not match the gradients: the {describe_type(like)} has {len(candidates)} parameter(s), "

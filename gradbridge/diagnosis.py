@@ -21,6 +21,7 @@ from gradbridge.problem import Problem
 from gradbridge.registry import registry
 from gradbridge.report import Link, Report
 from gradbridge.reporting import build_report, checked_patterns, publish
+from gradbridge.watching.pause import paused
 
 
 def diagnose(
@@ -109,7 +110,7 @@ class _HostGenerators:
 def _opened(backend: Backend, problem: Problem) -> Iterator[tuple[Experiment, _HostGenerators]]:
     generators = _HostGenerators()
     try:
-        with backend.experiment(problem) as experiment:
+        with paused, backend.experiment(problem) as experiment:
             if not experiment.parameters:
                 raise UsageError(
                     f"params ({describe_type(problem.params)}) holds no parameters. If the model creates its "

@@ -96,7 +96,7 @@ class Locator:
         return self._classify(file) == _USER
 
     def _classify(self, file: str) -> int:
-        if file.startswith(self._hidden) or file.startswith(("<frozen ", "<__array_function__")):
+        if file.startswith((*self._hidden, "<frozen ", "<__array_function__")):
             return _HIDDEN
         if _INSTALL_FOLDERS.intersection(file.split(os.sep)):
             return _LIBRARY

@@ -63,7 +63,7 @@ class Problem:
         if self.has_aux:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise UsageError(
-                    f"With has_aux=True the loss must return (loss, aux), but it gave a {describe_type(result)}."
+                    f"With has_aux=True the loss must return (loss, aux), not a {describe_type(result)}."
                 )
             result, aux = result
         if not isinstance(result, Mapping):

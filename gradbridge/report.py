@@ -124,9 +124,9 @@ class Report:
 
     def to_html(self) -> str:
         """One self-contained page."""
-        from gradbridge.render import html
+        from gradbridge.render.html import page
 
-        return html.page([self])
+        return page([self])
 
     def show(self, file: IO[str] | None = None) -> None:
         """Print the report, in colour on a terminal."""
@@ -142,6 +142,6 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from gradbridge.render import html
+        from gradbridge.render.html import fragment
 
-        return html.fragment([self])
+        return fragment([self])

@@ -52,7 +52,7 @@ def value_and_grad(
     """Return the loss and its dense gradients by parameter name. With `has_aux`, ((loss, aux), gradients).
 
     The forward pass updates the model's state once, as in any training step. Where the loss does not reach
-    a trainable parameter, `missing` chooses between a `GradientError` that holds the diagnosis, zeros and None.
+    a trainable parameter, `missing` chooses between zeros, None and a `GradientError` with the diagnosis.
     """
     if missing not in ("raise", "zeros", "none"):
         raise UsageError(f"missing={missing!r} is not known. Pass 'raise', 'zeros' or 'none'.")

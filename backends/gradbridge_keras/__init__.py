@@ -31,7 +31,7 @@ def is_variable(value: Any) -> bool:
 
 
 def engine_of(value: Any) -> str | None:
-    """The framework that a layer or variable runs on: "torch", "jax" or "tensorflow". None for other values."""
+    """What a layer or variable runs on: "torch", "jax" or "tensorflow". None for other values."""
     return str(sys.modules["keras"].backend.backend()) if is_layer(value) or is_variable(value) else None
 
 

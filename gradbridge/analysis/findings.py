@@ -11,7 +11,7 @@ from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.fault import Fault
 from gradbridge.analysis.terms import HiddenCut
 from gradbridge.catalogue import KINDS
-from gradbridge.locations import site_of
+from gradbridge.locations import Location, site_of
 from gradbridge.render.names import NameSummary
 from gradbridge.report import Finding, Step
 from gradbridge.vocabulary import TOTAL, Severity
@@ -30,7 +30,7 @@ class FindingWriter:
         assessment = self.assessment
         found = list(self._of_parameters())
         dead = list(self._of_dead_terms())
-        explained = {site_of(step.location) for f in found + dead for step in (f, *f.related) if f.path}
+        explained = {site_of(place) for finding in found + dead if finding.path for place in _places(finding)}
         found += dead
         for cut in assessment.partial_cuts:
             if site_of(cut.fault.location) not in explained and site_of(cut.fault.scope) not in explained - {
@@ -128,6 +128,10 @@ def softened(finding: Finding, ignore: Sequence[str]) -> Finding:
     """A note in place of a finding whose parameters the user ignores."""
     ignored = finding.parameters and all(is_ignored(name, ignore) for name in finding.parameters)
     return replace(finding, severity="note") if ignored else finding
+
+
+def _places(finding: Finding) -> list[Location | None]:
+    return [finding.location, *(step.location for step in finding.related)]
 
 
 def _representative(faults: list[Fault]) -> Fault:

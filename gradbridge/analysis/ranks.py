@@ -44,8 +44,9 @@ def _mismatches(
     reports: Sequence[Report], merged: Mapping[str, Verdict], names: NameSummary, hints: Mapping[str, str]
 ) -> Iterator[Finding]:
     groups: dict[object, tuple[dict[int, Verdict | None], list[str]]] = {}
+    indexed = [{verdict.name: verdict for verdict in report.parameters} for report in reports]
     for name in merged:
-        verdicts = {rank: report[name] if name in report else None for rank, report in enumerate(reports)}
+        verdicts = {rank: by_name.get(name) for rank, by_name in enumerate(indexed)}
         lacking = {rank: v for rank, v in verdicts.items() if v is None or v.status not in _HAS_GRADIENT}
         if 0 < len(lacking) < len(reports):
             key = tuple((rank, v and (v.cause, site_of(v.location))) for rank, v in lacking.items())

@@ -15,6 +15,7 @@ from gradbridge.render.names import NameSummary, counted
 from gradbridge.report import Finding, Report, Step
 
 WIDTH = 80
+NOTHING_SEEN = "gradbridge: no gradient call was seen, so nothing is known about the model."
 _PLACED_STATUSES = ("blocked", "zero", "nonfinite", "error", "unknown")
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -55,13 +56,17 @@ def wrapped(text: str, style: str = "", indent: int = 0, hanging: int = 0) -> It
 
 
 def report_lines(report: Report) -> Iterator[Line]:
-    for finding in report.findings:
-        yield from finding_lines(finding)
-        yield Line("")
+    yield from findings_lines(report.findings)
     yield from summary_lines(report)
 
 
-def finding_lines(finding: Finding) -> Iterator[Line]:
+def findings_lines(findings: Iterable[Finding]) -> Iterator[Line]:
+    for finding in findings:
+        yield from _finding_lines(finding)
+        yield Line("")
+
+
+def _finding_lines(finding: Finding) -> Iterator[Line]:
     yield from wrapped(f"{finding.severity}[{finding.kind}]: {finding.message}", finding.severity, hanging=4)
     if finding.location:
         yield from _place_lines(finding.location)

@@ -5,23 +5,29 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gradbridge.analysis.assessment import assess
+from gradbridge.analysis.assessment import Assessment, assess
+from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.backend import Backend
+from gradbridge.errors import describe_error
 from gradbridge.evidence import Observation
+from gradbridge.render.names import counted
 from gradbridge.report import Report
 from gradbridge.reporting import build_report
 from gradbridge.watching.ledger import Ledger
+from gradbridge.watching.pause import paused
 
 if TYPE_CHECKING:
     from gradbridge.watching.watcher import Watcher
 
-CHECK_INTERVAL = 25
+# Primes, so that the checks meet every phase of an alternating schedule.
+EARLY_INTERVAL, LATE_INTERVAL, EARLY_STEPS = 7, 29, 200
 MAX_RETRACES = 20
-# A parameter that is unused or zero for a while may just wait for the right batch.
-PATIENCE_FACTOR = 10
+# A parameter that is unused or zero for this many steps may still be waiting for the right batch.
+PATIENCE = 100
 
 
 class StopWatching(BaseException):
@@ -42,28 +48,36 @@ class Monitor:
         self._lock = threading.RLock()
         self._trace_until = watcher.steps
         self._retraces = 0
-        self._broken = False
+        self._undecided = False
+        self._observed = False
+        self._breakdown: str | None = None
         self.steps = 0
         """How many steps have ended."""
         self.silent = False
         """Set it on every rank but the one that should print and save."""
 
     @property
+    def paused(self) -> bool:
+        """Whether this thread is inside `diagnose`, or observing has broken down. Calls are ignored then."""
+        return bool(paused or self._breakdown)
+
+    @property
     def tracing(self) -> bool:
         """Whether the current step should be traced in full."""
-        return self.steps < self._trace_until and not self._broken
+        return self.steps < self._trace_until and not self.paused
 
     @property
     def checking(self) -> bool:
         """Whether the current step's gradient norms are wanted, traced or not."""
-        # Two steps in a row, so that both players of an alternating game are seen.
-        due = self.steps % CHECK_INTERVAL < 2 or self._ledger.is_unsettled
-        return (due or self.tracing) and not self._broken
+        steps = self.steps
+        periodic = steps % (EARLY_INTERVAL if steps < EARLY_STEPS else LATE_INTERVAL) == 0
+        return (periodic or self._undecided or steps < self._trace_until) and not self.paused
 
     @property
     def waiting(self) -> Collection[str]:
         """The parameters that no step has trained yet. Observe them on any step where that is cheap."""
-        return self._ledger.waiting
+        with self._lock:
+            return frozenset(self._ledger.waiting)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -71,8 +85,12 @@ class Monitor:
         try:
             yield
         except Exception as error:
-            self._broken = True
-            self._watcher.warn(self._backend, error)
+            if self._breakdown is None:
+                self._breakdown = (
+                    f"gradbridge stopped observing {self._backend.name} after {counted(self.steps, 'step')}, "
+                    f"and training goes on: {describe_error(error)}"
+                )
+                self._watcher.warn(self._breakdown)
 
     def observe(self, observation: Observation, *, requested: bool = True, scaled: bool = False) -> None:
         """Record what a gradient call showed: its structure, its values or both.
@@ -80,57 +98,82 @@ class Monitor:
         `requested` says that the call named these parameters, as opposed to reaching whatever it could.
         `scaled` says that a loss scaler is in use, which overflows now and then on purpose.
         """
+        if self.paused:
+            return
         with self._lock:
+            self._observed = True
             traced = observation.graph is not None
-            worsened = self._ledger.record(assess(observation), traced, requested, scaled, self.steps)
-            if worsened and not self.tracing and self._retraces < MAX_RETRACES:
-                self._retraces += 1
-                self._trace_until = self.steps + 1 + self._watcher.steps
+            if self._ledger.record(assess(observation), traced=traced, requested=requested, scaled=scaled):
+                self._retrace()
 
     def raised(self, observation: Observation, error: BaseException) -> None:
         """The framework raised at a gradient call. Shows the diagnosis; the hook then re-raises `error`."""
+        if self.paused:
+            return
         with self._lock:
             assessment = assess(observation)
-            self._ledger.record(assessment, observation.graph is not None, True, False, self.steps)
-            self._watcher.explain(build_report(self._backend, assessment, self._watcher.ignore), error, self)
+            self._ledger.record_failure(assessment)
+            reason = f"the diagnosis of this {type(error).__name__}"
+            self._watcher.announce(self._report(assessment).findings, self, reason)
 
     def optimizer(self, names: Collection[str], *, stepped: bool) -> None:
         """An optimizer holds these parameters, and has just updated them if `stepped`."""
         with self._lock:
-            self._ledger.hold(names, stepped, self.steps)
+            if self._ledger.hold(names, stepped):
+                self._retrace()
 
     def compare_ranks(self, observation: Observation, exchange: Callable[[str], Sequence[str]]) -> None:
         """Before a distributed backward pass, report at once if the ranks reach different parameters."""
-        own = build_report(self._backend, assess(observation), self._watcher.ignore)
+        own = self._report(assess(observation))
         self._note_mismatches([Report.from_json(text) for text in exchange(own.to_json())])
 
     def compare_replicas(self, observations: Sequence[Observation]) -> None:
         """As `compare_ranks`, for replicas that run in this process."""
-        ignore = self._watcher.ignore
-        self._note_mismatches([build_report(self._backend, assess(each), ignore) for each in observations])
+        self._note_mismatches([self._report(assess(observation)) for observation in observations])
 
     def step(self) -> None:
         """End a step. Call it outside `guard`, where an exception may pass: `--stop` ends the script here."""
+        if paused:
+            return
         with self._lock:
-            due = self.checking
             self.steps += 1
-            if due:
+            if (self._observed or self.steps == self._watcher.steps) and not self._breakdown:
+                self._observed = False
                 with self.guard():
-                    self._announce()
+                    self._review()
         if self._watcher.stop and self.steps >= self._watcher.steps:
             raise StopWatching
+
+    def report(self) -> Report | None:
+        """The verdicts of the run so far, or None if it has had no gradient call."""
+        with self._lock:
+            if not self._ledger.entries and not self._ledger.mismatches:
+                return None
+            report = self._report(self._ledger.final())
+            findings = by_severity([*self._ledger.mismatches.values(), *report.findings])
+        summary = f"Judged over {counted(self.steps, 'step')}." if self.steps else None
+        caveats = tuple(filter(None, [*report.caveats, self._breakdown, summary]))
+        return replace(report, findings=findings, caveats=caveats)
+
+    def _report(self, assessment: Assessment) -> Report:
+        return build_report(self._backend, assessment, self._watcher.ignore)
+
+    def _retrace(self) -> None:
+        if self.steps >= self._trace_until and self._retraces < MAX_RETRACES:
+            self._retraces += 1
+            self._trace_until = self.steps + 1 + self._watcher.steps
 
     def _note_mismatches(self, reports: Sequence[Report]) -> None:
         merged = merge_ranks(reports, self._backend.hints, self._watcher.ignore)
         findings = [finding for finding in merged.findings if finding.kind == "rank_mismatch"]
         with self._lock:
             self._ledger.mismatches.update({finding.parameters: finding for finding in findings})
-            self._watcher.announce(findings, self)
+            self._watcher.announce(findings, self, f"in step {self.steps + 1}")
 
-    def _announce(self) -> None:
-        window = self._watcher.steps
-        assessment = self._ledger.known(self.steps, window, window * PATIENCE_FACTOR)
-        if assessment is not None:
-            self._watcher.announce(
-                build_report(self._backend, assessment, self._watcher.ignore).findings, self
-            )
+    def _review(self) -> None:
+        ledger, window_over = self._ledger, self.steps >= self._watcher.steps
+        patience_over = window_over and self.steps >= PATIENCE
+        self._undecided = ledger.has_open_relapse or (bool(ledger.waiting) and not patience_over)
+        known = ledger.known(window_over, patience_over)
+        findings = self._report(known).findings if known else ()
+        self._watcher.announce(findings, self, f"after {counted(self.steps, 'step')}")
