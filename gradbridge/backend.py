@@ -110,6 +110,8 @@ class Backend(ABC):
     """The names under which the framework may be installed, if they differ from its import name."""
     hints: Mapping[str, str] = MappingProxyType({})
     """Advice in the framework's own terms, by kind of finding. It replaces the catalogue's."""
+    import_advice: str = ""
+    """Shown when a watched script fails to import the framework: which versions work, for example."""
 
     @abstractmethod
     def owns(self, value: Any) -> bool:

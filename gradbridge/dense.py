@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from gradbridge.errors import DensifyError, UsageError, describe_type
-from gradbridge.naming import container_items, join_name
+from gradbridge.naming import container_items, join_name, rebuilt
 from gradbridge.registry import registry
 
 DEFAULT_MAX_BYTES = 16 * 2**30
@@ -156,13 +155,13 @@ def _dense_container(container: Any, request: DenseRequest) -> Any:
         gradient, variable = container
         fill = request._fill and request.like is not None
         paired = replace(request, name=_own_name(variable) or request.name, like=variable, _fill=fill)
-        return _rebuilt(container, [_dense(gradient, paired), variable])
+        return rebuilt(container, [_dense(gradient, paired), variable])
     items = list(container_items(container) or ())
     likes = _matching(container, [key for key, _ in items], request)
     members = [
         request.densify(value, key, like) for (_, value), (key, like) in zip(items, likes, strict=True)
     ]
-    return _rebuilt(container, members)
+    return rebuilt(container, members)
 
 
 def _matching(container: Any, keys: list[object], request: DenseRequest) -> list[tuple[object, Any]]:
@@ -184,13 +183,3 @@ def _matching(container: Any, keys: list[object], request: DenseRequest) -> list
         f"like does not match the gradients: the {describe_type(like)} has {len(candidates)} parameter(s), "
         f"and none for {join_name(request.name, absent)!r}. Pass the parameters in the gradients' structure."
     )
-
-
-def _rebuilt(container: Any, members: list[Any]) -> Any:
-    if isinstance(container, MutableMapping):
-        result = copy.copy(container) if isinstance(container, dict) else type(container)()
-        result.update(zip(container, members, strict=True))
-        return result
-    if isinstance(container, Mapping):
-        return type(container)(dict(zip(container, members, strict=True)))  # type: ignore[call-arg]
-    return type(container)(*members) if hasattr(container, "_fields") else type(container)(members)

@@ -37,6 +37,8 @@ class Cut(NamedTuple):
     detail: str | None = None
     """A sentence that replaces the catalogue's explanation."""
     hint: str | None = None
+    raises: bool = False
+    """The backward pass raises here, so other paths are of no use. Implied by "no_gradient_rule"."""
 
 
 class Graph:
@@ -104,9 +106,13 @@ class Graph:
         scope: Location | None = None,
         detail: str | None = None,
         hint: str | None = None,
+        raises: bool = False,
     ) -> None:
         """Add an edge that passes no gradient. The operation and location of `target` take the blame."""
-        self.cuts.setdefault(target, []).append(Cut(source, target, cause, internal, scope, detail, hint))
+        edge = Cut(
+            source, target, cause, internal, scope, detail, hint, raises or cause == "no_gradient_rule"
+        )
+        self.cuts.setdefault(target, []).append(edge)
 
     def escape(self, source: int, op: str, location: Location | None) -> int:
         """Record that a value went to Python or NumPy, and return the number to pass to a `Nudge`.

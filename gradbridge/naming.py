@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from gradbridge.errors import UsageError, describe_type
@@ -47,6 +48,28 @@ def leaves(tree: Any, children: Children = container_items) -> Iterator[tuple[st
         else:
             stack.pop()
             open_containers.discard(identity)
+
+
+def rebuilt(container: Any, members: list[Any]) -> Any:
+    """A container of the same type and keys, with other members."""
+    if isinstance(container, MutableMapping):
+        result = copy.copy(container) if isinstance(container, dict) else type(container)()
+        result.update(zip(container, members, strict=True))
+        return result
+    if isinstance(container, Mapping):
+        return type(container)(dict(zip(container, members, strict=True)))  # type: ignore[call-arg]
+    return type(container)(*members) if hasattr(container, "_fields") else type(container)(members)
+
+
+def replace_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
+    """A copy of a nesting with new leaves, given in the order of `leaves`."""
+    remaining = iter(replacements)
+
+    def copied(value: Any) -> Any:
+        members = container_items(value)
+        return next(remaining) if members is None else rebuilt(value, [copied(inner) for _, inner in members])
+
+    return copied(tree)
 
 
 def unique_names(names: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from gradbridge.evidence import (
 from gradbridge.graph import Cut, Graph, Role
 from gradbridge.hookspecs import hookimpl
 from gradbridge.locations import Frame, Location, Locator
-from gradbridge.naming import container_items, join_name, leaves, name_uniquely, unique_names
+from gradbridge.naming import container_items, join_name, leaves, name_uniquely, replace_leaves, unique_names
 from gradbridge.patching import intercept
 from gradbridge.problem import Problem
 from gradbridge.vocabulary import TOTAL, CutCause, Form, FrozenCause
@@ -60,5 +60,6 @@ __all__ = [
     "join_name",
     "leaves",
     "name_uniquely",
+    "replace_leaves",
     "unique_names",
 ]

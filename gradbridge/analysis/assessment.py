@@ -88,7 +88,8 @@ def _judge(parameter: Parameter, row: Row | None, observation: Observation) -> J
         return Judgement(parameter, structure)
     measured = observation.gradients.get(parameter.name)
     if isinstance(measured, Failure):
-        if structure is not None and structure.kind == measured.cause:
+        # The graph knows the first cut and its exact line, where an exception may only know the last.
+        if status_of(structure) == "blocked" and measured.cause != "backward_failed":
             return Judgement(parameter, structure)
         cause, op, location, detail, hint = measured
         return Judgement(parameter, Fault(cause, op, sourced(location), detail, hint))
@@ -101,7 +102,7 @@ def _judge(parameter: Parameter, row: Row | None, observation: Observation) -> J
         )
     if measured.norm > 0 or (structure is None and 0 in parameter.shape):
         return Judgement(parameter, None, measured)
-    if structure is not None and structure.kind != "unreached":
+    if structure is not None:
         return Judgement(parameter, structure)
     return Judgement(parameter, Fault("zeroed", detail=_UNTRACED), measured)
 

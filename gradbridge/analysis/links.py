@@ -43,7 +43,7 @@ class Row:
             return self._unused(parameter, None)
         reach = self.reach
         if reach.gives_gradient(node):
-            cut = reach.behind_missing_rule.get(node) if reach.crossed else None
+            cut = reach.behind_raising_cut.get(node) if reach.crossed else None
             return reach.describe(cut, node) if cut else None
         if reach.depends_on(node):
             return reach.blame(node)

@@ -78,11 +78,11 @@ class Reach:
         return self._faults[key]
 
     @cached_property
-    def behind_missing_rule(self) -> dict[int, Cut]:
-        """Nodes whose backward pass meets an operation without a rule, and so raises despite other paths."""
+    def behind_raising_cut(self) -> dict[int, Cut]:
+        """Nodes whose backward pass meets a cut that raises, whatever other paths they have."""
         found: dict[int, Cut] = {}
         for cut in self.crossed:
-            if cut.cause == "no_gradient_rule" and self.gives_gradient(cut.target):
+            if cut.raises and self.gives_gradient(cut.target):
                 behind = ancestors(
                     [cut.source], lambda node: () if node in found else self.graph.inputs[node]
                 )

@@ -91,7 +91,7 @@ class _SummandFinder:
         live = {summand.node for summand in summands if summand.node in self.live}
         # In soft + stop(hard - soft), and in x - floor(x), the dead part only corrects the live one's value.
         corrected = {s.cluster for s in dead if live & ancestors([s.node], self._linear_sources)}
-        feeding_live = ancestors(live, self.graph.sources)
+        feeding_live = ancestors((node for node in live if not self._parts(node)), self.graph.sources)
         return [s.node for s in dead if s.cluster not in corrected and not self._is_held(s, feeding_live)]
 
     def _is_held(self, summand: _Summand, feeding_live: set[int]) -> bool:
@@ -105,27 +105,28 @@ class _SummandFinder:
         )
 
     def _linear_sources(self, node: int) -> list[int]:
-        if node in self.live or (node not in self.graph.roles and node not in self.graph.cuts):
+        if node not in self.graph.roles and node not in self.graph.cuts:
             return []
         is_discrete = any(cut.cause != "stop_gradient" for cut in self.graph.cuts.get(node, ()))
         return [s for s in self.graph.sources(node) if not is_discrete or s in self.live]
 
+    def _parts(self, node: int) -> list[int]:
+        """What a live addition adds, or what a constant factor multiplies."""
+        role, inputs = self.graph.roles.get(node), self.graph.inputs[node]
+        if node not in self.live or role is None:
+            return []
+        parts = [source for source in inputs if source in self.dependent]
+        is_linear = role == "sum" or (len(parts) == 1 and (role != "quotient" or parts[0] == inputs[0]))
+        return parts if is_linear else []
+
     def _summands(self, end: int) -> Iterator[_Summand]:
         """Each dependent node on the way down through additions and constant factors."""
-        graph = self.graph
         stack, seen = [_Summand(end, end, False)], {end}
         while stack:
             summand = stack.pop()
             yield summand
-            node, role = summand.node, graph.roles.get(summand.node)
-            if node not in self.live or role is None:
-                continue
-            parts = [source for source in graph.inputs[node] if source in self.dependent]
-            if role != "sum" and (
-                len(parts) != 1 or (role == "quotient" and parts[0] != graph.inputs[node][0])
-            ):
-                continue
-            for part in parts:
+            role = self.graph.roles.get(summand.node)
+            for part in self._parts(summand.node):
                 if part not in seen:
                     seen.add(part)
                     cluster = summand.cluster if role == "sum" else part

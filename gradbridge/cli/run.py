@@ -38,6 +38,7 @@ def run(
             write_atomically(html_file, html.page(reports))
 
     watcher = Watcher(steps, ignore, stop, save if json_file or html_file else None)
+    save([])  # An earlier run's file must not pass for this one's if the script is killed early.
     watcher.__enter__()
     process = os.getpid()
     try:

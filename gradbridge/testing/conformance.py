@@ -235,7 +235,10 @@ class _Suite:
             gradbridge.densify(grads, max_bytes=expected.nbytes - 1)
 
     def value_and_grad(self) -> None:
-        call = partial(gradbridge.value_and_grad, self.blocks.wrap(self._product), **self.blocks.options)
+        def call(params: Any, **options: Any) -> Any:
+            loss = self.blocks.wrap(self._product)
+            return gradbridge.value_and_grad(loss, params, **options, **self.blocks.options)
+
         real = self.blocks.gradients(self._product, self._params("ab"))
         found = gradbridge.densify(dict(call(self._params("abc"), missing="zeros")[1]), to="numpy")
         for name, expected in {**real, "c": np.zeros(3)}.items():

@@ -10,11 +10,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Callback = Callable[[str], None]
+
 
 @contextmanager
-def on_import(names: Collection[str], callback: Callable[[str], None]) -> Iterator[None]:
-    """Call back once for each name: now if it is imported already, or else when its import ends."""
-    finder = _Finder({name for name in names if name not in sys.modules}, callback)
+def on_import(names: Collection[str], callback: Callback, failed: Callback) -> Iterator[None]:
+    """Call back once for each name: now if it is imported already, or else when its import ends.
+
+    `failed` is called instead if the module is there, but raises while it is imported.
+    """
+    finder = _Finder({name for name in names if name not in sys.modules}, callback, failed)
     present = [name for name in names if sys.modules.get(name) is not None]
     sys.meta_path.insert(0, finder)
     try:
@@ -28,8 +33,8 @@ def on_import(names: Collection[str], callback: Callable[[str], None]) -> Iterat
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, pending: set[str], callback: Callable[[str], None]) -> None:
-        self.pending, self.callback = pending, callback
+    def __init__(self, pending: set[str], callback: Callback, failed: Callback) -> None:
+        self.pending, self.callback, self.failed = pending, callback, failed
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -65,5 +70,9 @@ class _NotifyingLoader(Loader):
         module.__loader__ = self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        try:
+            self._loader.exec_module(module)
+        except Exception:
+            self._finder.failed(name)
+            raise
         self._finder.imported(name)

@@ -74,7 +74,7 @@ class Watcher:
             for backend in registry().backends.values():
                 self._monitors.append(Monitor(backend, self))
                 attach = partial(_attach, hooks, backend, self._monitors[-1])
-                hooks.enter_context(on_import(backend.modules, attach))
+                hooks.enter_context(on_import(backend.modules, attach, partial(self._advise, backend)))
             on_failure.pop_all()
         return self
 
@@ -113,6 +113,12 @@ class Watcher:
     @property
     def _is_silent(self) -> bool:
         return any(monitor.silent for monitor in self._monitors)
+
+    def _advise(self, backend: Backend, module: str) -> None:
+        if backend.import_advice and module == backend.modules[0]:
+            self._print(
+                text.wrapped(f"gradbridge: {module} cannot be imported. {backend.import_advice}", "hint")
+            )
 
     def _closing_lines(self, reports: Sequence[Report]) -> Iterator[text.Line]:
         if not reports:

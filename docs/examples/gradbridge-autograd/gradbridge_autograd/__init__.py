@@ -1,0 +1,42 @@
+"""A gradbridge backend for HIPS autograd. Loading it imports no autograd."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gradbridge.plugin import Backend, DenseRequest, Experiment, Problem, hookimpl, leaves
+
+
+class AutogradBackend(Backend):
+    name = "autograd"
+    modules = ("autograd",)
+
+    def owns(self, value: Any) -> bool:
+        return False  # Its parameters are plain NumPy arrays, which belong to nobody.
+
+    def accepts(self, problem: Problem) -> bool:
+        plain = (isinstance(leaf, (np.ndarray, np.generic, float)) for _, leaf in leaves(problem.params))
+        return "autograd" in sys.modules and all(plain)
+
+    def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
+        from gradbridge_autograd.experiment import AutogradExperiment
+
+        return nullcontext(AutogradExperiment(problem))  # A pure function has no state to restore.
+
+
+@hookimpl
+def gradbridge_backend() -> Backend:
+    return AutogradBackend()
+
+
+@hookimpl
+def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
+    extend = sys.modules.get("autograd.extend")
+    if extend is None or not isinstance(gradient, extend.SparseObject):
+        return None
+    request.reserve(gradient.vs.shape, gradient.vs.dtype.itemsize)
+    return gradient.mut_add(gradient.vs.zeros())

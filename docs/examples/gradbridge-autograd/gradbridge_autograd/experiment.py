@@ -1,0 +1,87 @@
+"""The parameters of a loss, and its runs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import autograd
+import numpy as np
+from autograd.tracer import getval
+
+from gradbridge import UsageError
+from gradbridge.plugin import (
+    Experiment,
+    Failure,
+    Flow,
+    Gradient,
+    Gradients,
+    Nudge,
+    Parameter,
+    Problem,
+    Run,
+    describe_error,
+    exact_norm,
+    isolate_failures,
+    leaves,
+    replace_leaves,
+    unique_names,
+)
+from gradbridge_autograd.tracing import LOCATOR, Trace
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    return np.shape(getval(value)) if isinstance(getval(value), (np.ndarray, np.generic, float)) else None
+
+
+class AutogradExperiment(Experiment):
+    def __init__(self, problem: Problem) -> None:
+        if problem.bare or not callable(problem.loss):
+            raise UsageError("autograd differentiates functions. Pass one that takes the parameters.")
+        self.problem = problem
+        paths, values = zip(*leaves(problem.params), strict=True)
+        self.values = dict(zip(unique_names(paths), map(np.asarray, values), strict=True))
+        self.parameters = [
+            Parameter(name, v.shape, v.dtype.name, None if v.dtype.kind in "fc" else "integer_dtype")
+            for name, v in self.values.items()
+        ]
+        self.trainable = {p.name: self.values[p.name] for p in self.parameters if not p.frozen}
+
+    def terms(self, replacements: Mapping[str, Any]) -> dict[str, Any]:
+        params = replace_leaves(self.problem.params, {**self.values, **replacements}.values())
+        return self.problem.split(self.problem.call(params), shape_of)[0]
+
+    def run(self, nudge: Nudge | None = None) -> Run:
+        return AutogradRun(self, nudge)
+
+    def flow(self) -> Flow:
+        return Trace(self.terms, self.trainable, None).flow()
+
+
+class AutogradRun(Run):
+    def __init__(self, experiment: AutogradExperiment, nudge: Nudge | None) -> None:
+        self.experiment = experiment
+        self.trace = Trace(experiment.terms, experiment.trainable, nudge)
+        self.graph = self.trace.graph
+        # getval leaves no trace, so moving the parameters that seem unused shows whether they really are.
+        moved = {name: 1.5 * v + 1 for name, v in experiment.trainable.items() if name not in self.trace.used}
+        if moved and nudge is None and experiment.terms(moved) != experiment.terms({}):
+            self.graph.blind = "The loss depends on a value that was taken out of its box, as getval does."
+
+    def losses(self) -> dict[str, float]:
+        return {name: np.real(getval(term)).item() for name, term in self.trace.terms.items()}
+
+    def gradients(self) -> Gradients:
+        return isolate_failures(list(self.experiment.trainable), self._measure, self._explain)
+
+    def _measure(self, names: Sequence[str]) -> Gradients:
+        chosen = {name: self.experiment.values[name] for name in names}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Output seems independent")  # The report says why.
+            grads = autograd.grad(lambda values: sum(self.experiment.terms(values).values()))(chosen)
+        return {name: Gradient(exact_norm(gradient)) for name, gradient in grads.items()}
+
+    def _explain(self, error: Exception) -> Failure:
+        cause: Any = "no_gradient_rule" if isinstance(error, NotImplementedError) else "backward_failed"
+        return Failure(cause, None, LOCATOR.of_error(error), describe_error(error))

@@ -1,0 +1,153 @@
+import math
+import pickle
+import sys
+import warnings
+
+import pytest
+
+import gradbridge
+from gradbridge.plugin import Health
+from gradbridge.watching.imports import on_import
+from tests.core.sketches import Sketch, SketchBackend, healthy, summary, train, with_cut
+
+GOOD, CUT = healthy("a", "b"), with_cut(["a"], ["b"])
+
+
+def spoiled(line, loss=1.0, b=1.0):
+    s = Sketch("a", "b")
+    root = s.op("sqrt", line, *s.nodes)
+    cotangents = {root: Health.FINE, s.nodes[0]: Health.NAN, s.nodes[1]: Health.of(b)}
+    return s.ends(root).measures(loss, a=math.nan, b=b).flows({}, cotangents)
+
+
+def without_a():
+    s = Sketch("a", "b")
+    return s.ends(s.op("tanh", 1, s.nodes[1])).measures(b=1.0)
+
+
+def judged(steps, **options):
+    with gradbridge.watch() as watcher:
+        train(steps, **options)
+    (report,) = watcher.reports
+    return summary(report)
+
+
+def test_a_fault_is_told_once_and_before_the_run_ends(capsys):
+    with gradbridge.watch(steps=3) as watcher:
+        train([CUT] * 3)
+        assert capsys.readouterr().err.count("error[stop_gradient]") == 1
+        train([CUT] * 300)
+    assert "error[" not in capsys.readouterr().err and not watcher.ok
+    assert summary(watcher.reports[0]) == [("error", "stop_gradient", 3, ("a",))]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [CUT, GOOD] * 100,
+        [without_a()] * 60 + [GOOD] + [without_a()] * 200,
+        [GOOD, spoiled(1), GOOD, GOOD, spoiled(1)],
+        ([GOOD] * 40 + [CUT] * 4) * 5,
+    ],
+    ids=["alternating", "rare expert", "skipped steps", "short cuts"],
+)
+def test_what_some_step_trains_is_healthy(steps, capsys):
+    assert judged(steps) == []
+    assert "error[" not in capsys.readouterr().err
+
+
+def test_a_loss_scaler_may_overflow_for_a_while(capsys):
+    assert judged([spoiled(1)] * 12 + [GOOD] * 3 + [spoiled(1)] * 3, scaled=True) == []
+    assert "error[" not in capsys.readouterr().err
+
+
+def test_a_generator_is_judged_by_its_own_step(capsys):
+    with gradbridge.watch() as watcher:
+        monitor = SketchBackend.monitor
+        monitor.optimizer(["a", "b"], stepped=False)
+        for _ in range(9):
+            train([CUT], requested=False)
+            monitor.optimizer(["b"], stepped=True)
+        train([with_cut(["a"], ["b"], line=7, cause="non_differentiable")], requested=False)
+        assert capsys.readouterr().err == ""
+        monitor.optimizer(["a"], stepped=True)
+        train([CUT], requested=False)
+    assert summary(watcher.reports[0]) == [("error", "non_differentiable", 7, ("a",))]
+
+
+def test_a_parameter_that_no_optimizer_holds():
+    with gradbridge.watch() as watcher:
+        SketchBackend.monitor.optimizer(["a"], stepped=False)
+        train([GOOD])
+    assert summary(watcher.reports[0]) == [("warning", "not_in_optimizer", None, ("b",))]
+
+
+def test_a_late_nan_or_cut_is_traced():
+    assert judged([GOOD] * 300 + [spoiled(4)] * 40) == [("error", "backward", 4, ("a",))]
+    assert judged([GOOD] * 300 + [CUT] * 40) == [("error", "stop_gradient", 3, ("a",))]
+
+
+def test_a_nan_that_spreads_through_the_weights_is_one_fault():
+    assert judged([GOOD, spoiled(4)] + [spoiled(8, math.nan, math.nan)] * 20) == [
+        ("error", "backward", 4, ("a",))
+    ]
+
+
+def test_a_finding_that_later_steps_refute_is_withdrawn(capsys):
+    assert judged([CUT] * 20 + [GOOD] * 5) == []
+    assert "withdrawn" in capsys.readouterr().err
+
+
+def test_an_exception_comes_with_its_diagnosis_whatever_went_before(capsys):
+    with pytest.raises(ValueError, match="No gradients"), gradbridge.watch() as watcher:
+        train([GOOD] * 2)
+        error = ValueError("No gradients provided")
+        SketchBackend.monitor.raised(CUT.observation(), error)
+        assert "model.py:3" in capsys.readouterr().err
+        raise error
+    assert not watcher.ok
+
+
+def test_memory_does_not_grow_with_the_steps():
+    with gradbridge.watch():
+        sizes = []
+        for steps in (300, 3000):
+            train([CUT] * steps)
+            sizes.append(len(pickle.dumps(SketchBackend.monitor._ledger)))
+    assert sizes[0] == sizes[1]
+
+
+def test_stop_leaves_the_block():
+    with gradbridge.watch(steps=4, stop=True) as watcher:
+        train([GOOD] * 100)
+    assert SketchBackend.monitor.steps == 4 and watcher.ok
+
+
+def test_a_fault_of_our_own_is_one_warning_even_where_warnings_are_errors(capsys):
+    with warnings.catch_warnings(), gradbridge.watch() as watcher:
+        warnings.simplefilter("error")
+        for _ in range(3):
+            with SketchBackend.monitor.guard():
+                raise KeyError("bug")
+    assert capsys.readouterr().err.count("GradbridgeWarning") == 1 and not watcher.ok
+
+
+def test_a_diagnosis_inside_a_watched_block_is_no_step():
+    with gradbridge.watch() as watcher:
+        gradbridge.diagnose(lambda sketch: train([CUT]) or sketch, GOOD)
+    assert watcher.reports == []
+
+
+def test_modules_are_hooked_when_they_are_imported(tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("VALUE = 1")
+    (tmp_path / "broken_module.py").write_text("raise AttributeError('too new')")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders, done, failed = list(sys.meta_path), [], []
+    with on_import(["math", "late_module", "broken_module"], done.append, failed.append):
+        assert done == ["math"]
+        import late_module
+
+        with pytest.raises(AttributeError, match="too new"):
+            import broken_module  # noqa: F401
+    assert (done, failed, sys.meta_path) == (["math", "late_module"], ["broken_module"], finders)
+    assert type(late_module.__loader__).__name__ == "SourceFileLoader"

@@ -1,0 +1,47 @@
+import re
+
+import pytest
+
+import gradbridge
+import gradbridge.plugin
+import gradbridge.testing
+from tests.docs.pages import blocks, run_examples
+from tests.support import ROOT, blamed, python, run_watched
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# These need environments of their own, whose tests run them.
+ELSEWHERE = ("pymc.md", "pymc3.md")
+WITH_EXAMPLES = [p for p in PAGES if p.name not in ELSEWHERE and (blocks(p, "python") or blocks(p, "sh"))]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples(page, tmp_path):
+    run_examples(page, tmp_path)
+
+
+def test_the_readme_shows_the_real_report():
+    done = python("-m", "gradbridge", "run", "docs/examples/train_torch.py", cwd=ROOT)
+    assert blocks(ROOT / "README.md", "text")[0] in done.stderr
+
+
+def test_the_example_for_pytensor(tmp_path):
+    (problem,) = run_watched(tmp_path, ROOT / "docs/examples/train_theano.py").problems
+    assert (problem.parameters, blamed(problem)) == (("encoder",), "code = x.dot(encoder).argmax(-1)")
+
+
+def test_links_lead_somewhere_and_every_page_is_listed():
+    targets = set()
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+            targets.add((page.parent / link).resolve())
+    assert [target for target in targets if not target.exists()] == []
+    assert [page for page in PAGES[1:] if page not in targets] == []
+
+
+def test_the_verdicts_page_is_the_catalogue():
+    assert python(ROOT / "scripts/verdicts_page.py").stdout == (ROOT / "docs/verdicts.md").read_text()
+
+
+def test_the_reference_has_every_public_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert {*gradbridge.__all__, *gradbridge.plugin.__all__, *gradbridge.testing.__all__} <= words
