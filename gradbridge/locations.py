@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import linecache
 import os
@@ -55,6 +56,8 @@ _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 # Frames above the call of the loss belong to whoever called gradbridge, and are never at fault.
 _BOUNDARY = (Problem.call.__code__.co_filename, Problem.call.__name__)
+# One object for each line keeps a graph of a million operations small.
+_shared_location = functools.lru_cache(maxsize=2**16)(Location)
 
 
 class Locator:
@@ -84,9 +87,9 @@ class Locator:
             if kind is None:
                 kind = self._kinds[file] = self._classify(file)
             if kind == _USER:
-                return Location(file, line, function, library)
+                return _shared_location(file, line, function, library)
             if kind == _LIBRARY:
-                library = library or Location(file, line, function)
+                library = library or _shared_location(file, line, function)
             elif (file, function) == _BOUNDARY:
                 break
         # With no user frame the model itself is installed, and its line is the best answer.

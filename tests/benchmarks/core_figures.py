@@ -4,6 +4,8 @@ import gradbridge
 from tests.benchmarks.measuring import Figure, peak_mib, time_ratio
 from tests.core import sketches
 
+gradbridge.register(sketches)
+
 
 def diagnosis(operations, parameters):
     names = [f"layers.{index}.weight" for index in range(parameters)]
@@ -18,8 +20,6 @@ def diagnosis(operations, parameters):
         report = sketch.ends(node).measures(**dict.fromkeys(names[parameters // 2 :], 1.0)).report()
         assert len(report.findings[0].parameters) == parameters // 2
 
-    if "sketch" not in gradbridge.registry.registry().backends:
-        gradbridge.register(sketches)
     return work
 
 

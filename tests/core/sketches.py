@@ -1,5 +1,6 @@
 """Hand-drawn graphs, and a backend that serves them, to test the core with no framework installed."""
 
+import functools
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from gradbridge.plugin import (
 ROLES = {"add": "sum", "sub": "sum", "mul": "scale", "div": "quotient", "mean": "reduce"}
 
 
+@functools.cache
 def at(line, **fields):
     return Location("model.py", line, **fields)
 
