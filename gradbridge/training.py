@@ -25,7 +25,8 @@ class NamedGradients(dict[str, Any]):
     ) -> None:
         super().__init__(gradients)
         self._variables = source.variables if source else {}
-        self._restructure = source.restructure if source else None
+        self.restructure = source.restructure if source else None
+        """For backends: the function behind `tree`."""
 
     def pairs(self) -> list[tuple[Any, Any]]:
         """(gradient, variable) for each parameter that has a gradient."""
@@ -33,9 +34,9 @@ class NamedGradients(dict[str, Any]):
 
     def tree(self) -> Any:
         """The gradients in the structure of `params`, for optimizers that work on trees."""
-        if self._restructure is None:
+        if self.restructure is None:
             raise UsageError("This framework's optimizers do not take a tree of gradients. Use pairs().")
-        return self._restructure(self)
+        return self.restructure(self)
 
 
 def value_and_grad(

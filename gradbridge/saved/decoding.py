@@ -12,7 +12,7 @@ from gradbridge.evidence import Gradient
 from gradbridge.locations import Location
 from gradbridge.report import Finding, Report, Step, Verdict
 from gradbridge.saved.encoding import SCHEMA_VERSION
-from gradbridge.vocabulary import Form, Severity, Status
+from gradbridge.vocabulary import TOTAL, Form, Severity, Status
 
 _REQUIRED = object()
 _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
@@ -96,7 +96,8 @@ class _Field:
         ]
 
     def entries(self) -> dict[str, _Field]:
-        return {key: self[key] for key in self.read(dict, {})}
+        """The members of an object, with the total first even if a tool has sorted the keys."""
+        return {key: self[key] for key in sorted(self.read(dict, {}), key=lambda key: key != TOTAL)}
 
     def number(self) -> float:
         if type(self.value) in (int, float) or self.value in ("NaN", "Infinity", "-Infinity", "Inf", "-Inf"):

@@ -43,6 +43,11 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
     assert gradbridge.load_reports(tmp_path / "r.json")[0].to_json() == Report.from_json(TEXT).to_json()
 
 
+def test_the_total_stays_first_when_keys_are_sorted():
+    report = Report.from_json(json.dumps(json.loads(TEXT), sort_keys=True))
+    assert list(report.loss) == list(report.connectivity) == ["total", "count", "fit"]
+
+
 def test_nan_and_inf_are_strings():
     report = healthy("a", "b").measures(-math.inf, a=math.nan, b=math.inf).report()
     assert_valid_json(report)
