@@ -1,0 +1,122 @@
+"""One implementation, offered under the name of each library."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gradbridge import BackendUnavailableError, UsageError
+from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, describe_error
+from gradbridge_theano.classes import is_free, is_shared, is_sparse, library_of
+from gradbridge_theano.library import Library, library_named
+
+_HINTS = {
+    "stop_gradient": "remove it, or apply it only to the branch that should stay fixed.",
+    "non_differentiable": (
+        "pass the continuous values on, use a sigmoid or a softmax, or pass the gradient straight through "
+        "with x + disconnected_grad(hard(x) - x)."
+    ),
+    "left_framework": "use the variable itself. get_value() and eval() give an array, which is a constant.",
+    "state_write": "build the loss from the update's expression, not from the shared variable that stores it.",
+    "no_gradient_rule": (
+        "express it with differentiable operations, give its Op a gradient rule, or hold that input fixed "
+        "with disconnected_grad."
+    ),
+    "never_read": (
+        "use it in the loss, or leave it out of the parameters. A result that is never added to the loss, "
+        "or a read through get_value(), leaves no trace in the graph."
+    ),
+    "not_trainable": "it is a constant. Make it a shared variable if it should learn.",
+    "not_in_optimizer": "add an update for it, or leave it out of the call of grad.",
+}
+
+
+class _SymbolicBackend(Backend):
+    hints = _HINTS
+
+    def owns(self, value: Any) -> bool:
+        return library_of(value) == self.name
+
+    def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
+        from gradbridge_theano.experiment import experiment
+
+        return experiment(self._library(), problem)
+
+    def differentiate(self, problem: Problem) -> Differentiation:
+        from gradbridge_theano.training import differentiate
+
+        return differentiate(self._library(), problem)
+
+    def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
+        from gradbridge_theano.watching import hooked
+
+        if module == self.name:
+            return hooked(self._library(), monitor)
+        return self._library().keeping_traces(
+            deep=True
+        )  # PyMC's own frames fill a trace of the usual length.
+
+    def examples(self) -> Mapping[str, Example]:
+        from gradbridge_theano.examples import examples_for
+
+        return examples_for(self.name)
+
+    def is_variable(self, value: Any) -> bool:
+        return is_shared(value) or is_free(value)
+
+    def zeros_like(self, value: Any) -> Any:
+        library = self._library()
+        dense = library.dense_from_sparse(value) if is_sparse(value) else value
+        return library.module.tensor.zeros_like(dense)
+
+    def to_numpy(self, dense: Any) -> Any:
+        from gradbridge_theano.interpreter import Interpreter
+        from gradbridge_theano.traversal import ordered
+
+        if free := [str(leaf) for leaf in ordered([dense]).leaves if is_free(leaf)]:
+            raise UsageError(
+                f"to='numpy' cannot evaluate a symbolic gradient that depends on {', '.join(free)}. Keep it "
+                "symbolic, or get numbers from value_and_grad with feed=."
+            )
+        return np.array(Interpreter(self._library()).evaluate([dense], {})[0])
+
+    def _library(self) -> Library:
+        try:
+            return library_named(self.name)
+        except Exception as error:
+            message = f"{self.name} cannot be used ({describe_error(error)}). {self.import_advice}"
+            raise BackendUnavailableError(message.strip()) from error
+
+
+class PyTensorBackend(_SymbolicBackend):
+    name = "pytensor"
+    modules = ("pytensor", "pymc")
+
+
+class TheanoBackend(_SymbolicBackend):
+    name = "theano"
+    modules = ("theano", "pymc3")
+    distributions = ("Theano-PyMC", "Theano")
+    import_advice = (
+        "Theano-PyMC 1.1.2 works on Python 3.10 with NumPy 1.21 and SciPy 1.7, and on Python 3.11 with NumPy "
+        "1.23 and THEANO_FLAGS=blas__ldflags= in the environment. Both need setuptools below 66, and "
+        "gradbridge's 'theano' extra installs all that. On anything newer, use its successor PyTensor."
+    )
+
+    def version(self) -> str | None:
+        version = super().version()
+        if version is None or "theano" in sys.modules:
+            return version
+        numpy = importlib.metadata.version("numpy")
+        if sys.version_info >= (3, 12) or np.lib.NumpyVersion(numpy) >= "1.24.0":
+            python = ".".join(map(str, sys.version_info[:2]))
+            raise BackendUnavailableError(
+                f"Theano {version} cannot be imported on Python {python} with NumPy {numpy}. "
+                f"{self.import_advice}"
+            )
+        return version

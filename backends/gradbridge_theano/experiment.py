@@ -1,0 +1,109 @@
+"""`diagnose` and `connectivity` on a symbolic graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from gradbridge import UsageError
+from gradbridge.plugin import Experiment, Flow, Gradients, Graph, Nudge, Problem, Run, describe_type
+from gradbridge_theano.calling import Caller
+from gradbridge_theano.classes import is_a, is_free, is_shared
+from gradbridge_theano.interpreter import Interpreter
+from gradbridge_theano.library import Library
+from gradbridge_theano.measuring import Measurement
+from gradbridge_theano.objective import Objective, fed_values, has_data, named_variables, terms_of
+from gradbridge_theano.operations import is_sampler
+from gradbridge_theano.rules import Rules
+from gradbridge_theano.structure import Escape, Structure
+from gradbridge_theano.traversal import Order, ordered
+
+
+@contextmanager
+def experiment(library: Library, problem: Problem) -> Iterator[Experiment]:
+    caller = Caller(library)
+    try:
+        yield _Experiment(library, problem, caller)
+    finally:
+        caller.restore()
+
+
+class _Run(Run):
+    def __init__(self, graph: Graph, measurement: Measurement | None) -> None:
+        self.graph, self._measurement = graph, measurement
+
+    def losses(self) -> Mapping[str, float] | None:
+        return self._measurement.losses if self._measurement else None
+
+    def gradients(self) -> Gradients | None:
+        return self._measurement.gradients() if self._measurement else None
+
+
+class _Experiment(Experiment):
+    def __init__(self, library: Library, problem: Problem, caller: Caller) -> None:
+        self._library, self._problem, self._caller = library, problem, caller
+        self._rules, self._interpreter = Rules(library), Interpreter(library)
+        self._variables = named_variables(library, problem.params)
+        self._first: tuple[Structure, Measurement | None] | None = None
+        self._latest: Measurement | None = None
+        self._is_nudged = False
+        fed = fed_values(library, problem.feed, list(self._variables.values()), ())
+        self.parameters = Objective({}, self._variables).parameters(library, fed)
+
+    @property
+    def caveats(self) -> Sequence[str]:  # type: ignore[override]
+        return [caveat for part in self._first or () if part for caveat in part.caveats]
+
+    def run(self, nudge: Nudge | None = None) -> Run:
+        objective, escapes = self._objective(nudge)
+        order = ordered(objective.outputs)
+        _refuse_random_variables(objective, order)
+        self._latest, self._is_nudged = None, nudge is not None
+        if has_data(self._problem, order.leaves):
+            required = [leaf for leaf in order.leaves if is_free(leaf)]
+            values = fed_values(self._library, self._problem.feed, order.leaves, required)
+            self._latest = Measurement(self._interpreter, self._rules, objective, values)
+        structure = Structure(self._rules, objective, escapes)
+        self._first = self._first or (structure, self._latest)
+        return _Run(structure.graph, self._latest)
+
+    def flow(self) -> Flow | None:
+        if self._is_nudged:
+            self.run()
+        return self._latest.flow() if self._latest else None
+
+    def held_by(self, optimizer: Any) -> Collection[str]:
+        updated = set(_updated_by(optimizer))
+        return [name for name, variable in self._variables.items() if variable in updated]
+
+    def _objective(self, nudge: Nudge | None) -> tuple[Objective, Sequence[Escape]]:
+        self._caller.restore()
+        with self._caller.observing(nudge) if callable(self._problem.loss) else nullcontext(()) as escapes:
+            terms, _ = terms_of(self._library, self._problem)
+        return Objective(terms, self._variables), escapes
+
+
+def _updated_by(optimizer: Any) -> Iterator[Any]:
+    if is_a(optimizer, "Function"):
+        yield from (each.variable for each in optimizer.maker.inputs if each.update is not None)
+    elif isinstance(optimizer, Mapping):
+        yield from optimizer
+    elif isinstance(optimizer, (list, tuple)) and len(optimizer) == 2 and is_shared(optimizer[0]):
+        yield optimizer[0]
+    elif isinstance(optimizer, (list, tuple)):
+        yield from (variable for update in optimizer for variable in _updated_by(update))
+    else:
+        raise UsageError(
+            f"optimizer is a {describe_type(optimizer)}. Pass the updates, as a dict or a list of "
+            "(variable, new value), or the function that was compiled with them."
+        )
+
+
+def _refuse_random_variables(objective: Objective, order: Order) -> None:
+    for name, variable in objective.variables.items():
+        if variable.owner is not None and variable not in order.variables and is_sampler(variable.owner.op):
+            raise UsageError(
+                f"The parameter {name!r} is a random variable, and the loss does not read it. A PyMC "
+                "log-probability is a function of model.value_vars, so pass those."
+            )

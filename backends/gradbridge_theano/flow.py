@@ -1,0 +1,186 @@
+"""A pass with its loops unrolled, observed at every op, for finding where a zero or a NaN was born."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.plugin import Failure, Flow, Graph, Health
+from gradbridge_theano import operations
+from gradbridge_theano.classes import is_constant
+from gradbridge_theano.interpreter import Failed, Kernel, PlainRows
+from gradbridge_theano.library import body_of, is_transparent
+from gradbridge_theano.places import Places
+from gradbridge_theano.stepping import run_loop
+from gradbridge_theano.tape import SILENT, Cell, Entry, Tape
+
+# A longer loop stays one op, and takes the blame as a whole.
+MAX_UNROLLED = 200_000
+
+
+class UnrollingTape(Tape):
+    def apply(self, node: Any, kernel: Kernel, inputs: list[Cell], places: Places) -> list[Cell]:
+        body = body_of(node.op) if is_transparent(node.op) else None
+        if body is None or any(isinstance(cell.value, Failed) for cell in inputs):
+            return super().apply(node, kernel, inputs, places)
+        program, inner = (
+            self.interpreter.program(body.inputs, body.outputs),
+            places.inside(node.outputs[0], body),
+        )
+
+        def step(arguments: list[Cell]) -> list[Cell]:
+            return self.record(program, dict(zip(body.inputs, arguments, strict=True)), inner)
+
+        if body.loop is None:
+            return step(inputs)
+        if (
+            body.loop.truncated
+            or len(self.entries) + int(inputs[0].value) * len(program.steps) > MAX_UNROLLED
+        ):
+            return super().apply(node, kernel, inputs, places)
+        return run_loop(body.loop, step, body.outputs, inputs, _RecordedRows(self.entries, node, places))
+
+
+class _RecordedRows(NamedTuple):
+    entries: list[Entry]
+    node: Any
+    places: Places
+
+    def number(self, cell: Cell) -> int:
+        return int(cell.value)
+
+    def split(self, whole: Cell) -> list[Cell]:
+        rows = [Cell(row, whole.active) for row in PlainRows().split(whole.value)]
+
+        def pullback(arrived: list[Any]) -> list[Any]:
+            if not any(map(_is_numbers, arrived)):
+                return [SILENT]
+            zeros = np.zeros(whole.value.shape[1:])
+            return [np.stack([gradient if _is_numbers(gradient) else zeros for gradient in arrived])]
+
+        self.entries.append(Entry(self.node, self.places, [whole], rows, pullback))
+        return rows
+
+    def join(self, rows: list[Cell], length: int, like: Any) -> Cell:
+        values = PlainRows().join([row.value for row in rows], length, like)
+        whole = Cell(values, any(row.active for row in rows))
+
+        def pullback(arrived: list[Any]) -> list[Any]:
+            (gradient,) = arrived
+            if not _is_numbers(gradient):
+                return [gradient] * len(rows)
+            # That the loss reads only the last step is no origin of a zero.
+            is_read = [not gradient.any() or gradient[index].any() for index in range(len(rows))]
+            return [gradient[index] if read else None for index, read in enumerate(is_read)]
+
+        self.entries.append(Entry(self.node, self.places, rows, [whole], pullback))
+        return whole
+
+
+class _Seen(NamedTuple):
+    entry: Entry
+    values: list[Health]
+    arrived: list[Health | None]
+    sent: list[Health | None]
+
+
+def observed_flow(tape: UnrollingTape) -> Flow:
+    tape.forward()
+    seen = [
+        _Seen(entry, [_health(cell.value) for cell in entry.outputs], _healths(arrived), _healths(sent))
+        for entry, arrived, sent in tape.backward()
+    ]
+    builder = _FlowBuilder(tape)
+    for each in reversed(seen):
+        builder.add(each)
+    return builder.finished()
+
+
+class _FlowBuilder:
+    def __init__(self, tape: Tape) -> None:
+        self._tape, self._graph = tape, Graph()
+        self._nodes: dict[Cell, int] = {}
+        self._data = {
+            cell for leaf, cell in tape.cells.items() if not is_constant(leaf) or np.size(leaf.data) > 1
+        }
+        self._values: dict[int, Health] = {}
+        self._cotangents: dict[int, Health] = {}
+        self._contributions: dict[tuple[int, int], Health] = {}
+
+    def add(self, seen: _Seen) -> None:
+        entry, graph = seen.entry, self._graph
+        read = range(len(entry.inputs)) if entry.pullback else operations.read_positions(entry.node)
+        sources = {index: self._node(entry.inputs[index]) for index in read}
+        output = entry.node.outputs[0]
+        name, location = operations.name_of(entry.node.op, output), entry.places.of(output)
+        node = self._add(name, location, _combined(seen.values), _combined(seen.arrived))
+        for index, source in sources.items():
+            if (sent := seen.sent[index]) is None:
+                graph.cut(source, node, "non_differentiable")
+            else:
+                graph.connect(source, node)
+                self._contributions[node, source] = (
+                    _combined([sent, self._contributions.get((node, source))]) or Health.FINE
+                )
+        if len(entry.outputs) == 1:
+            self._nodes[entry.outputs[0]] = node
+            return
+        for cell, value, arrived in zip(entry.outputs, seen.values, seen.arrived, strict=True):
+            part = self._nodes[cell] = self._add(name, location, value, arrived)
+            graph.connect(node, part)
+            if arrived is not None:
+                self._contributions[part, node] = arrived
+
+    def finished(self) -> Flow:
+        cells, objective = self._tape.cells, self._tape.objective
+        self._graph.terms.update({name: self._node(cells[term]) for name, term in objective.terms.items()})
+        for name, variable in objective.variables.items():
+            if variable in cells:
+                self._graph.parameters[name] = self._node(cells[variable])
+        return Flow(self._graph, self._values, self._cotangents, self._contributions)
+
+    def _node(self, cell: Cell) -> int:
+        if cell not in self._nodes:
+            self._nodes[cell] = self._add("input", None, _health(cell.value), _healths([cell.gradient])[0])
+            if cell in self._data:
+                self._graph.roles[self._nodes[cell]] = "input"
+        return self._nodes[cell]
+
+    def _add(self, name: str, location: Any, value: Health | None, arrived: Health | None) -> int:
+        node = self._graph.add(name, location)
+        if value is not None:
+            self._values[node] = value
+        if arrived is not None:
+            self._cotangents[node] = arrived
+        return node
+
+
+def _is_numbers(gradient: Any) -> bool:
+    return gradient is not None and gradient is not SILENT and not isinstance(gradient, Failure)
+
+
+def _health(value: Any) -> Health:
+    if hasattr(value, "nnz"):
+        return Health.of(value.data) if value.nnz else Health.ZERO
+    is_numbers = (
+        isinstance(value, (np.ndarray, np.generic, float)) and np.asarray(value).dtype.kind in "biufc"
+    )
+    return Health.of(value) if is_numbers else Health.FINE
+
+
+def _healths(gradients: Sequence[Any]) -> list[Health | None]:
+    return [_health(gradient) if _is_numbers(gradient) else None for gradient in gradients]
+
+
+def _combined(parts: Sequence[Health | None]) -> Health | None:
+    """Zero if all parts are, and not finite if any is."""
+    known = [part for part in parts if part is not None]
+    if not known:
+        return None
+    return (
+        Health.ZERO if all(part == Health.ZERO for part in known) else reduce(or_, known) & Health.NONFINITE
+    )

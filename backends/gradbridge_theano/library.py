@@ -1,0 +1,184 @@
+"""Where Theano-PyMC and the releases of PyTensor differ, and every use of their private names."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+from gradbridge.plugin import Locator, intercept
+from gradbridge_theano.classes import is_a, package_of
+
+# These only save time or memory, and several of them need a compiler.
+_SKIPPED_REWRITES = (
+    *("inplace", "fusion", "BlasOpt", "scan", "cxx_only", "numba", "jax"),
+    *("specialize_device", "AbstractConvCheck"),
+)
+_OVERRIDES = ("pullback_overrides", "lop_overrides", "grad_overrides")
+_DEEP_TRACE = 64
+
+
+class Loop(NamedTuple):
+    """The layout of a scan."""
+
+    sequences: int
+    taps: Sequence[Sequence[int]]
+    """For each recurrent state, the offsets at which a step reads it."""
+    written_taps: Sequence[Sequence[int]]
+    """For the first few states, the offsets at which a step writes. Only gradient scans have any."""
+    mapped: int
+    """How many outputs no step reads."""
+    carried: int
+    """How many states keep no history, such as random generators."""
+    conditional: bool
+    truncated: bool
+
+
+class Body(NamedTuple):
+    """The graph inside a scan or an OpFromGraph."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    loop: Loop | None
+    traces: Mapping[Any, Any] | None
+    """Stands in for the variables' own traces, where PyTensor has frozen the graph and dropped them."""
+
+
+class Library:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.module = importlib.import_module(name)
+        self.config = self.module.config
+        self.is_theano = name == "theano"
+        self.Apply = self._import("graph.basic").Apply
+        self.Variable = self._import("graph.basic").Variable
+        self.SharedVariable = self._import("compile.sharedvalue").SharedVariable
+        self.Function = self._import("compile").Function
+        self.locator = Locator(name, "gradbridge_theano")
+        self._grad = inspect.unwrap(self._import("gradient").grad)
+
+    def grad(self, cost: Any, wrt: Sequence[Any], *, watched: bool = False, **options: Any) -> list[Any]:
+        """Gradients, with those that are disconnected or undefined returned as such."""
+        grad = self.module.grad if watched else self._grad
+        spelling = "Disconnected" if self.is_theano else "disconnected"
+        options |= {"disconnected_inputs": "ignore", "return_disconnected": spelling}
+        with self.without_test_values():
+            return list(grad(cost, list(wrt), null_gradients="return", add_names=False, **options))
+
+    def without_test_values(self) -> AbstractContextManager[object]:
+        """Test values would be missing from stand-in variables, and are computed by compiled code."""
+        is_on = getattr(self.config, "compute_test_value", "off") != "off"
+        return self.config.change_flags(compute_test_value="off") if is_on else nullcontext()
+
+    def clone(self, outputs: Sequence[Any], replacements: Mapping[Any, Any]) -> list[Any]:
+        clone = self.module.clone if self.is_theano else self._import("graph.replace").clone_replace
+        with self.without_test_values():
+            return list(clone(list(outputs), replace=dict(replacements)))
+
+    def dense_from_sparse(self, variable: Any) -> Any:
+        return self._import("sparse").dense_from_sparse(variable)
+
+    def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """A copy of a graph after those rewrites of the default mode that can change its values."""
+        modes = self._import("compile.mode")
+        mode = modes.Mode("py", modes.get_default_mode().provided_optimizer).excluding(*_SKIPPED_REWRITES)
+        with self.without_test_values(), self.without_compiler():
+            graph = self._import("graph.fg").FunctionGraph(list(inputs), list(outputs), clone=True)
+            mode.optimizer(graph)
+        return graph.inputs, graph.outputs
+
+    def without_compiler(self) -> AbstractContextManager[object]:
+        """Unlike the flag `cxx`, this leaves other threads alone."""
+
+        def in_python(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            return original(*args[:5], **{**options, "impl": "py"})
+
+        home = "graph.op" if self.is_theano else "link.c.op"
+        return intercept(self._import(home).COp, "make_thunk", in_python)
+
+    def random_streams(self) -> Iterator[tuple[type, str]]:
+        """Each class that deals out seeds, with the method that takes the next one."""
+        for module, name, method in (
+            ("tensor.random.utils", "RandomStream", "gen"),
+            ("sandbox.rng_mrg", "MRG_RandomStream", "uniform"),
+        ):
+            if stream := getattr(sys.modules.get(f"{self.name}.{module}"), name, None):
+                yield stream, method
+
+    @contextmanager
+    def keeping_traces(self, *, deep: bool) -> Iterator[None]:
+        """Record where variables are made inside a scan too, and if `deep`, far inside another library."""
+        with ExitStack() as stack:
+            if deep and 0 <= self.config.traceback__limit < _DEEP_TRACE:
+                stack.enter_context(self.config.change_flags(traceback__limit=_DEEP_TRACE))
+            frozen = getattr(self._import("graph.fg"), "FrozenFunctionGraph", None)
+            if hasattr(frozen, "_freeze"):
+                stack.enter_context(intercept(frozen, "_freeze", _freeze_with_traces))
+            yield
+
+    def _import(self, module: str) -> Any:
+        return importlib.import_module(f"{self.name}.{module}")
+
+
+@cache
+def library_named(name: str) -> Library:
+    return Library(name)
+
+
+def body_of(op: Any) -> Body | None:
+    if not is_a(op, "Scan", "OpFromGraph"):
+        return None
+    loop = _loop_of(op) if is_a(op, "Scan") else None
+    if not hasattr(op, "fgraph"):
+        inner = (op.inputs, op.outputs) if loop else (op.local_inputs, op.local_outputs)
+        return Body(*inner, loop, None)
+    traces = getattr(op.fgraph, "gradbridge_traces", {}) if is_a(op.fgraph, "FrozenFunctionGraph") else None
+    return Body(op.inner_inputs, op.inner_outputs, loop, traces)
+
+
+def is_transparent(op: Any) -> bool:
+    """Whether an op is the user's own graph in a wrapper, and has the gradient of that graph."""
+    if is_a(op, "Scan"):
+        return True
+    if type(op).__name__ != "OpFromGraph" or package_of(type(op)) not in ("theano", "pytensor"):
+        return False
+    overridden = any(getattr(op, name, None) not in (None, "default") for name in _OVERRIDES)
+    return not overridden and getattr(op, "_lop_is_default", True)
+
+
+def wrapped_function(op: Any) -> Any:
+    """The Python function inside an op that `as_op` made."""
+    return getattr(op, "_FromFunctionOp__fn", None)
+
+
+def trace_of(variable: Any) -> Any:
+    return getattr(variable.tag, "trace", None)
+
+
+def default_update_of(variable: Any) -> Any:
+    return getattr(variable, "default_update", None)
+
+
+def _loop_of(op: Any) -> Loop:
+    info, truncated = op.info, op.truncate_gradient != -1
+    if isinstance(info, dict):
+        layout = op.n_seqs, op.tap_array, op.mit_mot_out_slices, op.n_nit_sot, op.n_shared_outs
+        return Loop(*layout, op.as_while, truncated)
+    layout = info.n_seqs, info.tap_array, info.mit_mot_out_slices, info.n_nit_sot, info.n_untraced_sit_sot
+    return Loop(*layout, info.as_while, truncated)
+
+
+def _freeze_with_traces(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    frozen = original(*args, **options)
+    nodes = args[3] if len(args) > 3 else ()
+    # Equal nodes are shared between frozen graphs, so their own tags cannot hold this.
+    frozen.gradbridge_traces = {
+        new: trace_of(old)
+        for before, after in zip(nodes, frozen.toposort(), strict=False)
+        for old, new in zip(before.outputs, after.outputs, strict=False)
+    }
+    return frozen

@@ -1,0 +1,176 @@
+"""What is to be differentiated with respect to what, and on which values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradbridge import UsageError
+from gradbridge.plugin import (
+    Location,
+    Parameter,
+    Problem,
+    describe_error,
+    describe_type,
+    leaves,
+    name_uniquely,
+)
+from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_free, is_shared, library_of
+from gradbridge_theano.library import Library
+from gradbridge_theano.places import Places
+
+Values = Mapping[Any, Any]
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Objective:
+    terms: Mapping[str, Any]
+    variables: Mapping[str, Any]
+    """The parameters by name."""
+    known: Mapping[Any, Any] = field(default_factory=dict)
+    """The `known_grads` of a watched call. Any other term starts with a gradient of one."""
+    held: Mapping[Any, Location | None] = field(default_factory=dict)
+    """The `consider_constant` of a watched call, with the place of that call."""
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [*self.terms.values(), *self.known.values()]
+
+    @property
+    def trainable(self) -> dict[str, Any]:
+        return {name: variable for name, variable in self.variables.items() if is_trainable(variable)}
+
+    def parameters(self, library: Library, values: Values) -> list[Parameter]:
+        places = Places(library)
+        return [
+            Parameter(
+                name,
+                shape_of(variable, values),
+                str(variable.type.dtype),
+                None
+                if is_trainable(variable)
+                else "not_trainable"
+                if is_continuous(variable)
+                else "integer_dtype",
+                places.of(variable),
+            )
+            for name, variable in self.variables.items()
+        ]
+
+
+def is_trainable(variable: Any) -> bool:
+    return is_continuous(variable) and not is_constant(variable)
+
+
+def stored_value(leaf: Any) -> Any:
+    """The value of a constant or a shared variable, uncopied."""
+    return leaf.data if is_constant(leaf) else leaf.container.storage[0]
+
+
+def shape_of(variable: Any, values: Values) -> tuple[int | None, ...]:
+    if variable in values:
+        return tuple(values[variable].shape)
+    if is_shared(variable) or is_constant(variable):
+        return tuple(stored_value(variable).shape)
+    kind = variable.type
+    if hasattr(kind, "shape"):
+        return tuple(kind.shape)
+    return tuple(1 if is_one else None for is_one in getattr(kind, "broadcastable", [False] * kind.ndim))
+
+
+def named_variables(library: Library, params: Any) -> dict[str, Any]:
+    """In a flat list a variable keeps its own name. Otherwise its path is its name."""
+    is_flat = not isinstance(params, Mapping) and not hasattr(params, "_fields")
+    named = []
+    for path, variable in leaves(params):
+        if variable is None:
+            continue
+        if library_of(variable) != library.name or not hasattr(variable.type, "dtype"):
+            raise UsageError(
+                f"{f'params.{path}'.rstrip('.')} is a {describe_type(variable)}, not a numeric {library.name} "
+                f"variable. Pass the variables that the loss was built from, such as {library.name}.shared(...)."
+            )
+        named.append((variable.name if is_flat and "." not in path and variable.name else path, variable))
+    return name_uniquely(named)
+
+
+def terms_of(library: Library, problem: Problem) -> tuple[dict[str, Any], Any]:
+    """Call the loss if it is a function, and return its terms and its auxiliary value."""
+    if is_a(problem.loss, "Function"):
+        raise UsageError(
+            "The loss is a compiled function, whose graph is gone. Pass the symbolic cost that it was "
+            "compiled from, with its inputs in feed=."
+        )
+
+    def shape(term: Any) -> tuple[int | None, ...] | None:
+        if library_of(term) != library.name or not hasattr(term.type, "dtype"):
+            return None
+        if None in (sizes := shape_of(term, {})):
+            raise UsageError(
+                f"The loss has {len(sizes)} dimension(s), but must be a scalar. Reduce it with a mean or a sum."
+            )
+        return sizes
+
+    return problem.split(problem.call(problem.params), shape)
+
+
+def total_of(terms: Iterable[Any]) -> Any:
+    first, *others = (term.sum() if term.type.ndim else term for term in terms)
+    return sum(others, first)
+
+
+def has_data(problem: Problem, graph_leaves: Sequence[Any]) -> bool:
+    """A feed asks for numbers, and so does a function that was given all its data as arguments."""
+    return problem.feed is not None or (callable(problem.loss) and not any(map(is_free, graph_leaves)))
+
+
+def fed_values(
+    library: Library, feed: Values | None, inputs: Sequence[Any], required: Sequence[Any]
+) -> Values:
+    """The feed by variable, converted to the variables' types. A key may also be the name of an input."""
+    values = {}
+    for key, value in (feed or {}).items():
+        for variable in _variables_for(library, key, inputs):
+            values[variable] = converted(variable, value)
+    if missing := [variable for variable in required if variable not in values]:
+        listed = ", ".join(_describe(library, variable) for variable in missing[:_NAMES_SHOWN])
+        more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
+        raise UsageError(
+            f"The loss needs a value for {listed}{more}. Add it to feed=, or leave feed out to get the "
+            "structure alone."
+        )
+    return values
+
+
+def converted(variable: Any, value: Any) -> Any:
+    try:
+        return variable.type.filter(value, allow_downcast=True)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise UsageError(
+            f"feed gives {variable} a {describe_type(value)} that does not fit its type, {variable.type}. "
+            f"Pass numbers of that kind and shape ({describe_error(error)})."
+        ) from None
+
+
+def _variables_for(library: Library, key: Any, inputs: Sequence[Any]) -> list[Any]:
+    if isinstance(key, str):
+        found = [variable for variable in inputs if variable.name == key and not is_constant(variable)]
+        found = list(dict.fromkeys(filter(is_free, found))) or list(dict.fromkeys(found))
+        if len(found) > 1:
+            raise UsageError(f"{len(found)} inputs are named {key!r}. Use the variables as the keys of feed.")
+        return found
+    if library_of(key) != library.name:
+        raise UsageError(f"feed has a {describe_type(key)} as a key. Use symbolic inputs, or their names.")
+    if key.owner is not None:
+        raise UsageError(
+            f"feed gives a value to {key}, which is computed. Feed the inputs behind it instead."
+        )
+    return [key]
+
+
+def _describe(library: Library, variable: Any) -> str:
+    place = Places(library).of(variable)
+    made = f", made at {place}" if place else ""
+    return f"{repr(variable.name) if variable.name else 'an unnamed input'} ({variable.type}{made})"
