@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from gradbridge.backend import Backend, Differentiation
@@ -77,12 +80,28 @@ def value_and_grad(
 
 def _confirmed_cuts(backend: Backend, problem: Problem, suspects: Collection[str]) -> frozenset[str]:
     """Those all-zero gradients that have no path. A dead unit then costs one trace, not one a step."""
-    # A lambda in a training loop is a new object on each step, but its code is the same.
-    function = getattr(problem.loss, "func", problem.loss)
-    key = (getattr(function, "__code__", None) or id(function), frozenset(suspects))
+    key = (_program_of(problem), frozenset(suspects))
     if key not in _cut_suspects:
         row = links(backend, problem)[TOTAL]
         if len(_cut_suspects) >= _MAX_REMEMBERED:
             _cut_suspects.clear()
         _cut_suspects[key] = frozenset(name for name in suspects if row[name].status != "ok")
     return _cut_suspects[key]
+
+
+def _program_of(problem: Problem) -> object:
+    """Equal for calls that differ only in data. A lambda in a training loop is a new object on each step."""
+    loss, settings = problem.loss, list(problem.args)
+    if isinstance(loss, partial):
+        loss, settings = loss.func, [*settings, *loss.args, *loss.keywords.values()]
+    loss = inspect.unwrap(loss)
+    settings += getattr(loss, "__defaults__", None) or ()
+    for cell in getattr(loss, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            settings.append(cell.cell_contents)
+    switches = (v if isinstance(v, (bool, str)) else _code_of(v) if callable(v) else None for v in settings)
+    return _code_of(loss), type(problem.params), *switches
+
+
+def _code_of(function: Any) -> object:
+    return getattr(function, "__code__", None) or id(function)

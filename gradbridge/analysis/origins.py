@@ -41,8 +41,9 @@ class Origins:
     def of_nonfinite(self, names: Iterable[str]) -> dict[str, Fault]:
         faults: dict[str, Fault] = {}
         for (node, _), behind in self._births(names, Health.NONFINITE):
-            fault = self._forward_origin(node) or self._fault("backward", node)
-            faults.update({name: fault for name in behind if name not in faults})
+            if unplaced := [name for name in behind if name not in faults]:
+                fault = self._forward_origin(node) or self._fault("backward", node)
+                faults.update(dict.fromkeys(unplaced, fault))
         return faults
 
     def of_loss(self) -> Fault | None:
@@ -115,41 +116,36 @@ class Origins:
         stuck = [s for s, moves in zip(siblings, moving, strict=True) if not moves and s not in self.names]
         return any(moving) and not stuck
 
-    def _trail(self, node: int, symptom: Health) -> list[int]:
-        """From a node back through inputs whose value has the symptom, to where that begins."""
-        trail, seen = [node], {node}
-        while True:
-            sick = [s for s in self.graph.sources(trail[-1]) if self._value(s) & symptom and s not in seen]
-            if not sick:
-                return trail
-            trail.append(min(sick))
-            seen.add(trail[-1])
+    def _beginnings(self, node: int, symptom: Health) -> list[tuple[int, int]]:
+        """The nodes behind `node` whose value has the symptom and whose inputs do not, each with a reader."""
+        readers, found = {node: node}, []
+        queue = [node]
+        for current in queue:
+            sick = [source for source in self.graph.sources(current) if self._value(source) & symptom]
+            if not sick and self._value(current) & symptom:
+                found.append((current, readers[current]))
+            for source in sick:
+                if source not in readers:
+                    readers[source] = current
+                    queue.append(source)
+        # A spoiled weight is usually the result of an earlier step, so any other beginning says more.
+        return sorted(found, key=lambda pair: (pair[0] in self.names, pair[1]))
 
     def _forward_origin(self, node: int) -> Fault | None:
         """The birth of the NaN or Inf that a node reads or makes. None if it sees only deliberate masks."""
-        trail = self._trail(node, Health.NAN)
-        has_nan = bool(self._value(trail[-1]) & Health.NAN)
-        if has_nan and not self.graph.sources(trail[-1]) and len(trail) > 1:
-            return self._arrival(trail[-1], trail[-2])
-        reader: dict[int, int] = {trail[-1]: trail[-1]}
-        queue = [trail[-1]]
-        for current in queue:
-            infinite = [s for s in self.graph.sources(current) if self._value(s) & Health.INF]
-            if not infinite and self._value(current) & Health.INF:
-                if self.graph.sources(current):
-                    return self._fault("forward", current)
-                if self._is_outside(current) and self._value(current) & Health.POSITIVE_INF:
-                    return self._arrival(current, reader[current])
-            for source in infinite:
-                if source not in reader:
-                    reader[source] = current
-                    queue.append(source)
-        return self._fault("forward", trail[-1]) if has_nan else None
+        nans = self._beginnings(node, Health.NAN)
+        if nans and not self.graph.sources(nans[0][0]):
+            return self._arrival(*nans[0])
+        for source, reader in self._beginnings(nans[0][0] if nans else node, Health.INF):
+            if self.graph.sources(source):
+                return self._fault("forward", source)
+            if self._is_outside(source) and self._value(source) & Health.POSITIVE_INF:
+                return self._arrival(source, reader)
+        return self._fault("forward", nans[0][0]) if nans else None
 
-    def _first_reader_of_infinity(self, end: int) -> Fault:
+    def _first_reader_of_infinity(self, end: int) -> Fault | None:
         """A mask is no origin until it reaches the loss. Then the place where it came in is the best one."""
-        trail = self._trail(end, Health.INF)
-        return self._arrival(trail[-1], trail[max(len(trail) - 2, 0)])
+        return next((self._arrival(*pair) for pair in self._beginnings(end, Health.INF)), None)
 
     def _is_outside(self, node: int) -> bool:
         return node in self.names or self.graph.roles.get(node) == "input"

@@ -19,6 +19,8 @@ LOST_STREAK = 5
 # Among steps that do not train a parameter, the one that came closest explains it best.
 _CLOSENESS = ("frozen", "unknown", "unused", "blocked", "error", "ok", "zero")
 _DATA_DEPENDENT = ("unused", "zero")
+_HELD_CONSTANT = ("stop_gradient", "not_recorded", "never_read", "discarded")
+_IN_NO_OPTIMIZER = "no optimizer holds them either, so this is taken as intended."
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Ledger:
         self.waiting: set[str] = set()
         self.mismatches: dict[tuple[str, ...], Finding] = {}
         self._held: set[str] | None = None
-        self._spoiled: set[str] = set()
+        self.spoiled: set[str] = set()
         self._losses: dict[str, float] = {}
         self._loss_fault: Fault | None = None
         self._dead_terms: dict[object, HiddenCut] = {}
@@ -75,7 +77,7 @@ class Ledger:
         ):
             kept.update({(cut.fault.identity, cut.term): cut for cut in cuts})
         # Once a NaN has reached the weights it spreads to every gradient. Only its first place is the fault.
-        explained = any(self._relapse_location(name) for name in self._spoiled)
+        explained = any(self._relapse_location(name) for name in self.spoiled)
         overflow = scaled and assessment.loss_fault is None
         worsened = False
         for name, judgement in assessment.judgements.items():
@@ -86,7 +88,7 @@ class Ledger:
             self._settle(name, entry, judgement, traced)
             if requested:
                 worsened |= self._intend(name, entry)
-        if assessment.losses and not (explained and self._spoiled):
+        if assessment.losses and not (explained and self.spoiled):
             self._losses, self._loss_fault = assessment.losses, self._first_placed(assessment.loss_fault)
         return worsened
 
@@ -111,19 +113,19 @@ class Ledger:
     @property
     def has_open_relapse(self) -> bool:
         """Whether the next steps will decide if a NaN or a cut was a passing one."""
-        relapses = (self.entries[name].relapse for name in self._spoiled | self.waiting)
+        relapses = (self.entries[name].relapse for name in self.spoiled | self.waiting)
         return any(relapse and relapse.streak < relapse.needed for relapse in relapses)
 
     def known(self, window_over: bool, patience_over: bool) -> Assessment | None:
         """The problems that later steps are unlikely to change, or None if there is none."""
         sure = {}
-        for name in self._spoiled | self.waiting:
+        for name in self.spoiled | self.waiting:
             entry = self.entries[name]
             if entry.relapse:
                 if entry.relapse.streak >= entry.relapse.needed:
                     sure[name] = entry.relapse.judgement
             elif patience_over or (window_over and self._had_its_chance(name, entry)):
-                sure[name] = entry.best
+                sure[name] = self._excused(entry.best)
         unheld = self._unheld() if window_over else []
         if not sure and not unheld and not (window_over and self._dead_terms):
             return None
@@ -131,7 +133,7 @@ class Ledger:
         return Assessment(
             judgements,
             losses=self._losses,
-            loss_fault=self._loss_fault if self._spoiled & sure.keys() else None,
+            loss_fault=self._loss_fault if self.spoiled & sure.keys() else None,
             dead_terms=list(self._dead_terms.values()) if window_over else [],
             unheld=unheld,
         )
@@ -143,7 +145,7 @@ class Ledger:
         return Assessment(
             judgements,
             losses=self._losses,
-            loss_fault=self._loss_fault if spoiled or not self._spoiled else None,
+            loss_fault=self._loss_fault if spoiled or not self.spoiled else None,
             connectivity={"total": {name: connection_of(j) for name, j in judgements.items()}},
             dead_terms=list(self._dead_terms.values()),
             partial_cuts=[cut for cut in self._partial_cuts.values() if healthy.issuperset(cut.parameters)],
@@ -155,19 +157,31 @@ class Ledger:
     def _final_judgement(self, entry: _Entry) -> Judgement:
         relapse = entry.relapse
         if relapse is None:
-            return entry.best
+            return self._excused(entry.best)
         # The run may end before a streak is complete. One NaN in its last step may have been skipped.
         unscaled_nan = relapse.needed == NAN_STREAK and (relapse.streak > 1 or self._loss_fault is not None)
         stands = not entry.trained or relapse.streak >= relapse.needed or unscaled_nan
         return relapse.judgement if stands else entry.best
 
+    def _excused(self, judgement: Judgement) -> Judgement:
+        """A network that is held constant and is in no optimizer, such as a target network, is meant so."""
+        fault, held = judgement.fault, self._held
+        if (
+            fault
+            and fault.kind in _HELD_CONSTANT
+            and held is not None
+            and judgement.parameter.name not in held
+        ):
+            return judgement._replace(fault=fault._replace(benign=True, hint=_IN_NO_OPTIMIZER))
+        return judgement
+
     def _spoil(self, name: str, entry: _Entry, judgement: Judgement, explained: bool, scaled: bool) -> bool:
         entry.latest = None
-        is_new = name not in self._spoiled
+        is_new = name not in self.spoiled
         if is_new and explained and entry.best.status != "nonfinite":
             return False
         if is_new or entry.relapse is None:
-            self._spoiled.add(name)
+            self.spoiled.add(name)
             entry.relapse = _Relapse(judgement, SCALED_NAN_STREAK if scaled else NAN_STREAK)
         elif _is_better_placed(judgement, entry.relapse.judgement):
             entry.relapse.judgement = judgement
@@ -176,8 +190,8 @@ class Ledger:
 
     def _settle(self, name: str, entry: _Entry, judgement: Judgement, traced: bool) -> None:
         measured = judgement.gradient is not None
-        if measured and name in self._spoiled:
-            self._spoiled.remove(name)
+        if measured and name in self.spoiled:
+            self.spoiled.remove(name)
             entry.relapse = None
         if measured and judgement.fault is None:
             entry.alternates |= entry.relapse is not None
@@ -203,7 +217,7 @@ class Ledger:
         if not entry.trained:
             entry.consider(latest, True)
             return False
-        if entry.alternates or name in self._spoiled:
+        if entry.alternates or name in self.spoiled:
             return False
         if latest.status in ("blocked", "error"):
             entry.relapse = entry.relapse or _Relapse(latest, LOST_STREAK)

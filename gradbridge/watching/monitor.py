@@ -50,6 +50,7 @@ class Monitor:
         self._retraces = 0
         self._undecided = False
         self._observed = False
+        self._spoiled_since: int | None = None
         self._breakdown: str | None = None
         self.steps = 0
         """How many steps have ended."""
@@ -105,6 +106,7 @@ class Monitor:
             traced = observation.graph is not None
             if self._ledger.record(assess(observation), traced=traced, requested=requested, scaled=scaled):
                 self._retrace()
+            self._spoiled_since = (self._spoiled_since or self.steps + 1) if self._ledger.spoiled else None
 
     def raised(self, observation: Observation, error: BaseException) -> None:
         """The framework raised at a gradient call. Shows the diagnosis; the hook then re-raises `error`."""
@@ -152,7 +154,11 @@ class Monitor:
             report = self._report(self._ledger.final())
             findings = by_severity([*self._ledger.mismatches.values(), *report.findings])
         summary = f"Judged over {counted(self.steps, 'step')}." if self.steps else None
-        caveats = tuple(filter(None, [*report.caveats, self._breakdown, summary]))
+        is_spoiled = self._spoiled_since and any(
+            verdict.status == "nonfinite" for verdict in report.parameters
+        )
+        onset = f"NaN or Inf was first seen in step {self._spoiled_since}." if is_spoiled else None
+        caveats = tuple(filter(None, [*report.caveats, self._breakdown, onset, summary]))
         return replace(report, findings=findings, caveats=caveats)
 
     def _report(self, assessment: Assessment) -> Report:

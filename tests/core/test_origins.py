@@ -75,6 +75,14 @@ def test_bad_data_is_blamed_where_it_is_first_read():
     assert finding.location.line == 4 and "An input already holds NaN" in finding.detail
 
 
+def test_a_fresh_nan_is_blamed_before_a_weight_that_an_earlier_step_spoiled():
+    s = Sketch("w")
+    (w,), log = s.nodes, s.op("log", 1, s.graph.add("input", role="input"))
+    linear = s.op("linear", 2, w, log)
+    s.ends(linear).measures(w=math.nan).flows({w: NAN, log: NAN, linear: NAN}, {w: NAN, linear: FINE})
+    assert s.report()["w"].location.line == 1
+
+
 def test_without_a_flow_the_place_is_called_unknown():
     report = healthy("a", "b").measures(a=0.0, b=math.nan).report()
     assert [(v.status, v.location) for v in report.parameters] == [("zero", None), ("nonfinite", None)]

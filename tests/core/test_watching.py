@@ -82,6 +82,18 @@ def test_a_parameter_that_no_optimizer_holds():
     assert summary(watcher.reports[0]) == [("warning", "not_in_optimizer", None, ("b",))]
 
 
+def test_a_network_that_is_cut_off_and_in_no_optimizer_is_meant_so():
+    with gradbridge.watch() as watcher:
+        SketchBackend.monitor.optimizer(["b"], stepped=False)
+        train([CUT] * 20, requested=False)
+    assert summary(watcher.reports[0]) == [("note", "stop_gradient", 3, ("a",))]
+
+
+def test_the_step_of_a_late_nan_is_told(capsys):
+    judged([GOOD] * 21 + [spoiled(4)] * 5)
+    assert "first seen in step 22" in capsys.readouterr().err
+
+
 def test_a_late_nan_or_cut_is_traced():
     assert judged([GOOD] * 300 + [spoiled(4)] * 40) == [("error", "backward", 4, ("a",))]
     assert judged([GOOD] * 300 + [CUT] * 40) == [("error", "stop_gradient", 3, ("a",))]
