@@ -1,1 +1,101 @@
-"""The torch backend."""
+"""The PyTorch backend. Loading it does not import PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import gradbridge_keras
+from gradbridge.plugin import (
+    Backend,
+    DenseRequest,
+    Differentiation,
+    Example,
+    Experiment,
+    Monitor,
+    Problem,
+    hookimpl,
+)
+from gradbridge_torch.hints import HINTS
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _is_nn(value: Any, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), name, ()))
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    modules = ("torch", "torch._dynamo")
+    hints = HINTS
+
+    def owns(self, value: Any) -> bool:
+        return _is_tensor(value) or _is_nn(value, "Module") or gradbridge_keras.engine_of(value) == "torch"
+
+    def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
+        from gradbridge_torch.experiment import open_experiment
+
+        return open_experiment(problem)
+
+    def differentiate(self, problem: Problem) -> Differentiation:
+        from gradbridge_torch.training import differentiate
+
+        return differentiate(problem)
+
+    def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
+        from gradbridge_torch.watching import hooks
+
+        return hooks.watched(monitor) if module == "torch" else hooks.compiler_watched(monitor)
+
+    def examples(self) -> Mapping[str, Example]:
+        from gradbridge_torch.examples import EXAMPLES
+
+        return EXAMPLES
+
+    def variables(self, model: Any) -> Mapping[str, Any] | None:
+        from gradbridge_torch.inventory import Inventory
+
+        return Inventory(model).trainable() if _is_nn(model, "Module") else None
+
+    def is_variable(self, value: Any) -> bool:
+        return _is_nn(value, "Parameter") or gradbridge_keras.is_variable(value)
+
+    def zeros_like(self, value: Any) -> Any:
+        from gradbridge_torch import dense, inventory
+
+        return dense.zeros_like(inventory.tensor_of(value))
+
+    def to_numpy(self, dense: Any) -> Any:
+        from gradbridge_torch.dense import to_numpy
+        from gradbridge_torch.inventory import tensor_of
+
+        return to_numpy(tensor_of(dense))
+
+    def ragged_mask(self, ragged: Any) -> Any:
+        from gradbridge_torch.dense import mask_of
+
+        return mask_of(ragged) if getattr(ragged, "is_nested", False) else None
+
+    def to_ragged(self, dense: Any, like: Any) -> Any:
+        from gradbridge_torch.dense import unpadded
+
+        return unpadded(dense, like) if getattr(like, "is_nested", False) else None
+
+
+@hookimpl
+def gradbridge_backend() -> Backend:
+    return TorchBackend()
+
+
+@hookimpl
+def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
+    if not _is_tensor(gradient):
+        return None
+    from gradbridge_torch.dense import to_dense
+
+    return to_dense(gradient, request)

@@ -1,0 +1,165 @@
+"""Asking autograd for gradients without storing them, and explaining a backward pass that raises."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradbridge.plugin import Failure, Graph, describe_error, intercept
+from gradbridge_torch import internals
+from gradbridge_torch.tracing.history import History, functions_behind, leaf_of, leaves_behind, op_of
+from gradbridge_torch.tracing.probe import owners
+from gradbridge_torch.tracing.values import tensors_in
+
+_NO_RULE = re.compile(r"derivative for .* is not implemented|must implement either the backward or vjp")
+_FREED = "a second time"
+_OVERWRITTEN = "modified by an inplace operation"
+
+
+def gradients_of(
+    roots: Sequence[Any], tensors: Mapping[str, Any], *, keep: bool, reentrant: bool
+) -> dict[str, Any]:
+    """The gradient of the sum of `roots` for each tensor, or None. No `.grad` changes.
+
+    `keep` leaves the autograd graph usable. `reentrant` allows for nodes that start a backward pass.
+    """
+    found: dict[str, Any] = dict.fromkeys(tensors)
+    roots = [root for root in roots if root.requires_grad]
+    names = {id(tensor): name for name, tensor in tensors.items() if tensor.requires_grad}
+    if not roots or not names:
+        return found
+    if not reentrant:
+        wanted = [tensors[name] for name in names.values()]
+        gradients = torch.autograd.grad(roots, wanted, retain_graph=keep, allow_unused=True)
+        return found | dict(zip(names.values(), gradients, strict=True))
+
+    def collect(outputs: Sequence[Any], cotangents: Any, keep: bool) -> None:
+        # Asking for every leaf makes each checkpoint run, whatever it hides.
+        leaves = {id(leaf): leaf for leaf in leaves_behind(outputs)}
+        leaves |= {key: tensors[name] for key, name in names.items() if not tensors[name].is_leaf}
+        wanted = list(leaves.values())
+        gradients = torch.autograd.grad(outputs, wanted, cotangents, retain_graph=keep, allow_unused=True)
+        for leaf, gradient in zip(wanted, gradients, strict=True):
+            if id(leaf) in names:
+                found[names[id(leaf)]] = _added(found[names[id(leaf)]], gradient)
+            elif outputs is not roots and not isinstance(leaf, torch.nn.Parameter):
+                leaf.grad = _added(leaf.grad, gradient)  # A checkpoint reads its inputs' gradients there.
+
+    def inner_backward(_: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+        collect(tensors_in([tensors]), grad_tensors, keep=True)
+
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        internals.allow_reentrant_checkpoints(),
+        intercept(torch.autograd, "backward", inner_backward),
+    ):
+        collect(roots, None, keep)
+    return found
+
+
+def _added(earlier: Any, later: Any) -> Any:
+    return later if earlier is None else earlier if later is None else earlier + later
+
+
+def has_custom_functions(roots: Sequence[Any]) -> bool:
+    functions = functions_behind(root.grad_fn for root in roots)
+    return any(isinstance(function, torch.autograd.function.BackwardCFunction) for function in functions)
+
+
+class FailureFinder:
+    """Notices which autograd node raises, and says so in terms of the forward pass."""
+
+    def __init__(self, graph: Graph, history: History, roots: Sequence[Any]) -> None:
+        self._graph, self._history = graph, history
+        self._owners = owners(history, roots)
+        self.running: Any = None
+        """The autograd node that started last."""
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        handles = []
+        try:
+            for function in self._owners:
+                if function.next_functions:
+                    handles.append(
+                        function.register_prehook(lambda _, f=function: setattr(self, "running", f))
+                    )
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def isolate(
+        self, tensors: Mapping[str, Any], measure: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    ) -> dict[str, Any]:
+        """Measure the parameters in groups, parted by the inputs of the failing node that they lie behind."""
+        found: dict[str, Any] = {}
+        groups = [tensors]
+        with self.listening():
+            for group in groups:
+                self.running = None
+                try:
+                    found |= measure(group)
+                except Exception as error:
+                    parts = self.parted(group)
+                    if len(parts) > 1:
+                        groups += parts.values()
+                    else:
+                        found |= dict.fromkeys(group, self.explain(error))
+        return found
+
+    def parted(self, tensors: Mapping[str, Any]) -> dict[tuple[bool, ...], dict[str, Any]]:
+        """The tensors, keyed by whether each input of the running node leads to them."""
+        edges = self.running.next_functions if self.running is not None else ()
+        behind = [{id(leaf_of(function)) for function in functions_behind([edge])} for edge, _ in edges]
+        parts: dict[tuple[bool, ...], dict[str, Any]] = {}
+        for name, tensor in tensors.items():
+            parts.setdefault(tuple(id(tensor) in leaves for leaves in behind), {})[name] = tensor
+        return parts
+
+    def explain(self, error: BaseException) -> Failure:
+        graph, message = self._graph, str(error)
+        node = self._owners.get(self.running)
+        op = graph.ops[node] if node is not None else op_of(self.running) if self.running else None
+        location = self._place(node)
+        if _NO_RULE.search(message):
+            cuts = graph.cuts.get(node, ()) if node is not None else ()
+            return Failure(cuts[0].cause if cuts else "no_gradient_rule", op, location)
+        if _OVERWRITTEN in message:
+            detail = f"The backward pass of {op} needs a tensor that was later changed in place{self._writer(node)}."
+            hint = "write the change out of place (x = x + y, inplace=False), or clone() the tensor first."
+        elif _FREED in message:
+            detail = f"{op} belongs to an earlier step, whose backward pass has freed what it saved."
+            hint = "detach() what is carried from one step to the next, or compute it anew in each step."
+        else:
+            return Failure(
+                "backward_failed", op, location, f"Its backward pass raises {describe_error(error)}"
+            )
+        return Failure("backward_failed", op, location, detail, hint)
+
+    def _place(self, node: int | None) -> Any:
+        """A node that the trace did not see takes the place of the first line that used its result."""
+        graph = self._graph
+        if node is None or graph.locations[node] is not None:
+            return None if node is None else graph.locations[node]
+        derived = {node}
+        for later in range(node + 1, len(graph)):
+            if not derived.isdisjoint(graph.inputs[later]):
+                if graph.locations[later] is not None:
+                    return graph.locations[later]
+                derived.add(later)
+        return None
+
+    def _writer(self, node: int | None) -> str:
+        """Names the first write to the node's result or to one of its inputs."""
+        if node is not None:
+            saved = {node, *self._graph.sources(node)}
+            for write in self._history.writes:
+                location = self._graph.locations[write]
+                if write > node and location and not saved.isdisjoint(self._graph.sources(write)):
+                    return f", by {self._graph.ops[write]} on line {location.line}"
+        return ""

@@ -1,0 +1,1 @@
+"""Jobs of many processes: DDP, FSDP2 and DTensor."""

@@ -1,0 +1,88 @@
+"""Messages between ranks. They go through the job's store, because a collective cannot time out cleanly."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from gradbridge import RankTimeoutError, UsageError
+from gradbridge_torch import internals
+
+TIMEOUT_VARIABLE = "GRADBRIDGE_RANK_TIMEOUT"
+DEFAULT_TIMEOUT = 60.0
+_LONGEST_PAUSE = 0.05
+_rounds: Counter[tuple[int, str]] = Counter()
+
+
+def is_initialised() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def timeout_seconds() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE)
+    try:
+        seconds = float(text) if text else DEFAULT_TIMEOUT
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise UsageError(f"{TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
+    return seconds
+
+
+class Peers:
+    """The ranks of a process group, by default all. `topic` keeps unrelated conversations apart."""
+
+    def __init__(self, topic: str, group: Any = None) -> None:
+        self.ranks: list[int] = torch.distributed.get_process_group_ranks(
+            group or torch.distributed.group.WORLD
+        )
+        self.rank: int = torch.distributed.get_rank()
+        self.store = internals.default_store()
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
+        self._prefix = f"gradbridge/{attempt}/{topic}/{zlib.crc32(str(self.ranks).encode())}"
+
+    def key(self, *parts: object) -> str:
+        return "/".join(map(str, (self._prefix, *parts)))
+
+    def exchange(self, text: str) -> list[str]:
+        """Send a text to all, and return each rank's."""
+        counter = (id(self.store), self._prefix)
+        number = _rounds[counter]
+        keys = {rank: self.key(number, rank) for rank in self.ranks}
+        self.store.set(keys[self.rank], text)
+        try:
+            self.wait(lambda rank: bool(self.store.check([keys[rank]])))
+        except RankTimeoutError:
+            self.store.delete_key(keys[self.rank])  # A latecomer must not go on alone.
+            raise
+        texts = [self.store.get(key).decode() for key in keys.values()]
+        _rounds[counter] += 1
+        self._leave(number)
+        return texts
+
+    def wait(self, has_arrived: Any) -> None:
+        limit = timeout_seconds()
+        absent, pause, deadline = self.ranks, 1e-4, time.monotonic() + limit
+        while absent := [rank for rank in absent if not has_arrived(rank)]:
+            if time.monotonic() > deadline:
+                raise RankTimeoutError(
+                    f"Rank {self.rank} waited {limit:g} s, but rank {', '.join(map(str, absent))} never arrived. "
+                    f"Every rank must make the same call. {TIMEOUT_VARIABLE} sets the limit in seconds."
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _leave(self, number: int) -> None:
+        """The last reader clears up. Rank 0 may host the store, so it stays until then."""
+        readers = self.key(number, "readers")
+        if self.store.add(readers, 1) == len(self.ranks):
+            for key in (*(self.key(number, rank) for rank in self.ranks), readers):
+                self.store.delete_key(key)
+        elif self.rank == 0:
+            self.wait(lambda rank: rank == 0 or not self.store.check([readers]))

@@ -1,0 +1,95 @@
+"""A broken and a fixed program for each kind of finding, for `gradbridge explain`."""
+
+from __future__ import annotations
+
+from gradbridge.plugin import Example
+
+_PROGRAM = """\
+import torch
+from torch import nn
+
+import gradbridge
+
+torch.manual_seed(0)
+model = nn.ModuleDict({{"body": nn.Linear(4, 4), "head": nn.Linear(4, 1)}})
+x = torch.randn(8, 4)
+{setup}
+
+def loss(model, x):
+    {body}
+
+
+report = gradbridge.diagnose(loss, model, x{options})
+"""
+_FEATURES = "h = model.body(x)"
+_RESULT = "return model.head(h).square().mean()"
+_EMBEDDING = 'model["body"] = nn.Embedding(5, 4, sparse={})\nx = torch.tensor([1, 3, 1])'
+_TABLE = 'model["body"] = nn.Embedding.from_pretrained(torch.tensor({}), freeze={})\nx = torch.tensor([0])'
+
+
+def _program(*body: str, setup: str = "", options: str = "") -> str:
+    lines = body if body and body[-1].startswith("return") else (*(body or [_FEATURES]), _RESULT)
+    return _PROGRAM.format(setup=setup and f"{setup}\n", body="\n    ".join(lines), options=options)
+
+
+def _with_optimizer(parameters: str) -> str:
+    return _program(
+        setup=f"optimizer = torch.optim.SGD({parameters}, lr=0.1)", options=", optimizer=optimizer"
+    )
+
+
+_HEALTHY = _program()
+_ROOT_OF_NEGATIVE = Example(_program("h = model.body(x).sqrt()"), _program("h = model.body(x).exp().sqrt()"))
+
+EXAMPLES = {
+    "stop_gradient": Example(_program("h = model.body(x).detach()"), _HEALTHY),
+    "non_differentiable": Example(
+        _program("h = (model.body(x) > 0).float()"), _program("h = model.body(x).sigmoid()")
+    ),
+    "left_framework": Example(
+        _program("h = x * model.body(x).mean().item()"), _program("h = x * model.body(x).mean()")
+    ),
+    "state_write": Example(_program("h = nn.Parameter(model.body(x))"), _HEALTHY),
+    "not_recorded": Example(_program("with torch.no_grad():", f"    {_FEATURES}"), _HEALTHY),
+    "no_gradient_rule": Example(
+        _program("h = torch.special.gammainc(model.body(x).exp(), x.exp())"),
+        _program("h = torch.special.gammainc(x.exp(), model.body(x).exp())"),
+    ),
+    "never_read": Example(_program("h = x"), _HEALTHY),
+    "discarded": Example(_program(_FEATURES, "return model.head(x).square().mean()"), _HEALTHY),
+    "not_trainable": Example(_program(setup="model.requires_grad_(False)"), _HEALTHY),
+    "integer_dtype": Example(
+        _program("h = model.body(x).float()", setup=_TABLE.format([[1, 2, 3, 4]], True)),
+        _program(setup=_TABLE.format([[1.0, 2.0, 3.0, 4.0]], False)),
+    ),
+    "zeroed": Example(
+        _program("h = (model.body(x) - 100).relu() + x"),
+        _program("h = nn.functional.leaky_relu(model.body(x) - 100) + x"),
+    ),
+    "forward": _ROOT_OF_NEGATIVE,
+    "backward": Example(
+        _program(_FEATURES, "h = h + (h - h[0]).square().sum(1, keepdim=True).sqrt()"),
+        _program(_FEATURES, "h = h + ((h - h[0]).square().sum(1, keepdim=True) + 1e-12).sqrt()"),
+    ),
+    "backward_failed": Example(
+        _program("h = model.body(x).relu()", "h += x"), _program("h = model.body(x).relu()", "h = h + x")
+    ),
+    "unreached": Example(
+        _program(setup="")
+        .replace("diagnose(loss, model, x)", "diagnose(loss(model, x), model)")
+        .replace(_FEATURES, f"{_FEATURES}.detach()"),
+        _HEALTHY,
+    ),
+    "dead_term": Example(
+        _program(_FEATURES, "return model.head(h).square().mean() + (h > 0).float().mean()"),
+        _program(_FEATURES, "return model.head(h).square().mean() + h.sigmoid().mean()"),
+    ),
+    "partial_cut": Example(_program(_FEATURES, "h = h * h.detach()"), _program(_FEATURES, "h = h * h")),
+    "nonfinite_loss": _ROOT_OF_NEGATIVE,
+    "not_in_optimizer": Example(
+        _with_optimizer("model.head.parameters()"), _with_optimizer("model.parameters()")
+    ),
+    "duplicate_indices": Example(
+        _program(setup=_EMBEDDING.format(True)), _program(setup=_EMBEDDING.format(False))
+    ),
+}

@@ -1,0 +1,231 @@
+"""Tracing and differentiating one loss, for `diagnose` and `connectivity`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from gradbridge import UsageError
+from gradbridge.plugin import Experiment, Failure, Flow, Gradients, Nudge, Problem, Run, describe_type
+from gradbridge_torch import internals
+from gradbridge_torch.backward import FailureFinder, gradients_of, has_custom_functions
+from gradbridge_torch.distributed.job import Job, joined
+from gradbridge_torch.inventory import Inventory, tensors_held_by
+from gradbridge_torch.losses import terms_of
+from gradbridge_torch.measuring import is_dtensor, summarise
+from gradbridge_torch.state import SavedState
+from gradbridge_torch.tracing.boundaries import traced
+from gradbridge_torch.tracing.history import leaves_behind
+from gradbridge_torch.tracing.places import Places
+from gradbridge_torch.tracing.probe import Probe
+from gradbridge_torch.tracing.recorder import Reason
+from gradbridge_torch.tracing.rules import Rule
+from gradbridge_torch.tracing.tracer import Arguments, Keywords, Tracer
+from gradbridge_torch.tracing.values import tensors_in
+
+_COMPUTED = "The loss was computed beforehand, and autograd keeps no record of what was cut from it."
+_HOW_TO_LEARN_MORE = (
+    "The loss was already computed, so lines and most causes are unknown. To get them, pass a function "
+    "that computes it: diagnose(lambda: loss_fn(model(x), y), model)."
+)
+_SWITCHED_OFF = "Gradients were switched off around this call. They were switched on for the diagnosis."
+_NUMPY_RAISES = (
+    "Outside gradbridge the NumPy conversion at {} raises, because its tensor requires grad. The diagnosis "
+    "went on with a detached copy."
+)
+_NOT_LEAF = (
+    "{} was computed from another tensor. It gets a gradient, but no .grad, and no optimizer takes it."
+)
+_FROZEN_MIDWAY = Reason(
+    "stop_gradient",
+    "requires_grad is switched off here, in the middle of the forward pass.",
+    "leave it on for the parameters that this loss should train.",
+)
+
+
+@contextmanager
+def open_experiment(problem: Problem) -> Iterator[Experiment]:
+    if problem.feed is not None or problem.session is not None:
+        raise UsageError("PyTorch has no symbolic inputs for feed= or session=. Pass the data as arguments.")
+    inventory = Inventory(problem.params).check()
+    caveats = internals.caveats()
+    with ExitStack() as stack:
+        if not torch.is_grad_enabled():
+            caveats.append(_SWITCHED_OFF)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+        if internals.compiler_is_loaded():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        job = stack.enter_context(joined(inventory, callable(problem.loss)))
+        experiment = _Experiment(problem, inventory, job, caveats)
+        stack.callback(experiment.state.restore)
+        yield experiment
+
+
+class _Experiment(Experiment):
+    def __init__(self, problem: Problem, inventory: Inventory, job: Job, caveats: list[str]) -> None:
+        self.problem, self.inventory, self.job = problem, inventory, job
+        self.parameters = inventory.describe()
+        self.tensors = inventory.leaves()
+        self.trainable = {p.name: self.tensors[p.name] for p in self.parameters if not p.frozen}
+        self.arguments = _tensors_among(problem.args)
+        self.state = SavedState(inventory.all_modules(), [*self.tensors.values(), *self.arguments])
+        self.notes = self.caveats = caveats
+        self.notes += [
+            _NOT_LEAF.format(name) for name, tensor in self.trainable.items() if not tensor.is_leaf
+        ]
+        self.repeatable = callable(problem.loss)
+        self._has_run = False
+        self.observed: Flow | None = None
+        if not self.repeatable:
+            self.notes.append(_HOW_TO_LEARN_MORE)
+
+    def run(self, nudge: Nudge | None = None, probed: bool = False) -> _Run:
+        if self._has_run:
+            self.state.restore()
+        first, self._has_run = not self._has_run, True
+        # A rank may be unable to run its forward pass again alone, so its first one is observed in full.
+        return _Run(self, _Tracer(self, nudge), probed or (first and self.job.is_distributed), first)
+
+    def flow(self) -> Flow | None:
+        if self.observed is None:
+            self.run(probed=True).gradients()
+        return self.observed
+
+    def held_by(self, optimizer: Any) -> Collection[str]:
+        held = tensors_held_by(optimizer)
+        if held is None:
+            raise UsageError(
+                f"optimizer is a {describe_type(optimizer)}. Pass an optimizer, or a list of them."
+            )
+        if not held and not hasattr(optimizer, "param_groups"):
+            return list(self.tensors)  # A Keras optimizer takes whatever its first step brings.
+        identities = set(map(id, held))
+        return [name for name, tensor in self.inventory.tensors.items() if id(tensor) in identities]
+
+    def exchange(self) -> Callable[[str], Sequence[str]] | None:
+        return self.job.exchange
+
+    def note(self, caveat: str) -> None:
+        if caveat not in self.notes:
+            self.notes.append(caveat)
+
+
+class _Tracer(Tracer):
+    """Saves whatever the loss is about to change."""
+
+    def __init__(self, experiment: _Experiment, nudge: Nudge | None) -> None:
+        super().__init__(Places(experiment.inventory.path_of), nudge)
+        self._experiment, self._state = experiment, experiment.state
+
+    def entering(self, module: Any) -> None:
+        self._state.save_module(module)
+
+    def changing(self, tensors: Sequence[Any]) -> None:
+        self._state.save_if_kept(tensors)
+
+    def replacing(self, tensor: Any) -> None:
+        self._state.save_identity(tensor)
+
+    def drawing(self, generator: Any) -> None:
+        self._state.save_generator(generator)
+
+    def created(self, parameter: Any) -> None:
+        self._state.note_new(parameter)
+
+    def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if (
+            rule.op != "numpy"
+            or not (args[0].requires_grad and torch.is_grad_enabled())
+            or kwargs.get("force")
+        ):
+            return super()._escape(rule, func, args, kwargs)
+        # The error that PyTorch raises here is itself the gradient fault.
+        self._experiment.note(_NUMPY_RAISES.format(self.places.here()))
+        return super()._escape(rule, lambda tensor, *a, **k: func(tensor.detach(), *a, **k), args, kwargs)
+
+    def _set_requires_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        tensor, recorder = args[0], self.recorder
+        leaf, sources = recorder.values.known_leaf(tensor), self.sources(args[:1])
+        result = super()._set_requires_grad(rule, func, args, kwargs)
+        if leaf is not None and sources and sources[0].live != tensor.requires_grad:
+            if not tensor.requires_grad:
+                leaf = recorder.add(rule, self.places.here(), sources, tensor, _FROZEN_MIDWAY)
+            recorder.values.bind(tensor, leaf)
+        return result
+
+    def _backward(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """A closure for an optimizer calls `backward` itself, and the graph is needed once more."""
+        roots = tensors_in(args[:1])
+        self._state.save_gradients([*leaves_behind(roots), *self._experiment.trainable.values()])
+        if any(root.requires_grad for root in roots):
+            func(*args, **{**kwargs, "retain_graph": True})
+
+
+class _Run(Run):
+    def __init__(self, experiment: _Experiment, tracer: _Tracer, probed: bool, first: bool) -> None:
+        self._experiment, self._tracer, self._first = experiment, tracer, first
+        recorder = tracer.recorder
+        self.graph = recorder.graph
+        recorder.probe = Probe(recorder) if probed else None
+        tracer.inlines_checkpoints = probed and not first
+        self._add_inputs()
+        with traced(tracer):
+            result = experiment.problem.call(experiment.problem.params)
+        self._terms = terms_of(experiment.problem, result)[0]
+        self._roots = list(self._terms.values())
+        for name, term in self._terms.items():
+            sources = tracer.sources([term])
+            self.graph.terms[name] = sources[0].node if sources else self.graph.add("constant")
+        if not callable(experiment.problem.loss):
+            self.graph.blind = _COMPUTED
+        if tracer.communicates or any(map(is_dtensor, self._roots + list(experiment.tensors.values()))):
+            experiment.repeatable = False
+        # Part of the autograd graph is the user's, or was not seen.
+        self._borrowed = recorder.values.history.adopted
+
+    def losses(self) -> Mapping[str, float]:
+        whole = {name: term.full_tensor() if is_dtensor(term) else term for name, term in self._terms.items()}
+        return {name: float(term.detach()) for name, term in whole.items()}
+
+    def gradients(self) -> Gradients:
+        experiment, probe = self._experiment, self._tracer.recorder.probe
+        keep = self._borrowed or not experiment.repeatable
+        with probe.backward(self._roots, self._tracer.safely) if probe else nullcontext():
+            try:
+                results = self._differentiate(experiment.trainable, keep or probe is not None)
+            except Exception:
+                # The failed pass has freed part of the graph, unless that was kept.
+                results = (self if keep or probe else experiment.run())._isolate()
+        failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
+        tensors = {name: result for name, result in results.items() if name not in failures}
+        found = {**(experiment.job.summarise(tensors) if self._first else summarise(tensors)), **failures}
+        if probe:
+            experiment.observed = probe.flow(self.graph.parameters, found)
+        return found
+
+    def _add_inputs(self) -> None:
+        recorder = self._tracer.recorder
+        for name, tensor in self._experiment.tensors.items():
+            node = self.graph.add_parameter(name)
+            recorder.values.add_leaf(tensor, node)
+            recorder.values.bind_result(tensor, node)
+        for argument in self._experiment.arguments:
+            if argument.grad_fn is not None:
+                recorder.values.bind(argument, recorder.values.history.adopt(argument))
+
+    def _differentiate(self, tensors: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+        reentrant = self._tracer.reentrant or (self._borrowed and has_custom_functions(self._roots))
+        return gradients_of(self._roots, tensors, keep=keep, reentrant=reentrant)
+
+    def _isolate(self) -> dict[str, Any]:
+        finder = FailureFinder(self.graph, self._tracer.recorder.values.history, self._roots)
+        return finder.isolate(self._experiment.trainable, lambda group: self._differentiate(group, keep=True))
+
+
+def _tensors_among(args: Sequence[Any]) -> list[Any]:
+    """The tensors among the arguments, and in batches that are mappings."""
+    return tensors_in([list(arg.values()) if isinstance(arg, Mapping) else arg for arg in args])

@@ -1,0 +1,41 @@
+"""Advice in PyTorch's own terms, by kind of finding."""
+
+from types import MappingProxyType
+
+HINTS = MappingProxyType(
+    {
+        "stop_gradient": "remove the detach() or .data, or keep it only on the branch that should stay fixed.",
+        "non_differentiable": (
+            "pass the continuous values on, or use softmax, sigmoid, gumbel_softmax(hard=True) or "
+            "x + (hard - x).detach()."
+        ),
+        "left_framework": "keep it a tensor and use torch functions, or write a torch.autograd.Function.",
+        "state_write": (
+            "use the computed tensor itself. torch.func.functional_call runs a module on computed weights."
+        ),
+        "not_recorded": (
+            "move this out of no_grad or inference_mode. If this part should stay fixed, say so with "
+            "requires_grad_(False)."
+        ),
+        "no_gradient_rule": (
+            "use differentiable operations, write a torch.autograd.Function, or detach() that input."
+        ),
+        "never_read": "call the layer in forward, or remove it. If it should stay, use requires_grad_(False).",
+        "not_trainable": "call requires_grad_() on them if they should learn.",
+        "integer_dtype": "create them from floats (2.0, not 2), with requires_grad=True, if they should learn.",
+        "backward_failed": "rewrite this operation, or wrap it in a torch.autograd.Function.",
+        "unreached": (
+            "pass the forward pass to diagnose as a function, without TorchScript or threads. For a watched "
+            "script that uses torch.compile, set TORCH_COMPILE_DISABLE=1."
+        ),
+        "not_in_optimizer": (
+            "create the optimizer after the model is complete, or add them with add_param_group. Layers in "
+            "a plain list need an nn.ModuleList."
+        ),
+        "duplicate_indices": "call coalesce() on it, or gradbridge.densify(grads), before you clip or log it.",
+        "rank_mismatch": (
+            "use these parameters on every rank, if need be as loss + 0 * p.sum(), or give DDP "
+            "find_unused_parameters=True."
+        ),
+    }
+)

@@ -1,0 +1,258 @@
+"""Every private name of PyTorch that this backend uses.
+
+A name that a release drops has a fallback here. `caveats` says what that costs.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradbridge.plugin import intercept
+
+Around = Callable[..., Any]
+
+
+def _find(path: str, root: Any = torch) -> Any:
+    for name in path.split("."):
+        root = getattr(root, name, None)
+    return root
+
+
+_is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor")
+_get_unwrapped = _find("_C._functorch.get_unwrapped")
+_foreach_norm = _find("_foreach_norm")
+in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active") or (lambda: False)
+
+_LOSSES = {
+    "_C._set_grad_enabled": "the line that switches gradients off is not known",
+    "_C._functorch.get_unwrapped": "operations under torch.func transforms are not followed",
+    "autograd._is_checkpoint_valid": "reentrant checkpoints may fail in the backward pass",
+}
+
+
+def caveats() -> list[str]:
+    return [
+        f"This PyTorch has no torch.{path}, so {loss}." for path, loss in _LOSSES.items() if not _find(path)
+    ]
+
+
+def _optional(owner: Any, name: str, around: Around) -> AbstractContextManager[object]:
+    return intercept(owner, name, around) if hasattr(owner, name) else nullcontext()
+
+
+# Tensors
+
+
+def unwrapped(tensor: Any) -> Any:
+    """The tensor that ordinary autograd sees under the wrappers of vmap and torch.func.grad."""
+    while _get_unwrapped and _is_wrapped(tensor):
+        tensor = _get_unwrapped(tensor)
+    return tensor
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor of which this is a differentiable view, or None."""
+    return getattr(tensor, "_base", None)
+
+
+def stored_count(coo: Any) -> int:
+    """How many rows a COO tensor stores, repeats included."""
+    return int(coo._nnz())
+
+
+def stored_entries(coo: Any) -> tuple[Any, Any]:
+    """The indices and values of a COO tensor that may be uncoalesced."""
+    return coo._indices(), coo._values()
+
+
+def row_shapes(nested: Any) -> list[list[int]]:
+    """Of a nested tensor in the strided layout, without making a tensor for each row."""
+    if hasattr(nested, "_nested_tensor_size") and nested.ndim > 1:
+        return list(nested._nested_tensor_size().tolist())
+    return [list(row.shape) for row in nested.unbind()]
+
+
+def norms(tensors: list[Any], order: float, dtype: Any = None) -> list[Any]:
+    if _foreach_norm:
+        return list(_foreach_norm(tensors, order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def is_mutating_operator(func: Any) -> bool:
+    return bool(_find("_schema.is_mutable", func))
+
+
+# Modules
+
+
+def module_tables(module: Any) -> list[dict[str, Any]]:
+    """The dicts in which a module keeps its attributes, parameters, buffers and submodules."""
+    attributes = vars(module)
+    tables = (attributes.get("_parameters"), attributes.get("_buffers"), attributes.get("_modules"))
+    return [attributes, *(table for table in tables if isinstance(table, dict))]
+
+
+def own_buffers(module: Any) -> Iterable[Any]:
+    return (buffer for _, buffer in module._buffers.items() if buffer is not None)
+
+
+def own_parameters(module: Any) -> list[tuple[str, Any]]:
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def is_initialised(module: Any) -> bool:
+    return "_parameters" in vars(module)
+
+
+def keras_sublayers(layer: Any) -> list[Any]:
+    return list(getattr(layer, "_layers", ()))
+
+
+def keras_optimizer_variables(optimizer: Any) -> list[Any]:
+    """Those that it was built for. A wrapper that scales the loss knows them through its inner one."""
+    return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", ()))
+
+
+def compiled_original(module: Any) -> Any:
+    """The module that `torch.compile` has wrapped, or None."""
+    return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+
+
+def intercept_module_calls(around: Around) -> AbstractContextManager[object]:
+    # Setting __call__ would rewrite a type slot in each of thousands of subclasses.
+    name = "_call_impl" if hasattr(torch.nn.Module, "_call_impl") else "__call__"
+    return intercept(torch.nn.Module, name, around)
+
+
+def intercept_module_conversion(around: Around) -> AbstractContextManager[object]:
+    """Route what `to`, `float` and their like do to each parameter."""
+    return _optional(torch.nn.Module, "_apply", around)
+
+
+# Autograd
+
+
+def allow_reentrant_checkpoints() -> AbstractContextManager[object]:
+    """Let a reentrant checkpoint run its backward pass under `autograd.grad`."""
+    return _optional(torch.autograd, "_is_checkpoint_valid", lambda original: True)
+
+
+def has_post_accumulate_hooks(tensor: Any) -> bool:
+    return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """Hide gradbridge's own tensor operations from function modes and subclasses."""
+    context: AbstractContextManager[object] = (_find("_C.DisableTorchFunction") or nullcontext)()
+    return context
+
+
+# Function modes
+
+
+def has_mode(mode: Any) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def set_mode(mode: Any, active: bool) -> None:
+    """Add or remove a mode beneath the user's own, whose `with` blocks may begin and end at any time."""
+    stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if active:  # The mode of set_default_device insists on being the lowest.
+        stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    for each in stack:
+        torch.overrides._push_mode(each)
+
+
+# torch.compile
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def intercept_compiler_switch(around: Around) -> AbstractContextManager[object]:
+    """Route the call with which a compiled callable switches the compiler on, and back as it returns.
+
+    Its argument is None when the compiler goes off.
+    """
+    return _optional(sys.modules.get("torch._dynamo.eval_frame"), "_maybe_set_eval_frame", around)
+
+
+def compiled_call_frame() -> FrameType | None:
+    """From inside that switch, the frame of the compiled callable. None if a disabled one is switching."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
+        frame = frame.f_back
+    return frame if frame is not None and frame.f_code.co_name == "compile_wrapper" else None
+
+
+def hide_from_compiler(function: Any) -> None:
+    """Keep the compiler out of a function of ours, and of all that it calls."""
+    frames = _find("_C._dynamo.eval_frame")
+    if _find("set_code_exec_strategy", frames) and _find("_FrameExecStrategy", frames):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# Distributed
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def ddp_inputs(wrapper: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments on the device to which DDP would move them."""
+    if not wrapper.device_ids:
+        return args, kwargs
+    device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+    moved, moved_kwargs = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
+    return moved[0], moved_kwargs[0]
+
+
+def is_fsdp(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def _fsdp_class(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(f"torch.distributed.fsdp._fully_shard.{module}"), name, None)
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    return list(module._get_fsdp_state()._fsdp_param_groups) if is_fsdp(module) else []
+
+
+def sharded_parameters(modules: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each parameter that FSDP2 shards, with the whole copy that the forward pass reads, if it exists yet."""
+    for module in modules:
+        for group in _fsdp_groups(module):
+            for held in group.fsdp_params:
+                yield held.sharded_param, getattr(held, "_unsharded_param", None)
+
+
+@contextmanager
+def fsdp_gathered(modules: list[Any]) -> Iterator[None]:
+    """Gather the parameters of FSDP2 modules, outermost first, and keep FSDP2 from communicating after."""
+    group, state = _fsdp_class("_fsdp_param_group", "FSDPParamGroup"), _fsdp_class("_fsdp_state", "FSDPState")
+    with ExitStack() as stack:
+        for module in modules:
+            module._get_fsdp_state()._lazy_init()
+            stack.callback(module.reshard)
+            module.unshard()
+        stack.enter_context(intercept(group, "pre_forward", lambda _, self, module, *inputs: inputs))
+        stack.enter_context(intercept(group, "post_forward", lambda _, self, module, args, output: output))
+        stack.enter_context(intercept(state, "_register_pre_backward_hook", lambda _, self, output: output))
+        try:
+            yield
+        except BaseException:
+            roots = [module for module in modules if module._get_fsdp_state()._is_root]
+            for root in filter(lambda module: hasattr(module, "reset_iter_state"), roots):
+                root.reset_iter_state()
+            raise

@@ -1,0 +1,158 @@
+"""Finding the parameters and modules in what the user passed, and naming them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+import gradbridge_keras
+from gradbridge import UsageError
+from gradbridge.plugin import FrozenCause, Parameter, container_items, join_name, leaves, name_uniquely
+from gradbridge_torch import internals
+
+_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
+
+
+def wrapped_by(module: Any) -> Any:
+    """The user's own module inside a wrapper for compiling or for data parallelism, or None."""
+    return module.module if isinstance(module, _WRAPPERS) else internals.compiled_original(module)
+
+
+def named_modules(root: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """As `Module.named_modules`, without recursion and without the names that wrappers add."""
+    stack, seen = [(prefix, root)], set()
+    while stack:
+        path, module = stack.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield path, module
+        if gradbridge_keras.is_layer(module):
+            continue
+        inner = wrapped_by(module)
+        children = [
+            (path if child is inner or name == _CHECKPOINT_WRAPPER else join_name(path, name), child)
+            for name, child in module.named_children()
+        ]
+        stack += reversed(children)
+
+
+def own_parameters(path: str, module: Any) -> Iterable[tuple[str, Any]]:
+    if gradbridge_keras.is_layer(module):
+        return gradbridge_keras.named_weights(path, module)
+    return [(join_name(path, name), parameter) for name, parameter in internals.own_parameters(module)]
+
+
+def tensor_of(variable: Any) -> Any:
+    return variable if isinstance(variable, torch.Tensor) else variable.value
+
+
+def describe(name: str, variable: Any) -> Parameter:
+    if not isinstance(variable, torch.Tensor):
+        return gradbridge_keras.describe(name, variable)
+    frozen: FrozenCause | None = None
+    if not variable.requires_grad:
+        frozen = "not_trainable" if variable.is_floating_point() or variable.is_complex() else "integer_dtype"
+    return Parameter(name, _shape(variable), str(variable.dtype).removeprefix("torch."), frozen)
+
+
+def _shape(tensor: Any) -> tuple[int | None, ...]:
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    if tensor.layout == torch.jagged:
+        return tuple(size if isinstance(size, int) else None for size in tensor.shape)
+    sizes = zip(*(row.shape for row in tensor.unbind()), strict=True)
+    return (tensor.size(0), *(lengths[0] if len(set(lengths)) == 1 else None for lengths in sizes))
+
+
+def tensors_held_by(optimizer: Any) -> list[Any] | None:
+    """What a PyTorch or Keras optimizer updates, or None if it is neither."""
+    groups = getattr(optimizer, "param_groups", None)
+    if groups is not None:
+        return [parameter for group in groups for parameter in group["params"]]
+    keras = sys.modules.get("keras")
+    if keras and isinstance(optimizer, keras.optimizers.Optimizer):
+        return [variable.value for variable in internals.keras_optimizer_variables(optimizer)]
+    return None
+
+
+class Inventory:
+    """The models and variables in a nesting."""
+
+    def __init__(self, params: Any) -> None:
+        self.modules: dict[int, tuple[str, Any]] = {}
+        named: list[tuple[str, Any]] = []
+        for path, value in leaves(params, _members):
+            if isinstance(value, torch.nn.Module):
+                for inner_path, module in named_modules(value, path):
+                    self.modules.setdefault(id(module), (inner_path, module))
+                    named += own_parameters(inner_path, module)
+            elif isinstance(value, torch.Tensor):
+                named.append((path, value))
+            elif gradbridge_keras.is_variable(value):
+                named += gradbridge_keras.named_weights(path, value)
+        # Between its forward and backward pass, an FSDP2 module shows whole copies of its parameters.
+        if parts := {id(whole): part for part, whole in self._sharded()}:
+            named = [(name, parts.get(id(variable), variable)) for name, variable in named]
+        self.variables = name_uniquely(named)
+        """Tensors and Keras variables, by name."""
+        self.tensors = {name: tensor_of(variable) for name, variable in self.variables.items()}
+
+    def check(self) -> Inventory:
+        """Refuse parameters that hold no values yet."""
+        for name, tensor in self.tensors.items():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise UsageError(
+                    f"The parameter {name!r} belongs to a lazy module and has no shape yet. "
+                    "Call the model once before."
+                )
+            if tensor.is_meta:
+                raise UsageError(
+                    f"The parameter {name!r} is on the meta device and holds no values. Materialise the "
+                    "model first, with to_empty() and an initialiser or a checkpoint."
+                )
+        return self
+
+    def all_modules(self) -> list[Any]:
+        return [module for _, module in self.modules.values()]
+
+    def leaves(self) -> dict[str, Any]:
+        """The tensors that the forward pass reads. Under FSDP2 they are copies of the parameters."""
+        wholes = {id(part): whole for part, whole in self._sharded() if whole is not None}
+        return {name: wholes.get(id(t), t) for name, t in self.tensors.items()} if wholes else self.tensors
+
+    def identities(self) -> set[int]:
+        return {*map(id, self.tensors.values()), *map(id, self.leaves().values())}
+
+    def _sharded(self) -> Iterable[tuple[Any, Any]]:
+        return (
+            internals.sharded_parameters(self.all_modules())
+            if "torch.distributed.fsdp" in sys.modules
+            else ()
+        )
+
+    def trainable(self) -> dict[str, Any]:
+        return {
+            name: variable
+            for name, variable in self.variables.items()
+            if self.tensors[name].requires_grad and getattr(variable, "trainable", True)
+        }
+
+    def describe(self) -> list[Parameter]:
+        return [describe(name, variable) for name, variable in self.variables.items()]
+
+    def path_of(self, module: Any) -> str | None:
+        known = self.modules.get(id(module))
+        return known[0] if known and known[0] else keras_path(module)
+
+
+def keras_path(module: Any) -> str | None:
+    return module.path if gradbridge_keras.is_layer(module) else None
+
+
+def _members(value: Any) -> Iterable[tuple[object, Any]] | None:
+    return None if isinstance(value, (torch.nn.Module, torch.Tensor)) else container_items(value)

@@ -1,0 +1,110 @@
+"""Statistics of tensors, computed on their own device."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradbridge.plugin import Form, Gradient, Health
+from gradbridge_torch import internals
+
+# Below this, the squares of single-precision values lose digits or vanish.
+_SMALLEST_TRUSTED_NORM = 1e-15
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_dtensor(value: Any) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def stored_values(tensor: Any) -> tuple[Any, Form, bool]:
+    """A dense tensor with the same nonzero values, the form, and whether rows were repeated."""
+    if tensor.is_nested:
+        rows = tensor.contiguous().values() if tensor.layout == torch.jagged else _flat_rows(tensor)
+        return rows, "ragged", False
+    if tensor.layout == torch.strided:
+        return (
+            tensor if type(tensor) in _ORDINARY or not is_dtensor(tensor) else tensor.to_local(),
+            "dense",
+            False,
+        )
+    if tensor.layout == torch.sparse_coo:
+        summed = tensor.coalesce()
+        return summed.values(), "sparse", internals.stored_count(summed) < internals.stored_count(tensor)
+    return (tensor.to_dense(), "dense", False) if tensor.is_mkldnn else (tensor.values(), "sparse", False)
+
+
+def _flat_rows(nested: Any) -> Any:
+    return torch.cat([row.reshape(-1) for row in nested.unbind()])
+
+
+def health_of(tensor: Any) -> Health:
+    if type(tensor) not in _ORDINARY and type(tensor).__name__ in ("FakeTensor", "FunctionalTensor"):
+        return Health.FINE
+    try:
+        values = stored_values(internals.unwrapped(tensor).detach())[0]
+        if values.numel() and not values.untyped_storage().nbytes():
+            return Health.FINE  # FSDP2 frees the memory under a tensor. Reading it would crash.
+        if not values.numel():
+            return Health.ZERO if tensor.layout != torch.strided else Health.FINE
+        lowest, highest = torch.aminmax(values.abs() if values.is_complex() else values)
+        return Health.of_range(float(lowest), float(highest))
+    except (RuntimeError, TypeError, ValueError):  # Meta and quantised tensors, and dtypes without kernels.
+        return Health.FINE
+
+
+def summarise(gradients: Mapping[str, Any]) -> dict[str, Gradient | None]:
+    """The norm and form of each gradient. Of a DTensor, those of this rank's part."""
+    with torch.no_grad():
+        stored = {name: stored_values(value) for name, value in gradients.items() if value is not None}
+        norms = exact_norms([values for values, _, _ in stored.values()])
+    found: dict[str, Gradient | None] = dict.fromkeys(gradients)
+    for (name, (_, form, repeats)), norm in zip(stored.items(), norms, strict=True):
+        found[name] = Gradient(norm, form, repeats)
+    return found
+
+
+def exact_norms(tensors: Sequence[Any]) -> list[float]:
+    """L2 norms that are 0, NaN or Inf only if the values are. Healthy ones take one transfer to the host."""
+    norms = _norms(tensors, 2)
+    suspects = [
+        index
+        for index, norm in enumerate(norms)
+        if (norm < _SMALLEST_TRUSTED_NORM or norm == math.inf) and tensors[index].numel()
+    ]
+    for index, largest in zip(
+        suspects, _norms([tensors[index] for index in suspects], math.inf), strict=True
+    ):
+        norms[index] = largest
+        if 0 < largest < math.inf:
+            scaled = tensors[index].abs().double() / largest
+            norms[index] = min(largest * float(torch.linalg.vector_norm(scaled)), sys.float_info.max)
+    return norms
+
+
+def _norms(tensors: Sequence[Any], order: float) -> list[float]:
+    groups: dict[tuple[Any, Any], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
+    by_device: dict[Any, tuple[list[int], list[Any]]] = {}
+    for (device, dtype), indices in groups.items():
+        members = [tensors[index] for index in indices]
+        if dtype not in _WIDE and dtype not in (torch.float16, torch.bfloat16):
+            members = [
+                member.to(torch.complex64 if dtype.is_complex else torch.float32) for member in members
+            ]
+        wider = torch.float32 if members[0].dtype not in _WIDE else None
+        positions, norms = by_device.setdefault(device, ([], []))
+        positions += indices
+        norms += internals.norms(members, order, wider)
+    found = [0.0] * len(tensors)
+    for positions, norms in by_device.values():
+        for index, norm in zip(positions, torch.stack(norms).tolist(), strict=True):
+            found[index] = norm
+    return found

@@ -1,0 +1,1 @@
+"""Turning a running forward pass into the neutral graph."""

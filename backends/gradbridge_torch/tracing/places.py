@@ -1,0 +1,81 @@
+"""Where the running operation is: the user's line, and the path of the module around it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradbridge.plugin import Location, Locator
+
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_DISTRIBUTIONS = os.path.join(_TORCH, "distributions", "")
+# These only hand the caller's own request on.
+_RELAYS = tuple(
+    _TORCH + name
+    for name in (
+        "overrides.py",
+        "_tensor.py",
+        "_ops.py",
+        "_jit_internal.py",
+        "functional.py",
+        "autograd",
+        "utils",
+    )
+)
+_FUNCTIONAL = os.path.join(_TORCH, "nn", "functional.py")
+_locators: dict[bool, Locator] = {}
+
+
+def locator() -> Locator:
+    """Keras counts as part of the framework, as it does on its other backends."""
+    with_keras = "keras" in sys.modules
+    if with_keras not in _locators:
+        _locators[with_keras] = Locator("torch", "gradbridge_torch", *["keras"] * with_keras)
+    return _locators[with_keras]
+
+
+def _caller(frame: FrameType | None, relays: tuple[str, ...]) -> FrameType | None:
+    """The nearest frame that is neither gradbridge's nor in one of `relays`."""
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("gradbridge", "gradbridge_torch") and not frame.f_code.co_filename.startswith(
+            relays
+        ):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def called_by_torch(frame: FrameType) -> bool:
+    """Whether the running operation is a detail of one of PyTorch's own layers or distributions."""
+    caller = _caller(frame, (*_RELAYS, _FUNCTIONAL))
+    return caller is not None and caller.f_code.co_filename.startswith(_TORCH)
+
+
+def called_by_sample(frame: FrameType) -> bool:
+    caller = _caller(frame, _RELAYS)
+    code = caller.f_code if caller else None
+    return code is not None and code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS)
+
+
+class Places:
+    def __init__(self, path_of: Callable[[Any], str | None]) -> None:
+        self.modules: list[Any] = []
+        """The modules that are being called, outermost first."""
+        self._path_of = path_of
+        self._known: dict[tuple[Location, str | None], Location] = {}
+
+    def here(self) -> Location | None:
+        location = locator().here()
+        if location is None:
+            return None
+        key = (location, self._path_of(self.modules[-1]) or None if self.modules else None)
+        known = self._known.get(key)
+        if known is None:  # One object for each place keeps a long loop's graph small.
+            known = self._known[key] = Location(*location[:4], key[1])
+        return known

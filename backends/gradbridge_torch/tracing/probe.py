@@ -1,0 +1,113 @@
+"""Observing what each value and each gradient holds, to find where a zero or a NaN is born."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from gradbridge.plugin import Flow, Gradient, Gradients, Health
+from gradbridge_torch.measuring import health_of
+from gradbridge_torch.tracing.history import History, functions_behind
+from gradbridge_torch.tracing.recorder import Recorder, Source
+from gradbridge_torch.tracing.values import UPDATE
+
+Edge = tuple[int, int]
+
+
+def owners(history: History, roots: Sequence[Any]) -> dict[Any, int | None]:
+    """The node of the call that made each autograd node. One call, such as `linear`, may make several."""
+    found: dict[Any, int | None] = {}
+    for function in functions_behind(root.grad_fn for root in roots):
+        owner = found[function] = next(iter(history.marks(function).values()), found.get(function))
+        for earlier, _ in function.next_functions:
+            if earlier is not None:
+                found.setdefault(earlier, owner)
+    return found
+
+
+class Probe:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.values: dict[int, Health] = {}
+        self.cotangents: dict[int, Health] = {}
+        self.contributions: dict[Edge, Health] = {}
+
+    def measure(self, node: int, tensor: Any) -> None:
+        if "empty" not in self._recorder.graph.ops[node]:
+            self.values[node] = health_of(tensor)
+
+    def with_data(
+        self, inputs: Sequence[Any], known: list[Source], infinities: Sequence[float]
+    ) -> list[Source]:
+        """The sources of a call, with nodes for the data and the infinite constants that it reads."""
+        if any(source.node == UPDATE for source in known):
+            return known
+        graph, values = self._recorder.graph, self._recorder.values
+        by_tensor = {id(source.tensor): source for source in known}
+        sources = []
+        for tensor in inputs:
+            source = by_tensor.get(id(tensor))
+            if source is None:
+                source = by_tensor[id(tensor)] = Source(tensor, graph.add("input", role="input"), False)
+                values.bind(tensor, source.node)
+            # An optimizer changes a leaf without giving it a new node.
+            if source.node not in self.values or source.node == values.known_leaf(tensor):
+                self.measure(source.node, tensor)
+            sources.append(source)
+        for number in infinities:
+            sources.append(Source(None, graph.add("constant"), False))
+            self.values[sources[-1].node] = Health.of(number)
+        return sources
+
+    @contextmanager
+    def backward(self, roots: Sequence[Any], safely: Callable[..., Any]) -> Iterator[None]:
+        """Observe a backward pass from `roots`."""
+        history = self._recorder.values.history
+        self.cotangents, self.contributions = {}, {}
+        made_by = {function: node for function, node in owners(history, roots).items() if node is not None}
+        sources = {function: _sources(history, function) for function in made_by if function.next_functions}
+        readers = Counter(source for each in sources.values() for source in each.values())
+        handles = []
+        try:
+            for function, inputs in sources.items():
+                # What a value's only reader sends is that value's cotangent, which is measured anyway.
+                edges = {at: (made_by[function], node) for at, node in inputs.items() if readers[node] > 1}
+                hook = self._hook(history.marks(function), edges, safely)
+                handles.append(function.register_hook(hook))
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def flow(self, parameters: Mapping[str, int], gradients: Gradients) -> Flow:
+        cotangents = dict(self.cotangents)
+        for name, gradient in gradients.items():
+            if isinstance(gradient, Gradient) and name in parameters:
+                cotangents[parameters[name]] = Health.of(gradient.norm)
+        return Flow(self._recorder.graph, self.values, cotangents, self.contributions)
+
+    def _hook(
+        self, outputs: Mapping[int, int], edges: Mapping[int, Edge], safely: Callable[..., Any]
+    ) -> Callable[..., None]:
+        def observe(sent: Sequence[Any], arrived: Sequence[Any]) -> None:
+            for position, node in outputs.items():
+                if arrived[position] is not None:
+                    self.cotangents[node] = health_of(arrived[position])
+            for position, edge in edges.items():
+                if sent[position] is not None:
+                    self.contributions[edge] = _sum(self.contributions.get(edge), health_of(sent[position]))
+
+        return lambda sent, arrived: safely(observe, sent, arrived)
+
+
+def _sources(history: History, function: Any) -> dict[int, int]:
+    """The node behind each edge of an autograd node, by position. Edges within one call have none."""
+    edges = enumerate(function.next_functions)
+    nodes = {position: history.node_at(*edge) for position, edge in edges if edge[0] is not None}
+    return {position: node for position, node in nodes.items() if node is not None}
+
+
+def _sum(earlier: Health | None, later: Health) -> Health:
+    return later if earlier is None else (earlier | later) & Health.NONFINITE | earlier & later

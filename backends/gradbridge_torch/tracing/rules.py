@@ -1,0 +1,141 @@
+"""What cannot be asked of a PyTorch function by looking at its result."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+from gradbridge.plugin import CutCause, Role
+from gradbridge_torch import internals
+
+
+class Kind(enum.Enum):
+    OPERATION = enum.auto()
+    METADATA = enum.auto()
+    """Reads no values, or only shows them."""
+    ESCAPE = enum.auto()
+    GRAD_MODE = enum.auto()
+    GET_GRAD = enum.auto()
+    SET_DATA = enum.auto()
+    SET_REQUIRES_GRAD = enum.auto()
+    GRAD = enum.auto()
+    BACKWARD = enum.auto()
+    COLLECTIVE = enum.auto()
+
+
+class Rule(NamedTuple):
+    op: str
+    kind: Kind = Kind.OPERATION
+    role: Role | None = None
+    cut: CutCause | None = None
+    reads: slice | None = None
+    """The tensor arguments whose values matter, if not all do."""
+    writes: bool = False
+    """It changes its first argument."""
+    paired: bool = False
+    """Each output is computed from the input at its own position."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Autograd records these, and then sends back zeros or raises.
+FLAT = _names("round floor ceil trunc fix sign floor_divide heaviside bernoulli poisson normal")
+FLAT_AND_RAISING = _names("floor_divide heaviside")
+COPIES = _names("tensor new_tensor new as_tensor asarray deepcopy nested_tensor")
+DETACHING = _names("detach data detach_copy")
+NO_RULE_FOR_FIRST = _names("igamma igammac gammainc gammaincc zeta")
+NO_RULE = _names("unique unique_consecutive")
+OVERWRITING = _names("copy fill zero uniform normal bernoulli random exponential set")
+UPDATES_STATISTICS = _names("batch_norm instance_norm native_batch_norm")
+SHARES_MEMORY = _names("numpy array dlpack")
+
+_ESCAPES = SHARES_MEMORY | _names(
+    "item tolist float int index bool complex is_nonzero equal allclose contains"
+)
+_SHAPE_OF_FIRST = _names(
+    "zeros_like ones_like empty_like full_like rand_like randn_like randint_like "
+    "new_zeros new_ones new_empty new_full new_empty_strided new_tensor new"
+)
+_SHAPE_OF_OTHERS = _names("to type_as view_as reshape_as expand_as resize_as")
+_PAIRED = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+_TENSOR_PROPERTIES = _names("data T mT H mH real imag")
+_METADATA = _names(
+    "size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage storage "
+    "len repr format hash dir reduce_ex setstate is_contiguous is_floating_point is_complex get_device "
+    "register_hook register_post_accumulate_grad_hook retain_grad is_inference result_type dlpack_device"
+)
+_COLLECTIVES = _names(
+    "all_gather all_gather_single all_gather_into_tensor all_reduce all_to_all all_to_all_single broadcast "
+    "gather reduce reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send recv isend irecv"
+)
+_ROLES: dict[Role, frozenset[str]] = {
+    "sum": _names("add sub subtract rsub stack cat concat hstack"),
+    "scale": _names(
+        "mul multiply neg negative positive to type type_as float double half bfloat16 cpu cuda clone "
+        "contiguous view reshape flatten squeeze unsqueeze expand alias"
+    ),
+    "quotient": _names("div divide true_divide"),
+    "reduce": _names("sum mean nansum nanmean"),
+}
+ROLES = {name: role for role, names in _ROLES.items() for name in names}
+_OPERATORS = {
+    "floordiv": "floor_divide",
+    "truediv": "div",
+    "rfloordiv": "floor_divide",
+    "radd": "add",
+    "rmul": "mul",
+}
+_AUGMENTED = _names("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
+_SPECIAL = {
+    "_set_grad_enabled": Kind.GRAD_MODE,
+    "requires_grad_": Kind.SET_REQUIRES_GRAD,
+    "grad": Kind.GRAD,
+    "backward": Kind.BACKWARD,
+}
+
+
+def rule_for(func: Any) -> Rule:
+    name = getattr(func, "__name__", None) or type(func).__name__
+    if name in ("__get__", "__set__", "__delete__"):
+        return _property_rule(func.__self__, name)
+    if name in _SPECIAL:
+        return Rule(name, _SPECIAL[name])
+    name = name.partition(".")[0].removeprefix("special_")  # torch.ops names an overload after the dot.
+    is_dunder = name.startswith("__")
+    op = name.strip("_")
+    if op in _METADATA:
+        return Rule(op, Kind.METADATA)
+    if op in _ESCAPES and (is_dunder or op not in ("float", "int", "bool", "complex", "index")):
+        return Rule("numpy" if op == "array" else op, Kind.ESCAPE)
+    if op in _COLLECTIVES and str(getattr(func, "__module__", "")).startswith("torch.distributed"):
+        return Rule(op, Kind.COLLECTIVE)
+    writes = op in _AUGMENTED or op == "setitem" if is_dunder else name.endswith("_")
+    op = op[1:] if op in _AUGMENTED else op
+    return _operation_rule(_OPERATORS.get(op, op), writes or internals.is_mutating_operator(func))
+
+
+def _operation_rule(op: str, writes: bool) -> Rule:
+    cut: CutCause | None = None
+    if op in DETACHING:
+        cut = "stop_gradient"
+    elif op in FLAT:
+        cut = "non_differentiable"
+    elif op in NO_RULE:
+        cut = "no_gradient_rule"
+    reads = slice(1, None) if op in _SHAPE_OF_FIRST else slice(1) if op in _SHAPE_OF_OTHERS else None
+    paired = op in _PAIRED or op.startswith("foreach_")
+    return Rule(op, Kind.OPERATION, ROLES.get(op), cut, reads, writes, paired)
+
+
+def _property_rule(descriptor: Any, access: str) -> Rule:
+    name = getattr(descriptor, "__name__", "")
+    if access == "__get__" and name in _TENSOR_PROPERTIES:
+        return _operation_rule(name, writes=False)
+    kinds = {
+        ("__get__", "grad"): Kind.GET_GRAD,
+        ("__set__", "data"): Kind.SET_DATA,
+        ("__set__", "requires_grad"): Kind.SET_REQUIRES_GRAD,
+    }
+    return Rule(name, kinds.get((access, name), Kind.METADATA))

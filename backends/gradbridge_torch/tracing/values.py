@@ -1,0 +1,152 @@
+"""Which node of the graph each tensor stands for, through views and writes in place."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+
+import gradbridge_keras
+from gradbridge.plugin import Graph
+from gradbridge_torch import internals
+from gradbridge_torch.tracing.history import History
+
+UPDATE = -1
+"""Stands for whatever is computed from a stored gradient. An optimizer's work is no part of the model."""
+
+_UNSEEN = (
+    "Part of the forward pass ran where no trace sees it: in compiled code, TorchScript or another thread, "
+    "or before the trace began."
+)
+_PLAIN = frozenset(
+    {int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device, torch.Size}
+)
+_SILENT_VIEWS = frozenset({"alias", "permute", "expand", "transpose", "view"})
+Tensor = torch.Tensor
+
+
+def tensors_in(values: Any, found: list[Any] | None = None) -> list[Any]:
+    """The tensors among arguments or results, in order."""
+    found = [] if found is None else found
+    for value in values:
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors_in(value, found)
+        elif gradbridge_keras.is_variable(value):
+            tensors_in([value.value], found)
+    return found
+
+
+def storage_of(tensor: Any) -> Any:
+    """The memory behind a tensor, or None for the sparse and wrapped kinds that show none."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError, ValueError):
+        return None
+
+
+class _Write(NamedTuple):
+    storage: ref[Any]
+    node: int
+    recorded_on: ref[Any] | None
+    """The tensor whose views autograd credits with the write, or None if there is no gradient to lose."""
+
+
+class Values:
+    """Holds no tensor alive."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.history = History(graph, self.leaf_node)
+        self.leaves: dict[int, tuple[ref[Any], int]] = {}
+        """The node that a leaf had before any write to it."""
+        self._bound: dict[int, tuple[ref[Any], int]] = {}
+        self._writes: dict[int, _Write] = {}
+
+    def bind(self, tensor: Any, node: int) -> None:
+        self._bound[id(tensor)] = (ref(tensor), node)
+
+    def bind_result(self, tensor: Any, node: int) -> None:
+        """Bind a tensor that an operation has just made, together with its autograd node."""
+        self._bound[id(tensor)] = (ref(tensor), node)
+        function = tensor.grad_fn
+        if function is not None:
+            self.history.mark(function, tensor.output_nr, node)
+
+    def add_leaf(self, tensor: Any, node: int) -> None:
+        self.leaves[id(tensor)] = self._bound[id(tensor)] = (ref(tensor), node)
+
+    def known_leaf(self, tensor: Any) -> int | None:
+        entry = self.leaves.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def leaf_node(self, tensor: Any) -> int:
+        node = self.known_leaf(tensor)
+        if node is None:
+            node = self._binding(tensor)
+            if node is None or node == UPDATE:
+                node = self.graph.add("leaf", role="input")
+            self.add_leaf(tensor, node)
+        return node
+
+    def node_of(self, tensor: Any) -> int | None:
+        """The node for a tensor's present value. None for plain data that the graph does not hold."""
+        entry = self._bound.get(id(tensor))
+        node = entry[1] if entry is not None and entry[0]() is tensor else self._discover(tensor)
+        return self._after_writes(tensor, node) if self._writes else node
+
+    def written(self, tensor: Any, node: int, carries_gradient: bool) -> None:
+        """A tensor now holds the value `node`, and so does all that shares its memory."""
+        self.history.writes.append(node)
+        self.bind_result(tensor, node)
+        base = internals.base_of(tensor)
+        if base is not None:
+            before = self.node_of(base)
+            inputs = [node] if before is None or before == UPDATE else [before, node]
+            node = self.graph.add(self.graph.ops[node], self.graph.locations[node], inputs)
+            self.bind_result(base, node)
+        storage = storage_of(tensor)
+        if storage is not None:
+            root = ref(tensor if base is None else base) if carries_gradient else None
+            self._writes[id(storage)] = _Write(ref(storage), node, root)
+
+    def release(self, tensor: Any) -> None:
+        self._bound.pop(id(tensor), None)
+        self.leaves.pop(id(tensor), None)
+
+    def _binding(self, tensor: Any) -> int | None:
+        entry = self._bound.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def _discover(self, tensor: Any) -> int | None:
+        if tensor.grad_fn is not None:
+            start = len(self.graph)
+            node = self.history.adopt(tensor)
+            if not _SILENT_VIEWS.issuperset(self.graph.ops[start:]):
+                self.graph.blind = self.graph.blind or _UNSEEN
+            self.bind(tensor, node)
+            return node
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            return self.leaf_node(tensor)
+        base = internals.base_of(tensor)
+        return None if base is None else self._binding(base)
+
+    def _after_writes(self, tensor: Any, node: int | None) -> int | None:
+        storage = storage_of(tensor)
+        write = self._writes.get(id(storage))
+        if write is None or (node is not None and node >= write.node) or write.storage() is not storage:
+            return node
+        graph = self.graph
+        before = [] if node is None or node == UPDATE else [node]
+        node = graph.add(graph.ops[write.node], graph.locations[write.node], before)
+        base = internals.base_of(tensor)
+        if write.recorded_on is None or write.recorded_on() is (tensor if base is None else base):
+            graph.connect(write.node, node)
+        else:
+            graph.cut(write.node, node, "state_write")
+        self.bind(tensor, node)
+        return node

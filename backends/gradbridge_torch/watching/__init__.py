@@ -1,0 +1,1 @@
+"""Observing the gradient calls of a training script."""

@@ -1,0 +1,129 @@
+"""The parameters of a watched script, under names that stay the same for the whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+from weakref import WeakSet, ref
+
+import torch
+
+from gradbridge.plugin import unique_names
+from gradbridge_torch.inventory import Inventory, named_modules, tensors_held_by
+from gradbridge_torch.watching.discovery import script_variables, take_census
+
+# A script that makes a new parameter in every step must not cost a search in every step.
+_MAX_SEARCHES = 50
+
+
+class Roster:
+    """Models are held weakly, so that one which the script drops is freed."""
+
+    def __init__(self) -> None:
+        self.optimizers: WeakSet[Any] = WeakSet()
+        self.called: WeakSet[Any] = WeakSet()
+        """The modules that the script has called from outside any other."""
+        self.scales_loss = False
+        self._models: dict[str, ref[Any]] = {}
+        self._loose: dict[str, Any] = {}
+        self._searches = 0
+
+    def inventory(self) -> Inventory:
+        """The parameters as they are now. Scripts add, replace and freeze them as they go."""
+        models = {prefix: model for prefix, held in self._models.items() if (model := held()) is not None}
+        return Inventory({**models, **self._loose})
+
+    def held(self) -> set[int] | None:
+        """The identities of what the script's optimizers hold, or None if it has no optimizer."""
+        held = {id(tensor) for optimizer in self.optimizers for tensor in tensors_held_by(optimizer) or ()}
+        return held or None
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or any(
+            tensor is loose for loose in self._loose.values()
+        )
+
+    def enrol(self, leaves: Iterable[Any], *, again: bool = False) -> Inventory:
+        """Take in the models that own these leaves, and those of them that are parameters on their own."""
+        inventory = self.inventory()
+        known = inventory.identities()
+        held = self.held() or ()
+        new = {
+            id(leaf): leaf
+            for leaf in leaves
+            if id(leaf) not in known
+            and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in held or not (self._models or held))
+            and leaf.requires_grad
+        }
+        if not (new or again) or self._searches >= _MAX_SEARCHES:
+            return inventory
+        self._searches += 1
+        self._search(new, known)
+        return self.inventory()
+
+    def _search(self, new: dict[int, Any], known: Collection[int]) -> None:
+        census = take_census()
+        self.scales_loss = census.scales_loss
+        for optimizer in census.optimizers:
+            tensors = {id(tensor): tensor for tensor in tensors_held_by(optimizer) or ()}
+            # One that shares nothing with this run may be left over from an earlier one in a notebook.
+            if any(key in new or key in known for key in tensors):
+                self.optimizers.add(optimizer)
+                new |= {key: tensor for key, tensor in tensors.items() if key not in known}
+        held = self.held()
+        models = self._owners(census.models, new)
+        variables = script_variables()
+        self._name_models(models, variables, held)
+        by_hand = not (self._models or held)  # Plain tensors, which the script updates itself.
+        if by_hand:
+            new |= {
+                key: value
+                for key, (_, value) in variables.items()
+                if _is_trainable_leaf(value) and key not in known
+            }
+        for key, tensor in new.items():
+            if key in (held or ()) or (
+                key in variables and (by_hand or isinstance(tensor, torch.nn.Parameter))
+            ):
+                self._loose[self._unused_name(variables[key][0] if key in variables else "param")] = tensor
+
+    def _owners(self, candidates: Sequence[Any], new: dict[int, Any]) -> list[Any]:
+        """The fewest models that hold the new leaves, which are taken out of `new`."""
+        holdings = [(model, Inventory(model).identities()) for model in candidates]
+        holdings = [(model, held) for model, held in holdings if not held.isdisjoint(new)]
+        holdings.sort(key=lambda pair: (-len(pair[1] & new.keys()), pair[0] not in self.called, len(pair[1])))
+        chosen = []
+        for model, held in holdings:
+            if not held.isdisjoint(new):
+                chosen.append(model)
+                for key in held:
+                    new.pop(key, None)
+        return chosen
+
+    def _name_models(
+        self, models: list[Any], variables: dict[int, tuple[str, Any]], held: set[int] | None
+    ) -> None:
+        """A lone model's parameters keep their own names. A fixed teacher beside it does not count."""
+        trained = [
+            model for model in models if not held or not held.isdisjoint(Inventory(model).identities())
+        ]
+        is_lone = not self._models and len(trained) == 1
+        for model in models:
+            prefix = (
+                "" if is_lone and model is trained[0] else self._unused_name(_variable_name(model, variables))
+            )
+            self._models[prefix] = ref(model)
+
+    def _unused_name(self, name: str) -> str:
+        return unique_names([*filter(None, self._models), *self._loose, name])[-1]
+
+
+def _variable_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:
+    # Wrappers have the same path as the module inside them, and either may be the one with a name.
+    layers = [module for path, module in named_modules(model) if not path]
+    names = (variables[id(module)][0] for module in reversed(layers) if id(module) in variables)
+    return next(names, type(layers[-1]).__name__)
+
+
+def _is_trainable_leaf(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf

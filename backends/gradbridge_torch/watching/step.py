@@ -1,0 +1,147 @@
+"""Observing one gradient call of a script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from gradbridge.plugin import Failure, Gradient, Gradients, Observation
+from gradbridge_torch import internals
+from gradbridge_torch.backward import FailureFinder
+from gradbridge_torch.inventory import describe
+from gradbridge_torch.measuring import is_dtensor, summarise
+from gradbridge_torch.tracing.history import leaves_behind
+from gradbridge_torch.watching.excerpt import behind
+from gradbridge_torch.watching.roster import Roster
+from gradbridge_torch.watching.trace import ScriptTracer
+
+
+class Call(NamedTuple):
+    roots: Sequence[Any]
+    inputs: Sequence[Any] | None
+    """The tensors that the call asks for, if it names them."""
+    stores: bool
+    """Whether the gradients go to `.grad`, as opposed to being returned."""
+
+
+class Step:
+    def __init__(self, call: Call, roster: Roster, tracer: ScriptTracer | None) -> None:
+        self.call, self._roster, self._tracer = call, roster, tracer
+        self.reached = {id(leaf): leaf for leaf in leaves_behind(call.roots)}
+        used = list(self.reached.values())
+        if tracer:
+            self._ends = tracer.ends(call.roots)
+            self._nodes, self._escapes = tracer.step_nodes(list(self._ends.values()))
+            used += tracer.leaves_among(self._nodes)
+        self.inventory = roster.enrol(used if call.inputs is None else [t for t in call.inputs if t.is_leaf])
+        self.leaves = self.inventory.leaves()
+        self.tensors = dict(self.inventory.tensors)
+        if call.inputs is not None:
+            asked = set(map(id, call.inputs))
+            self.tensors = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in asked}
+        self._finder: FailureFinder | None = None
+        self._accumulating: set[str] = set()
+        self._arrived: dict[str, Gradient | None] = {}
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Listen to the backward pass, without changing any gradient."""
+        with ExitStack() as stack:
+            for name, tensor in self.tensors.items() if self.call.stores else ():
+                # An old gradient hides whether a new one comes, and an optimizer in a hook clears the new one.
+                consumed = internals.has_post_accumulate_hooks(tensor)
+                if tensor.requires_grad and (consumed or tensor.grad is not None):
+                    self._accumulating.add(name)
+                    stack.enter_context(
+                        self.leaves[name].register_hook(partial(self._arrive, name, consumed))
+                    )
+            if self._tracer and self._tracer.recorder.probe:
+                recorder = self._tracer.recorder
+                self._finder = FailureFinder(recorder.graph, recorder.values.history, self.call.roots)
+                stack.enter_context(self._finder.listening())
+                stack.enter_context(
+                    self._tracer.recorder.probe.backward(self.call.roots, self._tracer.safely)
+                )
+            yield
+
+    def gradients(self, result: Any) -> dict[str, Gradient | None]:
+        """What the call gave. A parameter whose gradient cannot be found is left out."""
+        if not self.call.stores:
+            returned = dict(zip(map(id, self.call.inputs or ()), result, strict=False))
+            return summarise({name: returned.get(id(tensor)) for name, tensor in self.tensors.items()})
+        missed = self._accumulating - self._arrived.keys()
+        found = summarise({name: None if name in missed else t.grad for name, t in self.tensors.items()})
+        found |= {name: gradient for name, gradient in self._arrived.items() if gradient}
+        # FSDP2 keeps a gradient to itself until it reduces it.
+        return {
+            name: gradient
+            for name, gradient in found.items()
+            if gradient or self.leaves[name] is self.tensors[name] or not self.reaches(name)
+        }
+
+    def reaches(self, name: str) -> bool:
+        return id(self.leaves[name]) in self.reached
+
+    def failure(self, error: BaseException) -> Observation | None:
+        """The parameters that an exception of the call concerns, or None if it is about something else."""
+        if not all(root.requires_grad for root in self.call.roots):
+            return self.observation(dict.fromkeys(self._read_by_loss() or self.tensors))
+        if self._finder is not None and self._finder.running is not None and self._tracer:
+            parts = self._finder.parted({name: self.leaves[name] for name in self.tensors})
+            failure = self._finder.explain(error)
+            failure = failure._replace(location=self._tracer.relocator(self.inventory)(failure.location))
+            return self.observation(
+                {name: failure for key, part in parts.items() if any(key) for name in part}
+            )
+        unreached = [name for name in self.tensors if not self.reaches(name)]
+        if self.call.inputs is not None and unreached and "not have been used" in str(error):
+            return self.observation(dict.fromkeys(unreached))
+        return None
+
+    def observation(self, gradients: Gradients) -> Observation:
+        """The step as the core wants it, for the parameters that `gradients` names."""
+        names = self._meant_to_learn(gradients)
+        parameters = [describe(name, self.inventory.variables[name]) for name in names]
+        tracer = self._tracer
+        if tracer is None or tracer.recorder.probe is None:
+            return Observation(parameters, None, self._losses(), gradients)
+        nodes = {name: tracer.recorder.values.known_leaf(self.leaves[name]) for name in names}
+        excerpt = tracer.excerpt(self._nodes, self._escapes, self.inventory)
+        graph = excerpt.graph(nodes, self._ends)
+        whole = tracer.recorder.probe.flow(
+            {n: node for n, node in nodes.items() if node is not None}, gradients
+        )
+        caveats = [*internals.caveats(), *filter(None, [graph.blind])]
+        return Observation(
+            parameters, graph, self._losses(), gradients, lambda: excerpt.flow(graph, whole), caveats
+        )
+
+    def _meant_to_learn(self, gradients: Mapping[str, Gradient | Failure | None]) -> list[str]:
+        """A target network or a teacher gets no gradient and is in no optimizer, and that is as it should be."""
+        held = self._roster.held()
+        if held is None or self.call.inputs is not None:
+            return list(gradients)
+        return [
+            name
+            for name, gradient in gradients.items()
+            if gradient or id(self.tensors[name]) in held or not self.tensors[name].requires_grad
+        ]
+
+    def _read_by_loss(self) -> list[str]:
+        if self._tracer is None:
+            return []
+        recorder = self._tracer.recorder
+        read = behind(recorder.graph, self._ends.values())
+        return [name for name in self.tensors if recorder.values.known_leaf(self.leaves[name]) in read]
+
+    def _losses(self) -> dict[str, float] | None:
+        root, *others = self.call.roots
+        if others or root.is_nested or root.numel() != 1 or root.is_complex() or is_dtensor(root):
+            return None
+        return {"total": float(root.detach())}
+
+    def _arrive(self, name: str, measure: bool, gradient: Any) -> None:
+        if gradient is not None:
+            self._arrived[name] = summarise({name: gradient})[name] if measure else None
