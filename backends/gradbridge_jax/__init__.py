@@ -1,1 +1,25 @@
-"""The jax backend."""
+"""The JAX backend: pytrees, Flax, Equinox and Keras 3 on JAX. Loading it imports no framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradbridge.plugin import Backend, DenseRequest, hookimpl
+from gradbridge_jax import recognition
+from gradbridge_jax.backend import JaxBackend
+
+
+@hookimpl
+def gradbridge_backend() -> Backend:
+    return JaxBackend()
+
+
+@hookimpl
+def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
+    if recognition.is_array(gradient):
+        return gradient
+    if recognition.is_float0(gradient) or recognition.is_custom_node(gradient):
+        from gradbridge_jax.dense import densify
+
+        return densify(gradient, request)
+    return None

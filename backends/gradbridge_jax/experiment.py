@@ -1,0 +1,191 @@
+"""`diagnose` and `connectivity`: one trace of the loss, from which everything else is computed."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradbridge import GradbridgeError, UsageError
+from gradbridge.plugin import (
+    Experiment,
+    Failure,
+    Flow,
+    Gradients,
+    Nudge,
+    Problem,
+    Run,
+    describe_error,
+    isolate_failures,
+)
+from gradbridge_jax import private, recognition
+from gradbridge_jax.eager import EagerRecorder, unwrapped
+from gradbridge_jax.measuring import measure
+from gradbridge_jax.models import Model
+from gradbridge_jax.optimizers import held_names
+from gradbridge_jax.places import Places
+from gradbridge_jax.program import Program
+from gradbridge_jax.replay import Replay
+from gradbridge_jax.rules import CONVERSION_ERRORS, Rules
+from gradbridge_jax.structure import Structure
+
+MAX_COMPILED_OPERATIONS = 10_000
+"""XLA's compile time grows faster than the program, so a longer one is run operation by operation."""
+
+_APPROXIMATED = (
+    "NumPy was called inside a vmap and was given the first example each time, so the loss and the norms "
+    "are approximate."
+)
+
+
+class JaxRun(Run):
+    def __init__(
+        self,
+        program: Program,
+        values: Sequence[Any],
+        experiment: JaxExperiment,
+        losses: Mapping[str, float] | None = None,
+    ) -> None:
+        """`losses` are known if the loss ran eagerly. Its program may then need concrete values too."""
+        self.program, self.values = program, values
+        self.structure = Structure(program, experiment.places, experiment.rules)
+        self.graph = self.structure.graph
+        self.failed: Collection[str] = ()
+        self._places, self._losses = experiment.places, losses
+        self._compiled = losses is None and len(program.eqns) <= MAX_COMPILED_OPERATIONS
+        self._has_data = not private.is_transformed()
+
+    def losses(self) -> Mapping[str, float] | None:
+        if self._losses is None and self._has_data:
+            self._measure(())
+        return self._losses
+
+    def gradients(self) -> Gradients | None:
+        if not self._has_data:
+            return None
+        certain = self.structure.certain_failures()
+        names = [name for name in self.program.names if name not in certain]
+        found = {**isolate_failures(names, self._measure, self._explain), **certain}
+        self.failed = {name for name, gradient in found.items() if isinstance(gradient, Failure)}
+        suspects = self.structure.possible_failures()
+        return {
+            **found,
+            **{name: suspects[name] for name in self.failed - certain.keys() if name in suspects},
+        }
+
+    def _measure(self, names: Sequence[str]) -> Gradients:
+        with jax.debug_nans(False), jax.debug_infs(False):
+            losses, gradients = measure(self.program, self.values, names, self._compiled)
+        self._losses = self._losses or losses
+        return gradients
+
+    def _explain(self, error: Exception) -> Failure:
+        self.losses()  # If the forward pass fails too, that error is the user's to see.
+        # JAX chains the stack of the forward operation to an error that a transformation raises.
+        origin = error.__cause__ if isinstance(error.__cause__, Exception) else error
+        location = self._places.locator.of_error(origin)
+        return Failure("backward_failed", None, location, f"The backward pass raises {describe_error(error)}")
+
+
+class JaxExperiment(Experiment):
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._model = problem, Model.checked(problem)
+        self.parameters = self._model.parameters
+        self.places, self.rules = Places(), Rules()
+        self._names = list(self._model.trainable)
+        self._first: JaxRun | None = None
+        self._rerun: Callable[[Nudge | None], JaxRun] = self._staged
+
+    def run(self, nudge: Nudge | None = None) -> JaxRun:
+        if self._first is not None:
+            return self._rerun(nudge)
+        self._first = self._run_somehow()
+        return self._first
+
+    def flow(self) -> Flow | None:
+        run = self._first or self.run()
+        try:
+            return Replay(self.places, self.rules).flow(run.program, run.values, run.failed)
+        except Exception as error:
+            self.caveats = [*self.caveats, f"The pass could not be replayed: {describe_error(error)}"]
+            return None
+
+    def held_by(self, optimizer: Any) -> Collection[str]:
+        return held_names(self._model, optimizer)
+
+    def _run_somehow(self) -> JaxRun:
+        """Abstract tracing is quick and computes nothing, but some losses need their values."""
+        generators = random.getstate(), np.random.get_state(legacy=False)
+
+        def attempt(how: Callable[[Nudge | None], JaxRun]) -> JaxRun:
+            random.setstate(generators[0])
+            np.random.set_state(generators[1])
+            self._rerun = how
+            return how(None)
+
+        try:
+            run = attempt(self._staged)
+            if not self.rules.need_values:
+                return run
+        except UsageError:
+            pass  # A NumPy result is a verdict if it was computed from the parameters.
+        except GradbridgeError:
+            raise
+        except Exception:
+            pass  # If the error is the user's own, it comes again.
+        try:
+            return attempt(self._eager)
+        except CONVERSION_ERRORS:
+            with suppress(Exception):
+                run = attempt(partial(self._eager, inline=True))
+                if run.structure.converts_tracers:
+                    return run
+            raise
+
+    def _staged(self, nudge: Nudge | None) -> JaxRun:
+        names: list[str] = []
+
+        def loss(values: list[Any]) -> list[Any]:
+            terms, _ = split(self._problem, self._model.call(self._problem, values)[0])
+            names.extend(terms)
+            return list(terms.values())
+
+        closed = jax.make_jaxpr(loss)(self._model.values)
+        jaxpr = closed.jaxpr
+        terms = dict(zip(names, jaxpr.outvars, strict=True))
+        program = Program(self._names, [*jaxpr.invars, *jaxpr.constvars], jaxpr.eqns, terms)
+        return JaxRun(program, [*self._model.values, *closed.consts], self)
+
+    def _eager(self, nudge: Nudge | None, inline: bool = False) -> JaxRun:
+        """With `inline`, jitted functions and loops run as plain Python, so that they see values too."""
+        recorder = EagerRecorder(nudge)
+        parameters = [recorder.add_parameter(value) for value in self._model.values]
+        with jax.debug_nans(False), jax.disable_jit(inline or jax.config.jax_disable_jit), recorder.active():
+            result, _ = self._model.call(self._problem, parameters)
+        terms, _ = split(self._problem, result, numbers=recorder.escapes > 0)
+        terms = {
+            name: term if recognition.is_array(term) else jnp.asarray(term) for name, term in terms.items()
+        }
+        losses = {name: float(unwrapped(term).item()) for name, term in terms.items()}
+        if recorder.approximated:
+            self.caveats = [_APPROXIMATED]
+        return JaxRun(recorder.program(self._names, terms), recorder.values, self, losses)
+
+
+def split(problem: Problem, result: Any, numbers: bool = False) -> tuple[dict[str, Any], Any]:
+    """The checked terms and the auxiliary value. `numbers` admits Python's and NumPy's as terms."""
+
+    def shape_of(value: Any) -> Any:
+        if not recognition.is_array(value) and not (numbers and isinstance(value, recognition.HOST_NUMBERS)):
+            return None
+        if jnp.iscomplexobj(value):
+            raise UsageError("The loss is complex, but must be real. Return its real part or its magnitude.")
+        return jnp.shape(value)
+
+    return problem.split(result, shape_of)

@@ -1,0 +1,84 @@
+"""The loss and the gradient norms of a program, from JAX's own differentiation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradbridge.plugin import Gradient, exact_norm
+from gradbridge_jax.program import Program, with_copied_refs
+
+
+def measure(
+    program: Program, values: Sequence[Any], names: Sequence[str], compiled: bool
+) -> tuple[dict[str, float], dict[str, Gradient]]:
+    """The value of each term, and the gradient of their sum for each of `names`."""
+    positions = {name: index for index, name in enumerate(program.names)}
+
+    def total(chosen: list[Any], inputs: list[Any]) -> tuple[Any, list[Any]]:
+        inputs = list(inputs)
+        for name, value in zip(names, chosen, strict=True):
+            inputs[positions[name]] = value
+        terms = program.evaluate(inputs)
+        return sum_of(terms), terms
+
+    def differentiate(inputs: list[Any]) -> tuple[list[Any], list[Any], Any]:
+        grads, terms = jax.grad(total, has_aux=True)([inputs[positions[name]] for name in names], inputs)
+        norms = list(map(quick_norm, grads))
+        return terms, grads, jnp.stack(norms) if compiled and norms else norms
+
+    terms, grads, norms = (jax.jit(differentiate) if compiled else differentiate)(with_copied_refs(values))
+    terms, norms = jax.device_get((terms, norms))
+    losses = {name: float(np.asarray(term).item()) for name, term in zip(program.terms, terms, strict=True)}
+    return losses, settled(names, grads, norms)
+
+
+def sum_of(terms: Sequence[Any]) -> Any:
+    """A float scalar, though a term may be a count or have the shape (1,)."""
+    first, *others = (jnp.reshape(term, ()) if jnp.ndim(term) else term for term in terms)
+    total = sum(others, first)
+    return total if jnp.issubdtype(jnp.result_type(total), jnp.floating) else jnp.asarray(total, float)
+
+
+@jax.jit
+def quick_norm(gradient: Any) -> Any:
+    magnitudes = jnp.abs(gradient) if jnp.iscomplexobj(gradient) else gradient
+    wide = magnitudes.astype(jnp.float64 if magnitudes.dtype == jnp.float64 else jnp.float32)
+    return jnp.sqrt(jnp.sum(wide * wide))
+
+
+@jax.jit
+def safe_norm(gradient: Any) -> Any:
+    """Twice the work of `quick_norm`, but it neither underflows nor overflows."""
+    if not gradient.size:
+        return jnp.zeros(())
+    largest = jnp.max(jnp.abs(gradient)).astype(float)
+    scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return scale * quick_norm(gradient / scale)
+
+
+def settled(names: Sequence[str], grads: Sequence[Any], norms: Sequence[Any]) -> dict[str, Gradient]:
+    """A quick norm of 0 or Inf may have come of squaring, so those gradients are looked at again."""
+    return {
+        name: Gradient(_checked_norm(grad) if norm == 0 or math.isinf(norm) else float(norm))
+        for name, grad, norm in zip(names, grads, norms, strict=True)
+    }
+
+
+def _checked_norm(gradient: Any) -> float:
+    if not gradient.size:
+        return 0.0
+    largest = float(_largest(gradient))
+    if largest == 0 or not math.isfinite(largest) or not gradient.is_fully_addressable:
+        return largest
+    return exact_norm(gradient)
+
+
+@jax.jit
+def _largest(gradient: Any) -> Any:
+    return jnp.max(jnp.abs(gradient))

@@ -1,0 +1,154 @@
+"""All that this backend uses of JAX's private API."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from gradbridge.plugin import intercept
+
+_DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_get_fastpath_data")
+_MAX_HOOK_FRAMES = 8
+
+
+def frames(traceback: Any) -> Iterator[tuple[CodeType, int]]:
+    """The code and instruction offset of each frame of an equation's traceback, innermost first."""
+    return zip(*traceback.raw_frames(), strict=True) if traceback else iter(())
+
+
+def line_of(traceback: Any, code: CodeType, offset: int) -> int:
+    return int(traceback.code_addr2line(code, offset))
+
+
+def is_transformed() -> bool:
+    """Whether this code runs under jit, vmap, grad or another transformation."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
+def is_staging() -> bool:
+    """Whether operations are being collected for compilation instead of being run."""
+    return bool(core.unsafe_am_i_under_a_jit_DO_NOT_USE())
+
+
+def bind_params(eqn: Any) -> Any:
+    """The keyword arguments with which an equation's primitive can be bound once more."""
+    if "subfuns" not in eqn.params:
+        return eqn.primitive.get_bind_params(eqn.params)
+    for function in eqn.params["subfuns"]:
+        for store in function.stores:  # Each holds the output structure of the last call, and only one.
+            if store:
+                store.reset()
+    return eqn.params
+
+
+def custom_function(eqn: Any) -> Any:
+    """The name and file of the function that a custom_jvp or custom_vjp equation calls."""
+    params = eqn.params
+    return (params["subfuns"][0] if "subfuns" in params else params["call_jaxpr"].jaxpr).debug_info
+
+
+def unbatched(tracer: Any) -> Any:
+    """The whole batch behind a value inside `vmap`, and its batch axes, outermost first."""
+    axes = []
+    while hasattr(type(tracer), "batch_dim"):
+        axes.append(tracer.batch_dim)
+        tracer = tracer.val
+    return tracer, [axis for axis in reversed(axes) if axis is not None]
+
+
+def keras_optimizer_variables(optimizer: Any) -> Any:
+    return optimizer._trainable_variables
+
+
+def intercept_grad(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Route the `vjp` that every `grad` and `value_and_grad` calls, however and whenever it was imported."""
+    return intercept(sys.modules["jax._src.api"], "vjp", around, all_threads=True)
+
+
+def grad_request() -> tuple[Any, Any, tuple[Any, ...]] | None:
+    """In `intercept_grad`, the function, argnums and arguments of the call. None if it is no `grad`."""
+    frame: Any = sys._getframe(1)
+    for _ in range(_MAX_HOOK_FRAMES):
+        if frame.f_code.co_name == "value_and_grad_f":
+            names = frame.f_locals
+            return names["fun"], names["argnums"], names["args"]
+        if (frame := frame.f_back) is None:
+            break
+    return None
+
+
+def can_see_dispatch() -> bool:
+    dispatch, api = sys.modules.get("jax._src.pjit"), sys.modules.get("jax._src.api")
+    return all(hasattr(dispatch, name) for name in _DISPATCH) and hasattr(api, "_post_hook_state")
+
+
+@contextmanager
+def intercept_dispatch(
+    call: Callable[..., Any], execute: Callable[..., Any], cache: Callable[..., Any]
+) -> Iterator[None]:
+    """Route the Python path that a jitted function takes when its C++ cache misses.
+
+    `call` surrounds all of it, `execute` the run of the compiled jaxpr, and `cache` the making of the C++
+    cache's entry, which is not made if that returns None.
+    """
+    module = sys.modules["jax._src.pjit"]
+    with (
+        intercept(module, _DISPATCH[0], call, all_threads=True),
+        intercept(module, _DISPATCH[1], execute, all_threads=True),
+        intercept(module, _DISPATCH[2], cache, all_threads=True),
+    ):
+        yield
+
+
+@contextmanager
+def after_fast_calls(hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook(jitted, args, kwargs, output)` after each hit in the C++ cache, as jax_debug_nans does."""
+    state = sys.modules["jax._src.api"]._post_hook_state
+    previous = state.get_global()
+
+    def both(*call: Any) -> None:
+        previous(*call)
+        hook(*call)
+
+    ours = hook if previous is None else both
+    state.set_global(ours)
+    try:
+        yield
+    finally:
+        if state.get_global() is ours:
+            state.set_global(previous)
+
+
+def function_behind(jitted: Any) -> Any:
+    return getattr(jitted, "_fun", None)
+
+
+def take_slow_path(jitted: Any) -> None:
+    """Empty a jitted function's C++ cache. It is neither traced nor compiled again for that."""
+    jitted._clear_cache()
+
+
+def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr that an earlier call ran, and its inputs."""
+    call, inputs = sys.modules["jax._src.pjit"]._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
+    return call.params["jaxpr"], inputs
+
+
+def stacking_shard_map(eqn: Any, function: Callable[..., Any]) -> Any:
+    """`function`, mapped as the body of a shard_map equation is, with its results joined along axis 0."""
+    params = eqn.params
+    axes = [name for name in params["mesh"].axis_names if name in params["newly_manual_axes"]]
+    return jax.shard_map(
+        function,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=jax.P(tuple(axes)),
+        axis_names=set(axes),
+        check_vma=params["check_vma"],
+    )

@@ -1,0 +1,85 @@
+"""Telling JAX's values and models from others, by looking only at modules that are already imported."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+import gradbridge_keras
+
+HOST_NUMBERS = (np.ndarray, np.generic, int, float, complex)
+_PYTHON_CONTAINERS = (dict, list, tuple)
+
+
+def _is(value: Any, module: str, *names: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, name, ())) for name in names)
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a JAX array, or a tracer that stands for one."""
+    return _is(value, "jax", "Array")
+
+
+def is_ref(value: Any) -> bool:
+    return _is(value, "jax", "Ref")
+
+
+def is_sparse(value: Any) -> bool:
+    return _is(value, "jax.experimental.sparse", "JAXSparse")
+
+
+def is_float0(value: Any) -> bool:
+    """Whether it is the empty gradient that JAX gives to integers."""
+    return isinstance(value, np.ndarray) and value.dtype.names == ("float0",)
+
+
+def is_nnx_module(value: Any) -> bool:
+    return _is(value, "flax.nnx", "Pytree")
+
+
+def is_nnx(value: Any) -> bool:
+    return _is(value, "flax.nnx", "Pytree", "Variable")
+
+
+def is_nnx_optimizer(value: Any) -> bool:
+    return _is(value, "flax.nnx", "Optimizer", "ModelAndOptimizer")
+
+
+def is_linen(value: Any) -> bool:
+    return _is(value, "flax.linen", "Module")
+
+
+def is_equinox(value: Any) -> bool:
+    return _is(value, "equinox", "Module")
+
+
+def is_keras(value: Any) -> bool:
+    return gradbridge_keras.engine_of(value) == "jax"
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether it is a model or a variable that changes in place, unlike a plain pytree."""
+    return is_nnx(value) or is_keras(value)
+
+
+def is_custom_node(value: Any) -> bool:
+    """Whether it is a registered pytree container that is no dict, list or tuple."""
+    trees = getattr(sys.modules.get("jax"), "tree_util", None)
+    if trees is None or value is None or isinstance(value, _PYTHON_CONTAINERS):
+        return False
+    return not trees.all_leaves([value])
+
+
+def belongs_to_jax(value: Any) -> bool:
+    if is_array(value) or is_ref(value) or is_stateful(value) or is_equinox(value) or is_linen(value):
+        return True
+    if not is_custom_node(value):
+        return False
+    try:
+        members = sys.modules["jax"].tree_util.tree_leaves(value, is_leaf=is_stateful)
+    except RecursionError:
+        return True  # It holds itself, which is reported when it is taken apart.
+    return any(isinstance(leaf, HOST_NUMBERS) or belongs_to_jax(leaf) for leaf in members)

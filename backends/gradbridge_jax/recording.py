@@ -1,0 +1,148 @@
+"""Noting down the operations of a function while they run as they would without us."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from gradbridge_jax.program import ESCAPE, Program, apply, read, variables
+from gradbridge_jax.rules import is_refusal
+
+
+class Recorder(jax.core.Trace):
+    """Hands every operation to the trace beneath it, and knows values by their identity."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requires_low = False
+        self.parent_trace = core.find_top_trace(())
+        self.inputs: list[Any] = []
+        self.values: list[Any] = []
+        """The value of each input."""
+        self.eqns: list[Any] = []
+        self._known: dict[int, tuple[Any, Any]] = {}
+        self._running: tuple[Any, list[Any], Any, Any] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with core.set_current_trace(self):
+            yield
+
+    def program(self, names: Sequence[str], terms: Mapping[str, Any]) -> Program:
+        """What was recorded. `names` belong to the first inputs."""
+        ends = {name: self.atom(term) for name, term in terms.items()}
+        self._known.clear()
+        return Program(names, self.inputs, self.eqns, ends)
+
+    def add_input(self, value: Any) -> Any:
+        var = self._remember(value)
+        self.inputs.append(var)
+        self.values.append(value)
+        return var
+
+    def atom(self, value: Any) -> Any:
+        if (var := self.variable_of(value)) is not None:
+            return var
+        aval = jax.typeof(value)
+        is_literal = not isinstance(value, (jax.core.Tracer, jax.Array, jax.Ref)) and aval.shape == ()
+        return core.Literal(value, aval) if is_literal else self.add_input(value)
+
+    def variable_of(self, value: Any) -> Any:
+        return self._known.get(id(value), (None,))[0]
+
+    def note_escape(self, value: Any, op: str, refused: bool = False) -> None:
+        """`refused` says that JAX raises on this conversion if the value carries a gradient."""
+        self._note(ESCAPE, [self.atom(value)], [], {"op": op, "refused": refused})
+
+    def note_unread_arrays(self, returned: Iterable[Any]) -> None:
+        """Under eager grad a result with no gradient is a plain array, which Python may have read unseen."""
+        read_vars = {*map(self.variable_of, returned), *(v for e in self.eqns for v in variables(e.invars))}
+        for var, value in list(self._known.values()):
+            if var not in read_vars and not isinstance(value, jax.core.Tracer):
+                self.note_escape(value, "Python")
+
+    def note_failed_operation(self, error: Exception) -> None:
+        """Add the operation that JAX has just refused to differentiate, as if it had run."""
+        if is_refusal(error) and self._running is not None and "subfuns" not in self._running[2]:
+            primitive, atoms, params, source = self._running
+            avals = primitive.abstract_eval(*(atom.aval for atom in atoms), **params)[0]
+            outputs = [core.Var(aval) for aval in (avals if primitive.multiple_results else [avals])]
+            self.eqns.append(core.new_jaxpr_eqn(atoms, outputs, primitive, params, core.no_effects, source))
+
+    def run(self, primitive: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+        """Compute one operation."""
+        avals = [jax.typeof(operand) for operand in operands]
+        result = primitive.bind_with_trace(self.parent_trace, tuple(operands), avals, dict(params))
+        return list(result) if primitive.multiple_results else [result]
+
+    def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
+        atoms = [self.atom(operand) for operand in operands]
+        self._running = (primitive, atoms, params, source_info_util.current())
+        results = self.run(primitive, operands, params)
+        # An operation may hand back its own operand, which then keeps its variable.
+        self._note(primitive, atoms, [self._remember(result, keep=True) for result in results], params)
+        self._running = None
+        return results if primitive.multiple_results else results[0]
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, operands: Any, /, **rest: Any
+    ) -> Any:
+        return self.process_primitive(primitive, operands, {"subfuns": (fun, jvp), **rest})
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, operands: Any, /, **rest: Any
+    ) -> Any:
+        return self.process_primitive(primitive, operands, {"subfuns": (fun, fwd, bwd), **rest})
+
+    def process_call(self, primitive: Any, function: Any, operands: Any, params: Any, /) -> Any:
+        with self.active():
+            return function.call_wrapped(*operands)
+
+    def process_shard_map(self, primitive: Any, function: Any, operands: Any, **params: Any) -> Any:
+        trees = []
+
+        def mapped(*arrays: Any) -> list[Any]:
+            trees.append(primitive.bind(*arrays, subfuns=(function,), **params))
+            return list(trees[0])
+
+        results = self._run_staged(mapped, operands)
+        return trees[0].update(results)
+
+    def stage_value(self, value: Any) -> Any:
+        if self.variable_of(value) is not None:
+            return value
+        return self.parent_trace.stage_value(value)
+
+    def cur_qdd(self, value: Any) -> Any:
+        return self.parent_trace.cur_qdd(value)
+
+    def _run_staged(self, function: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
+        """A body that runs under a trace of its own is out of sight, unless it is made a jaxpr first."""
+        closed = jax.make_jaxpr(function)(*operands)
+        jaxpr = closed.jaxpr
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+        for eqn in jaxpr.eqns:
+            inputs = read(env, eqn.invars)
+            results = self.run_equation(eqn, inputs)
+            outputs = [self._remember(result, keep=True) for result in results]
+            self._note(eqn.primitive, [self.atom(value) for value in inputs], outputs, eqn.params)
+            env.update(zip(eqn.outvars, results, strict=True))
+        return read(env, jaxpr.outvars)
+
+    def run_equation(self, eqn: Any, operands: Sequence[Any]) -> list[Any]:
+        with core.set_current_trace(self.parent_trace):
+            return apply(eqn, operands)
+
+    def _remember(self, value: Any, keep: bool = False) -> Any:
+        var = core.Var(jax.typeof(value))
+        if not keep or id(value) not in self._known:
+            self._known[id(value)] = (var, value)  # Holding the value keeps its id from being reused.
+        return var
+
+    def _note(self, primitive: Any, inputs: list[Any], outputs: list[Any], params: Any) -> None:
+        source = source_info_util.current()
+        self.eqns.append(core.new_jaxpr_eqn(inputs, outputs, primitive, params, core.no_effects, source))

@@ -1,0 +1,225 @@
+"""Running a program one operation at a time, forward and backward, to see where zeros and NaNs are born."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from gradbridge.plugin import Flow, Graph, Health
+from gradbridge_jax import recognition
+from gradbridge_jax.places import Place, Places
+from gradbridge_jax.program import Program, apply, called_body, is_mutable, opened, silenced, variables
+from gradbridge_jax.rules import Rules
+from gradbridge_jax.trees import is_inexact
+
+MAX_UNROLLED_OPERATIONS = 20_000
+"""A scan with more than this is replayed as one operation."""
+
+
+@dataclass
+class _Item:
+    """A value in the replay. A mutable array is one item whose fields change."""
+
+    value: Any
+    node: int | None = None
+    live: bool = False
+
+
+class _Step(NamedTuple):
+    node: int
+    sources: list[int]
+    outputs: list[tuple[int, Any]]
+    """The node and the abstract value of each output that takes a cotangent."""
+    pull_back: Callable[[list[Any]], Sequence[Any]]
+
+
+class Replay:
+    def __init__(self, places: Places, rules: Rules) -> None:
+        self._places, self._rules = places, rules
+        self._graph = Graph()
+        self._steps: list[_Step] = []
+        self._values: dict[int, Health] = {}
+        self._cotangents: dict[int, Health] = {}
+        self._contributions: dict[tuple[int, int], Health] = {}
+
+    def flow(self, program: Program, values: Sequence[Any], skipped: Collection[str] = ()) -> Flow:
+        """`skipped` are parameters that JAX cannot differentiate."""
+        graph, count = self._graph, len(program.names)
+        items = [
+            self._item(jnp.asarray(value), graph.add_parameter(name), name not in skipped)
+            for name, value in zip(program.names, values, strict=False)
+        ]
+        items += map(self._input, values[count:])
+        env = dict(zip(program.inputs, items, strict=True))
+        with jax.debug_nans(False), jax.debug_infs(False):
+            self._walk(program.eqns, env, Place())
+            ends = self._read(env, program.terms.values())
+            for term, end in zip(program.terms, ends, strict=True):
+                graph.terms[term] = graph.add("constant") if end.node is None else end.node
+            self._backward(ends)
+        return Flow(graph, self._values, self._cotangents, self._contributions)
+
+    def _walk(self, eqns: Sequence[Any], env: dict[Any, _Item], outer: Place) -> None:
+        for eqn in eqns:
+            if (quiet := silenced(eqn)) is not None:
+                results = self._equation(quiet, self._read(env, eqn.invars), self._places.of(eqn, outer))
+                env.update(zip(eqn.outvars, results, strict=True))
+
+    def _equation(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
+        name, params = eqn.primitive.name, eqn.params
+        if body := called_body(eqn):
+            return self._inline(body, operands, place)
+        if name == "cond":
+            return self._cond(eqn, operands, place)
+        if name == "scan" and 0 < params["length"] * len(params["jaxpr"].eqns) <= MAX_UNROLLED_OPERATIONS:
+            return self._scan(eqn, operands, place)
+        live = [index for index, item in enumerate(operands) if item.live]
+        if any(map(is_mutable, (*eqn.invars, *eqn.outvars))):
+            return self._ref_operation(eqn, operands, place)
+        lost = [index for index, answer in self._rules.ask(eqn, live).items() if not answer.outputs]
+        function = functools.partial(_apply_to, eqn)
+        return self._step(jax.jit(function) if name == "shard_map" else function, operands, place, lost)
+
+    def _inline(self, body: Any, operands: Sequence[_Item], place: Place) -> list[_Item]:
+        jaxpr, constants = opened(body)
+        items = [*map(self._input, constants), *operands]
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], items, strict=True))
+        self._walk(jaxpr.eqns, env, place)
+        return self._read(env, jaxpr.outvars)
+
+    def _cond(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
+        """Operands that only another branch reads get their zeros here."""
+        branches = eqn.params["branches"]
+        branch = branches[min(max(int(operands[0].value), 0), len(branches) - 1)].jaxpr
+        used = {*variables(branch.outvars), *(var for each in branch.eqns for var in variables(each.invars))}
+        idle = [item for var, item in zip(branch.invars, operands[1:], strict=True) if var not in used]
+        results = self._inline(branch, operands[1:], place)
+        if not results or not any(item.live for item in idle):
+            return results
+        return self._step(lambda *values: values[: len(results)], [*results, *idle], place)
+
+    def _scan(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
+        params = eqn.params
+        first, count = params["num_consts"], params["num_carry"]
+        constants, carries = operands[:first], operands[first : first + count]
+        sequences = [self._step(jnp.unstack, [item], place) for item in operands[first + count :]]
+        rows: dict[int, list[_Item]] = {}
+        for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
+            inputs = [*constants, *carries, *(sequence[index] for sequence in sequences)]
+            results = self._inline(params["jaxpr"], inputs, place)
+            carries, rows[index] = results[:count], results[count:]
+        columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
+        return [*carries, *(self._step(lambda *v: [jnp.stack(v)], column, place)[0] for column in columns)]
+
+    def _ref_operation(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
+        """As a function from the old contents of its mutable arrays to the new."""
+        mutable = [index for index, var in enumerate(eqn.invars) if is_mutable(var)]
+        if eqn.primitive.name == "freeze":
+            return [_Item(**vars(operands[0]))]
+
+        def function(*values: Any) -> list[Any]:
+            inputs = [jax.new_ref(value) if i in mutable else value for i, value in enumerate(values)]
+            results = zip(eqn.outvars, apply(eqn, inputs), strict=True)
+            return [
+                *(r[...] if is_mutable(var) else r for var, r in results),
+                *(inputs[i][...] for i in mutable),
+            ]
+
+        results = self._step(function, operands, place)
+        for index, contents in zip(mutable, results[len(eqn.outvars) :], strict=True):
+            vars(operands[index]).update(vars(contents))
+        return results[: len(eqn.outvars)]
+
+    def _step(
+        self, function: Callable[..., Any], operands: Sequence[_Item], place: Place, lost: Sequence[int] = ()
+    ) -> list[_Item]:
+        """Run one operation. `lost` are the positions of the operands to which it passes no gradient."""
+        graph, op = self._graph, place.op or ""
+        kept = [item for index, item in enumerate(operands) if index not in lost and item.node is not None]
+        sources = {item.node: item.value for item in kept if item.live and item.node is not None}
+        node = graph.add(op, place.location, [item.node for item in kept if item.node is not None])
+        for index in lost:
+            graph.cut(operands[index].node or 0, node, "non_differentiable")
+
+        def forward(*chosen: Any) -> tuple[list[Any], list[Any]]:
+            given: dict[int | None, Any] = dict(zip(sources, chosen, strict=True))
+            values = [o.value if i in lost else given.get(o.node, o.value) for i, o in enumerate(operands)]
+            results = list(function(*values))
+            return [result for result in results if is_inexact(result)], results
+
+        _, pull_back, results = jax.vjp(forward, *sources.values(), has_aux=True)
+        nodes = [node] if len(results) == 1 else [graph.add(op, place.location, [node]) for _ in results]
+        items = [self._item(result, at, bool(sources)) for result, at in zip(results, nodes, strict=True)]
+        self._values[node] = _joined([self._values[at] for at in nodes])
+        if sources:
+            outputs = [(at, jax.typeof(r)) for at, r in zip(nodes, results, strict=True) if is_inexact(r)]
+            self._steps.append(_Step(node, list(sources), outputs, pull_back))
+        return items
+
+    def _backward(self, ends: Sequence[_Item]) -> None:
+        arriving: dict[int, Any] = {}
+        for end in ends:
+            if end.live and end.node is not None:
+                _accumulate(arriving, end.node, jnp.ones_like(end.value))
+        while self._steps:
+            step = self._steps.pop()
+            present = {node: arriving.pop(node) for node, _ in step.outputs if node in arriving}
+            if not present:
+                continue
+            healths = {node: _health(cotangent) for node, cotangent in present.items()}
+            self._cotangents.update(healths)
+            self._contributions.update({(node, step.node): health for node, health in healths.items()})
+            self._cotangents[step.node] = _joined(list(healths.values()))
+            cotangents = [present[n] if n in present else _zeros(aval) for n, aval in step.outputs]
+            with suppress(Exception):  # The parameters behind a failing rule have that as their verdict.
+                for source, sent in zip(step.sources, step.pull_back(cotangents), strict=True):
+                    self._contributions[step.node, source] = _health(sent)
+                    _accumulate(arriving, source, sent)
+        self._cotangents.update({node: _health(cotangent) for node, cotangent in arriving.items()})
+
+    def _read(self, env: dict[Any, _Item], atoms: Any) -> list[_Item]:
+        return [self._literal(atom.val) if type(atom) is Literal else env[atom] for atom in atoms]
+
+    def _literal(self, value: Any) -> _Item:
+        if _health(value) & Health.NONFINITE:
+            return self._item(value, self._graph.add("constant"))
+        return _Item(value)
+
+    def _input(self, value: Any) -> _Item:
+        contents = value[...] if recognition.is_ref(value) else value
+        return self._item(contents, self._graph.add("input", role="input"))
+
+    def _item(self, value: Any, node: int, live: bool = False) -> _Item:
+        self._values[node] = _health(value)
+        return _Item(value, node, live and is_inexact(value))
+
+
+def _apply_to(eqn: Any, *operands: Any) -> list[Any]:
+    return apply(eqn, operands)
+
+
+def _health(value: Any) -> Health:
+    return Health.of(value) if is_inexact(jax.typeof(value)) else Health.FINE
+
+
+def _joined(healths: Sequence[Health]) -> Health:
+    """The health of several arrays taken as one."""
+    if all(health == Health.ZERO for health in healths):
+        return Health.ZERO
+    return functools.reduce(operator.or_, healths) & Health.NONFINITE
+
+
+def _zeros(aval: Any) -> Any:
+    return jax.interpreters.ad.zeros_like_aval(aval)
+
+
+def _accumulate(sums: dict[int, Any], node: int, part: Any) -> None:
+    sums[node] = sums[node] + part if node in sums else part

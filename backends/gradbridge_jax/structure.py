@@ -1,0 +1,248 @@
+"""The neutral graph of a program. Calls are inlined, and a loop's carries become back edges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import Literal
+
+from gradbridge.plugin import Failure, Graph, Role
+from gradbridge_jax import cuts
+from gradbridge_jax.cuts import Reason
+from gradbridge_jax.places import Place, Places
+from gradbridge_jax.program import ESCAPE, Program, called_body, is_mutable, opened
+from gradbridge_jax.rules import Rules
+from gradbridge_jax.trees import is_inexact
+
+_SCALING = "mul neg convert_element_type reshape squeeze broadcast_in_dim copy pvary psum psum_invariant"
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("add", "add_any", "sub", "concatenate", "stack"), "sum"),
+    **dict.fromkeys(_SCALING.split(), "scale"),
+    "div": "quotient",
+    "reduce_sum": "reduce",
+}
+_REF_WRITES = ("swap", "addupdate")
+
+
+@dataclass
+class _Cell:
+    """A mutable array, which stands for the node that was last written to it."""
+
+    node: int | None = None
+    is_outside: bool = False
+
+
+_Value = int | _Cell | None
+"""None is a value that depends on no parameter."""
+
+
+class Structure:
+    def __init__(self, program: Program, places: Places, rules: Rules) -> None:
+        self.graph = Graph()
+        self._places, self._rules = places, rules
+        self._live: set[int] = set()
+        """The nodes that may pass a gradient on to a parameter."""
+        self._pending: list[tuple[int, int, Reason]] = []
+        self._call: object = None
+        self._obstacles: list[tuple[int, int, Failure]] = []
+        self._conversions: list[tuple[int, int, Failure]] = []
+
+        self._env: dict[Any, _Value] = {v: _Cell(is_outside=True) for v in program.inputs if is_mutable(v)}
+        for name, var in zip(program.names, program.inputs, strict=False):
+            node = self._env[var] = self.graph.add_parameter(name)
+            self._live.add(node)
+        self._walk(program.eqns, self._env, Place())
+        self._end_call()
+        for term, end in zip(program.terms, _read(self._env, program.terms.values()), strict=True):
+            self.graph.terms[term] = end if isinstance(end, int) else self.graph.add("constant")
+
+    @property
+    def converts_tracers(self) -> bool:
+        """Whether NumPy or `float` is given a value that is being differentiated."""
+        return bool(self._conversions)
+
+    def connected(self) -> set[str]:
+        """The parameters that the loss passes a gradient to."""
+        return set(self._parameters_behind(self.graph.terms.values(), set()))
+
+    def parameters_behind(self, var: Any) -> list[str]:
+        """The parameters to which one of the program's own variables passes a gradient."""
+        return self._parameters_behind(_nodes([self._env.get(var)]), set())
+
+    def certain_failures(self) -> dict[str, Failure]:
+        """The parameters for which `jax.grad` is sure to raise."""
+        if not self._obstacles and not self._conversions:
+            return {}
+        reached: set[int] = set()
+        self._parameters_behind(self.graph.terms.values(), reached)
+        met = [o for o in self._obstacles if o[1] in reached and o[2].cause != "backward_failed"]
+        return self._failures([*self._conversions, *met])
+
+    def possible_failures(self) -> dict[str, Failure]:
+        """For each parameter, the first operation that may be the reason if `jax.grad` raises."""
+        return self._failures(self._obstacles)
+
+    def _failures(self, obstacles: Iterable[tuple[int, int, Failure]]) -> dict[str, Failure]:
+        seen: set[int] = set()
+        return {
+            n: failure for source, _, failure in obstacles for n in self._parameters_behind([source], seen)
+        }
+
+    def _parameters_behind(self, starts: Iterable[int], seen: set[int]) -> list[str]:
+        found, stack = set(), list(starts)
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                found.add(node)
+                stack += self.graph.inputs[node]
+        return [name for name, node in self.graph.parameters.items() if node in found] if found else []
+
+    def _walk(self, eqns: Iterable[Any], env: dict[Any, _Value], outer: Place) -> None:
+        for eqn in eqns:
+            operands = _read(env, eqn.invars)
+            depends = any(operand is not None for operand in operands)
+            if depends or eqn.primitive is ESCAPE or any(map(is_mutable, eqn.outvars)):
+                place = self._places.of(eqn, outer)
+                if place.call != self._call:
+                    self._end_call()
+                    self._call = place.call
+                env.update(zip(eqn.outvars, self._equation(eqn, operands, place), strict=True))
+
+    def _equation(self, eqn: Any, operands: list[_Value], place: Place) -> Sequence[_Value]:
+        name = eqn.primitive.name
+        if eqn.primitive is ESCAPE:
+            return self._escape(eqn, operands, place)
+        if body := eqn.params["jaxpr"] if name == "shard_map" else called_body(eqn):
+            return self._inline(body, operands, place)
+        if control_flow := {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name):
+            return control_flow(eqn, operands, place)
+        if any(map(is_mutable, (*eqn.invars, *eqn.outvars))):
+            return self._ref_operation(eqn, operands, place)
+        return self._operation(eqn, operands, place)
+
+    def _inline(self, body: Any, operands: Sequence[_Value], place: Place) -> list[_Value]:
+        jaxpr, _ = opened(body)
+        env: dict[Any, _Value] = {var: _Cell(is_outside=True) for var in jaxpr.constvars if is_mutable(var)}
+        env.update(zip(jaxpr.invars, operands, strict=True))
+        self._walk(jaxpr.eqns, env, place)
+        return _read(env, jaxpr.outvars)
+
+    def _operation(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        sources = {index: node for index, node in enumerate(operands) if isinstance(node, int)}
+        answers = self._rules.ask(eqn, [index for index, node in sources.items() if node in self._live])
+        role = _ROLES.get(eqn.primitive.name)
+        if role == "quotient" and 0 not in sources:
+            role = None
+        results: list[_Value] = []
+        for output in range(len(eqn.outvars)) or [None]:
+            lost = {index: answer for index, answer in answers.items() if output not in answer.outputs}
+            node = self._add(place, [node for index, node in sources.items() if index not in lost], role)
+            for index, answer in lost.items():
+                if reason := cuts.reason_for(eqn, place.op, answer, index, output):
+                    self._cut(sources[index], node, reason)
+            results.append(node)
+        for index, answer in answers.items():
+            if answer.error:
+                detail = f"Differentiating {place.op} raises {answer.error}"
+                failure = Failure("backward_failed", place.op, place.location, detail)
+                self._obstacles.append((sources[index], node, failure))
+        return results[: len(eqn.outvars)]
+
+    def _scan(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        first, count = eqn.params["num_consts"], eqn.params["num_carry"]
+        return self._loop(eqn.params["jaxpr"], operands, slice(first, first + count), place)[1]
+
+    def _while(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        split, first = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        carries, _ = self._loop(eqn.params["body_jaxpr"], operands[split:], slice(first, None), place)
+        goes_on = _nodes(self._inline(eqn.params["cond_jaxpr"], [*operands[:split], *carries], place))
+        outputs: list[_Value] = []
+        for carry in carries:
+            outputs.append(node := self._add(place, goes_on if carry in self._live else [*goes_on, carry]))
+            if carry in self._live:
+                self._cut(carry, node, cuts.WHILE_LOOP)
+        return outputs
+
+    def _loop(
+        self, body: Any, operands: list[_Value], carried: slice, place: Place
+    ) -> tuple[list[int], list[_Value]]:
+        """Walk a body once. Returns the nodes of its carries, and its results."""
+        avals = [var.aval for var in opened(body)[0].invars[carried]]
+        carries = [self._carry(start, a, place) for start, a in zip(operands[carried], avals, strict=True)]
+        cells = [operand for operand in operands if isinstance(operand, _Cell) and not operand.is_outside]
+        for cell in cells:
+            cell.node = self._carry(cell.node, None, place)
+        starts = [*carries, *_nodes(cells)]
+        operands = list(operands)
+        operands[carried] = carries
+        results = self._inline(body, operands, place)
+        for start, end in zip(starts, [*results[: len(carries)], *cells], strict=True):
+            for node in _nodes([end]):
+                self.graph.connect(node, start)
+        return carries, results
+
+    def _carry(self, start: _Value, aval: Any, place: Place) -> int:
+        node = self._add(place, _nodes([start]))
+        if aval is None or is_inexact(aval):  # A later iteration may bring a gradient.
+            self._live.add(node)
+        return node
+
+    def _cond(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        branches = [self._inline(branch, operands[1:], place) for branch in eqn.params["branches"]]
+        sources = [_nodes([operands[0], *results]) for results in zip(*branches, strict=True)]
+        return [self._add(place, nodes) if nodes else None for nodes in sources]
+
+    def _ref_operation(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        cell = next((operand for operand in operands if isinstance(operand, _Cell)), None)
+        sources = _nodes(operands)
+        lost = []
+        if cell and cell.is_outside and eqn.primitive.name in _REF_WRITES:
+            lost = [source for source in sources if source in self._live]
+        node = self._add(place, [source for source in sources if source not in lost])
+        for source in lost:
+            self._cut(source, node, cuts.OUTSIDE_REF)
+        if cell and eqn.primitive.name in _REF_WRITES:
+            previous, cell.node = cell.node, node
+            return [previous for _ in eqn.outvars]
+        return [_Cell(node) if is_mutable(var) else node for var in eqn.outvars]
+
+    def _escape(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        graph, op = self.graph, eqn.params["op"]
+        (source,) = _nodes(operands) or [graph.add("constant")]
+        target = graph.escapes[graph.escape(source, op, place.location)]
+        if eqn.params["refused"] and source in self._live:
+            cause, raises, detail, hint = cuts.conversion(op)
+            graph.cuts[target] = [graph.cuts[target][0]._replace(raises=raises, detail=detail, hint=hint)]
+            self._conversions.append((source, target, Failure(cause, op, place.location, detail, hint)))
+        return []
+
+    def _add(self, place: Place, inputs: Sequence[int], role: Role | None = None) -> int:
+        node = self.graph.add(place.op or "", place.location, inputs, role)
+        if not self._live.isdisjoint(inputs):
+            self._live.add(node)
+        return node
+
+    def _cut(self, source: int, target: int, reason: Reason) -> None:
+        self._pending.append((source, target, reason))
+        if reason.raises:
+            op, location = self.graph.ops[target], self.graph.locations[target]
+            self._obstacles.append((source, target, Failure(reason.cause, op, location, *reason[2:])))
+
+    def _end_call(self) -> None:
+        """A cut inside a library call whose result still passes a gradient is that library's own affair."""
+        last_is_live = len(self.graph) - 1 in self._live
+        for source, target, (cause, raises, detail, hint) in self._pending:
+            internal = last_is_live and not raises
+            self.graph.cut(source, target, cause, internal=internal, detail=detail, hint=hint, raises=raises)
+        self._pending.clear()
+
+
+def _read(env: dict[Any, _Value], atoms: Iterable[Any]) -> list[_Value]:
+    return [None if type(atom) is Literal else env.get(atom) for atom in atoms]
+
+
+def _nodes(values: Iterable[_Value]) -> list[int]:
+    nodes = (value.node if isinstance(value, _Cell) else value for value in values)
+    return [node for node in nodes if node is not None]

@@ -1,0 +1,195 @@
+"""Seeing the calls of jitted functions that hold a tap.
+
+A step that is to be checked is sent down JAX's Python path, where its inputs are at hand before they are
+donated. Any other step runs on the C++ path, and is only counted afterwards.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+from gradbridge_jax import private, recognition
+from gradbridge_jax.measuring import quick_norm
+from gradbridge_jax.trees import is_inexact
+from gradbridge_jax.watching.observer import Observer
+from gradbridge_jax.watching.shadow import Shadow, taps_in
+
+FULL_CHECK_INTERVAL = 100
+"""Computing the gradients again costs most of a step. Between these, a check only looks for NaN and Inf."""
+HISTORY_STEPS, HISTORY_BYTES = 32, 64 * 2**20
+"""The inputs of this many steps are kept if they are this small in all, to find the step that made a NaN."""
+
+_CALLS_BACK = (
+    "A jitted step holds a callback, which is not run a second time while watching, so only its structure "
+    "was read."
+)
+
+
+class _StepFunction(NamedTuple):
+    alive: weakref.ref[Any]
+    steps: int
+    """How many gradient calls it makes."""
+    is_small: bool
+
+
+class _Running(threading.local):
+    function: Any = None
+    executable: Any = None
+    may_be_fast = False
+
+
+# These outlive a watch, as the taps in JAX's caches do, so that the next watch sees the same functions.
+_shadows: weakref.WeakKeyDictionary[Any, Shadow | None] = weakref.WeakKeyDictionary()
+_step_functions: dict[int, _StepFunction] = {}
+_jitted: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class CompiledSteps:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._monitor = observer, observer.monitor
+        self._running = _Running()
+        self._hooks = ExitStack()
+        self._is_counting = False
+        self._history: deque[tuple[Any, Any, Any]] = deque(maxlen=HISTORY_STEPS)
+        self._checked_until = -1
+        self._last_full: weakref.WeakKeyDictionary[Shadow, int] = weakref.WeakKeyDictionary()
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with self._hooks:
+            self._hooks.enter_context(private.intercept_dispatch(self._call, self._execute, self._cache))
+            if _step_functions:
+                self._count_fast_calls()
+                _slow_down()
+            try:
+                yield
+            finally:
+                with self._monitor.guard():
+                    self._look_back()
+
+    def _call(self, original: Callable[..., Any], plan: Any, inputs: Any, function: Any, *rest: Any) -> Any:
+        self._running.function = None if private.is_transformed() else function
+        try:
+            return original(plan, inputs, function, *rest)
+        finally:
+            self._running.function = None
+
+    def _execute(self, original: Callable[..., Any], *inputs: Any, jaxpr: Any, **options: Any) -> Any:
+        monitor, running, shadow = self._monitor, self._running, None
+        function, steps = running.function, 0
+        with monitor.guard():
+            shadow = None if monitor.paused else _shadow_of(jaxpr)
+            if shadow is not None:
+                if monitor.checking:
+                    self._check(shadow, inputs)
+                steps = sum(map(self._observer.is_step, shadow.sites))
+        result = original(*inputs, jaxpr=jaxpr, **options)
+        if steps:
+            if monitor.checking:
+                self._checked_until = monitor.steps + steps
+            self._end(steps)
+            with monitor.guard():
+                if function is not None:
+                    self._remember(function, steps, inputs)
+                running.executable = result[1]
+                running.may_be_fast = function is not None and not monitor.checking
+        return result
+
+    def _cache(self, original: Callable[..., Any], executable: Any, *rest: Any, **named: Any) -> Any:
+        running = self._running
+        is_step = executable is not None and executable is running.executable
+        running.executable = None
+        return None if is_step and not running.may_be_fast else original(executable, *rest, **named)
+
+    def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
+        known = _step_functions.get(id(private.function_behind(jitted)))
+        if known is not None:
+            _jitted.add(jitted)
+            if known.is_small:
+                self._history.append((jitted, args, kwargs))
+            self._end(known.steps)
+
+    def _end(self, steps: int) -> None:
+        for _ in range(steps):
+            self._monitor.step()
+        if self._monitor.checking:
+            _slow_down()
+
+    def _remember(self, function: Any, steps: int, inputs: Sequence[Any]) -> None:
+        key, size = id(function), sum(getattr(value, "nbytes", 0) for value in inputs)
+        alive = weakref.ref(function, lambda _: _step_functions.pop(key, None))
+        is_small = size * HISTORY_STEPS <= HISTORY_BYTES and not any(map(_is_gone, inputs))
+        _step_functions[key] = _StepFunction(alive, steps, is_small)
+        self._count_fast_calls()
+
+    def _count_fast_calls(self) -> None:
+        """The hook runs after every jitted call, so eager scripts are spared it."""
+        if not self._is_counting:
+            self._is_counting = True
+            self._hooks.enter_context(private.after_fast_calls(self._after_fast_call))
+
+    def _check(self, shadow: Shadow, inputs: Sequence[Any]) -> None:
+        monitor = self._monitor
+        if not shadow.can_run:
+            self._observer.add_caveat(_CALLS_BACK)
+            for site in shadow.sites if monitor.tracing else ():
+                self._observer.observe_structure(site)
+            return
+        # Checks in a row mean that the monitor is deciding something.
+        is_wanted = monitor.tracing or monitor.waiting or monitor.steps == self._checked_until
+        is_due = monitor.steps - self._last_full.get(shadow, -math.inf) >= FULL_CHECK_INTERVAL
+        is_spoiled = not monitor.tracing and not _are_finite(inputs)
+        if is_spoiled:
+            self._look_back()
+        self._history.clear()
+        if is_wanted or is_due or is_spoiled:
+            self._last_full[shadow] = monitor.steps
+            self._observe(shadow, inputs)
+
+    def _look_back(self) -> None:
+        """By the time of a check a NaN has spread to every weight. The last clean step shows its birth."""
+        calls = [private.flat_call(*call) for call in self._history]
+        self._history.clear()
+        calls = [(jaxpr, inputs) for jaxpr, inputs in calls if not any(map(_is_gone, inputs))]
+        first_spoiled = next(
+            (i for i, (_, inputs) in enumerate(calls) if not _are_finite(inputs)), len(calls)
+        )
+        for jaxpr, inputs in calls[max(first_spoiled - 1, 0) : first_spoiled + 2]:
+            if (shadow := _shadow_of(jaxpr)) is not None and shadow.can_run:
+                self._observe(shadow, inputs, trace=True)
+
+    def _observe(self, shadow: Shadow, inputs: Sequence[Any], trace: bool = False) -> None:
+        for index, (site, summary) in enumerate(zip(shadow.sites, shadow.summaries(inputs), strict=True)):
+            if summary is not None and self._observer.is_step(site):
+                self._observer.observe(site, summary, partial(shadow.reading, inputs, index), trace)
+
+
+def _shadow_of(jaxpr: Any) -> Shadow | None:
+    if jaxpr not in _shadows:
+        taps = taps_in(jaxpr.eqns)
+        _shadows[jaxpr] = Shadow(jaxpr, taps) if taps else None
+    return _shadows[jaxpr]
+
+
+def _slow_down() -> None:
+    for jitted in list(_jitted):
+        private.take_slow_path(jitted)
+
+
+def _is_gone(value: Any) -> bool:
+    return recognition.is_ref(value) or (recognition.is_array(value) and value.is_deleted())
+
+
+def _are_finite(inputs: Sequence[Any]) -> bool:
+    with jax.debug_nans(False), jax.debug_infs(False):
+        norms = [quick_norm(value) for value in inputs if is_inexact(value) and not recognition.is_ref(value)]
+    return all(map(math.isfinite, jax.device_get(norms)))

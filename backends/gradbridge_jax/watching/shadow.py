@@ -1,0 +1,170 @@
+"""The values at the taps of a compiled step, computed by a second program beside the step's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from gradbridge_jax import private
+from gradbridge_jax.program import (
+    apply,
+    called_body,
+    nested_equations,
+    opened,
+    read,
+    silenced,
+    with_copied_refs,
+)
+from gradbridge_jax.watching.observer import calls_user_code
+from gradbridge_jax.watching.taps import TAP, Reading, Site
+
+MAX_ITERATIONS = 10
+"""Of a scan that holds a gradient call, only the first few are computed."""
+
+_Extract = Callable[[Reading], Sequence[Any]]
+
+
+class _Rows(NamedTuple):
+    """What was extracted at one tap, with a leading axis for the iterations and devices that reach it."""
+
+    is_reached: Any
+    values: Sequence[Any]
+
+
+def taps_in(eqns: Sequence[Any]) -> list[Any]:
+    """The tap equations, in the order in which `_Collector` meets them."""
+    if not any(eqn.primitive is TAP for eqn in nested_equations(eqns)):
+        return []
+    return [
+        found
+        for eqn in eqns
+        for found in ([eqn] if eqn.primitive is TAP else [t for b in _bodies(eqn) for t in taps_in(b.eqns)])
+    ]
+
+
+def _bodies(eqn: Any) -> list[Any]:
+    """The bodies in which a tap can be followed."""
+    if eqn.primitive.name == "while":
+        return [eqn.params["body_jaxpr"].jaxpr]
+    is_followed = called_body(eqn) or eqn.primitive.name in ("scan", "cond", "shard_map")
+    return list(jaxprs_in_params(eqn.params)) if is_followed else []
+
+
+class Shadow:
+    def __init__(self, closed: Any, taps: Sequence[Any]) -> None:
+        self._taps = taps
+        self.sites: list[Site] = [tap.params["site"] for tap in taps]
+        self.can_run = not calls_user_code(list(nested_equations(closed.jaxpr.eqns)))
+        # Only the open jaxpr is held: the closed one is the weak key under which this is kept.
+        self._constants = closed.consts
+        self._summaries = jax.jit(partial(_collect, closed.jaxpr, lambda r: [jnp.stack(r.summary())]))
+        self._operands = jax.jit(partial(_collect, closed.jaxpr, lambda r: r.operands))
+
+    def summaries(self, inputs: Sequence[Any]) -> list[Any]:
+        """For each site the mean loss and each norm's root mean square, or None if it was not reached."""
+        found = []
+        for is_reached, (rows,) in jax.device_get(self._run(self._summaries, inputs)):
+            rows = rows[is_reached].astype(np.float64)
+            with np.errstate(all="ignore"):
+                found.append([rows[:, 0].mean(), *np.sqrt((rows[:, 1:] ** 2).mean(0))] if len(rows) else None)
+        return found
+
+    def reading(self, inputs: Sequence[Any], index: int) -> Reading:
+        """All that passes through one tap, with the rows as one more batch axis."""
+        is_reached, operands = self._run(self._operands, inputs)[index]
+        rows = np.flatnonzero(is_reached)
+        operands = [_on_one_device(operand)[rows] for operand in operands]
+        return Reading(
+            self.sites[index], operands, ((0,) * len(operands), *self._taps[index].params["batch_axes"])
+        )
+
+    def _run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        with jax.debug_nans(False), jax.debug_infs(False):
+            return function(with_copied_refs(self._constants), with_copied_refs(inputs))
+
+
+def _on_one_device(array: Any) -> Any:
+    return array if len(array.devices()) == 1 else jax.device_put(array, jax.local_devices()[0])
+
+
+def _collect(jaxpr: Any, extract: _Extract, constants: Sequence[Any], inputs: Sequence[Any]) -> list[_Rows]:
+    return _Collector(extract, MAX_ITERATIONS).run(jaxpr, inputs, constants)[1]
+
+
+class _Collector:
+    """Traces a jaxpr again. What the taps do not need, such as the optimizer, is dropped by the compiler."""
+
+    def __init__(self, extract: _Extract, iterations: int) -> None:
+        self._extract, self._iterations = extract, iterations
+
+    def run(
+        self, body: Any, inputs: Sequence[Any], constants: Sequence[Any] = ()
+    ) -> tuple[list[Any], list[_Rows]]:
+        jaxpr, own_constants = opened(body)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *own_constants, *inputs], strict=True))
+        found: list[_Rows] = []
+        for eqn in jaxpr.eqns:
+            operands = read(env, eqn.invars)
+            if eqn.primitive is TAP:
+                values = self._extract(Reading(eqn.params["site"], operands, eqn.params["batch_axes"]))
+                found.append(_Rows(jnp.ones(1, bool), [jnp.expand_dims(value, 0) for value in values]))
+            elif _bodies(eqn) and taps_in([eqn]):
+                found += self._descend(eqn, with_copied_refs(operands))
+            if (quiet := silenced(eqn)) is not None:
+                env.update(zip(eqn.outvars, apply(quiet, operands), strict=True))
+        return read(env, jaxpr.outvars), found
+
+    def _descend(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
+        follow = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
+        with eqn.ctx.manager:
+            if eqn.primitive.name in follow:
+                return follow[eqn.primitive.name](eqn, operands)
+            return self.run(called_body(eqn), operands)[1]
+
+    def _scan(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
+        params, inner = eqn.params, _Collector(self._extract, 1)
+        first, count = params["num_consts"], params["num_carry"]
+        length = min(params["length"], self._iterations)
+        start = params["length"] - length if params["reverse"] else 0
+        sequences = [jax.lax.slice_in_dim(each, start, start + length) for each in operands[first + count :]]
+
+        def iteration(carries: list[Any], members: list[Any]) -> tuple[list[Any], list[_Rows]]:
+            results, found = inner.run(params["jaxpr"], [*operands[:first], *carries, *members])
+            return results[:count], found
+
+        _, found = jax.lax.scan(
+            iteration, operands[first : first + count], sequences, length, params["reverse"]
+        )
+        merged: list[_Rows] = jax.tree.map(lambda v: v.reshape(math.prod(v.shape[:2]), *v.shape[2:]), found)
+        return merged
+
+    def _while(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
+        params = eqn.params
+        split, first = params["cond_nconsts"], params["body_nconsts"]
+        (goes_on,), _ = self.run(params["cond_jaxpr"], [*operands[:split], *operands[split + first :]])
+        return _only_if(goes_on.any(), self.run(params["body_jaxpr"], operands[split:])[1])
+
+    def _cond(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
+        return [
+            rows
+            for index, branch in enumerate(eqn.params["branches"])
+            for rows in _only_if(operands[0] == index, self.run(branch, operands[1:])[1])
+        ]
+
+    def _shard_map(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
+        def on_each_device(*shards: Any) -> list[_Rows]:
+            return self.run(eqn.params["jaxpr"], shards)[1]
+
+        found: list[_Rows] = private.stacking_shard_map(eqn, on_each_device)(*operands)
+        return found
+
+
+def _only_if(condition: Any, found: list[_Rows]) -> list[_Rows]:
+    return [rows._replace(is_reached=rows.is_reached & condition) for rows in found]

@@ -1,0 +1,105 @@
+"""A marker on the result of a gradient call. It has no outputs and no effects, so it compiles to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradbridge.plugin import Graph, Parameter
+from gradbridge_jax.measuring import safe_norm
+from gradbridge_jax.program import Program
+
+BatchAxes = tuple[tuple[int | None, ...], ...]
+"""For each enclosing vmap, outermost first, the axis that it added to each operand."""
+
+
+@dataclass(eq=False)
+class Site:
+    """One gradient call, as it was traced. It holds no values."""
+
+    parameters: list[Parameter]
+    label: str
+    """Goes before the names if another model has the same ones."""
+    is_bare: bool
+    """It differentiates arrays that are in no container, which may well be inputs."""
+    deliver: Callable[[Reading], None]
+    """Takes the values, if the call is eager."""
+    program: Program | None = None
+    graphs: dict[tuple[str, ...], Graph] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+class Reading(NamedTuple):
+    """What passes through a tap: the loss, the gradients, and the inputs of the site's program."""
+
+    site: Site
+    operands: Sequence[Any]
+    batch_axes: BatchAxes = ()
+
+    @property
+    def gradients(self) -> Sequence[Any]:
+        return self.operands[1 : 1 + len(self.site.parameters)]
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self.operands[1 + len(self.site.parameters) :]
+
+    def summary(self) -> list[Any]:
+        """The loss, then the norm of each gradient."""
+        return [jnp.mean(self.operands[0]).real.astype(float), *map(safe_norm, self.gradients)]
+
+    def example(self) -> Reading:
+        """Of a batch, the first member with a NaN or Inf, or else the first."""
+        reading = self
+        while reading.batch_axes:
+            axes = reading.batch_axes[0]
+            measured = zip([reading.operands[0], *reading.gradients], axes, strict=False)
+            spoiled = [_first_nonfinite(value, axis) for value, axis in measured if axis is not None]
+            index = min((found for found in spoiled if found is not None), default=0)
+            operands = [
+                value if axis is None else jax.lax.index_in_dim(value, index, axis, keepdims=False)
+                for value, axis in zip(reading.operands, axes, strict=True)
+            ]
+            reading = Reading(self.site, operands, reading.batch_axes[1:])
+        return reading
+
+
+def _first_nonfinite(value: Any, axis: int) -> int | None:
+    rows = np.moveaxis(~np.asarray(jnp.isfinite(value)), axis, 0)
+    found = np.flatnonzero(rows.any(tuple(range(1, rows.ndim))))
+    return int(found[0]) if found.size else None
+
+
+TAP = Primitive("gradbridge_tap")
+TAP.multiple_results = True
+
+
+def tap(reading: Reading) -> None:
+    TAP.bind(*reading.operands, site=reading.site, batch_axes=reading.batch_axes)
+
+
+@TAP.def_impl
+def _deliver(*operands: Any, site: Site, batch_axes: BatchAxes) -> list[Any]:
+    site.deliver(Reading(site, operands, batch_axes))
+    return []
+
+
+def _batch(operands: Any, axes: Any, *, site: Site, batch_axes: BatchAxes) -> tuple[list[Any], list[Any]]:
+    tap(Reading(site, operands, (tuple(axes), *batch_axes)))
+    return [], []
+
+
+TAP.def_abstract_eval(lambda *avals, **params: [])
+mlir.register_lowering(TAP, lambda context, *operands, **params: [])
+batching.primitive_batchers[TAP] = _batch
+# A gradient that is differentiated in turn is part of a loss, and no step.
+ad.primitive_jvps[TAP] = lambda primals, tangents, **params: ([], [])
