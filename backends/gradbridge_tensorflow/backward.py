@@ -1,0 +1,211 @@
+"""Observing the backward pass, one gradient function at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import Failure, Graph, Health, describe_error
+from gradbridge_tensorflow import internals, norms, sites
+from gradbridge_tensorflow.trace import Trace
+from gradbridge_tensorflow.walk import CALLS
+
+Rule = Callable[..., Any]
+
+_RAGGED = (
+    "TensorFlow cannot differentiate tf.vectorized_map over a ragged batch whose size is unknown while "
+    "tracing. The forward pass runs, and building the backward pass raises about encoded_ragged_grad."
+)
+_RAGGED_HINT = "call gradbridge_tensorflow.map_rows(fn, ragged) in place of tf.vectorized_map."
+_DROPPED = "The custom gradient of {op} returns None for this input."
+_UNTRACKED = "The function given to {op} returns a value that TensorFlow did not compute from its inputs."
+
+
+class Backward:
+    """Notes which gradient functions raise, and, if asked, what enters and leaves each one.
+
+    A `tolerant` one lets a failing function give no gradients, so that the others still run. It does not do so
+    in a graph that is older than itself, where the result would stay cached.
+    """
+
+    def __init__(self, trace: Trace, *, tolerant: bool, observing: bool) -> None:
+        self.trace, self.tolerant, self.observing = trace, tolerant, observing
+        self.failures: dict[object, Exception] = {}
+        self.passes: list[tuple[object, Sequence[Any], Sequence[Any]]] = []
+        """For each symbolic gradient function, its key, what it got and what it gave."""
+        self.cotangents: dict[int, Health] = {}
+        self.contributions: dict[tuple[int, int], Health] = {}
+        self.aliases: dict[int, tuple[Any, object]] = {}
+        """A tape knows an operation only by its attributes. This maps their `id` to the operation's key."""
+        self._dropped: dict[object, list[int]] = {}
+        self._start = internals.moment()
+        self._originals: dict[Any, Any] = {}
+
+    @contextmanager
+    def observed(self) -> Iterator[None]:
+        with (
+            internals.hook("gradient rules", self._lookup),
+            internals.hook("taped operations", self._taped),
+            internals.hook("zero gradients", self._zeros),
+        ):
+            yield
+
+    def tolerate(self, graph: Any, original: Any) -> None:
+        """Differentiate `graph`, which is `original` or a copy of it, under the keys of the original."""
+        self._originals[graph] = original
+
+    def restart(self) -> None:
+        """Forget the values of an earlier pass."""
+        self.cotangents, self.contributions = {}, {}
+
+    def custom(self, key: object, function: Rule, inputs: int, *, drops: bool) -> Rule:
+        """Wrap a backward function that is put on a tape directly. `drops`: a None from it is a cut."""
+        return lambda *cotangents: self._run(key, function, cotangents, inputs, drops, self.tolerant)
+
+    def settle(self, untracked: Sequence[Any] = ()) -> None:
+        """Put into the graph what only running the functions has shown."""
+        for key, positions in self._dropped.items():
+            for use in self.trace.uses.get(key, ()):
+                self.trace.sever(use, positions, "stop_gradient", _DROPPED, "return a gradient for it.")
+        for function, use in self.trace.python_functions:
+            if any(function is other for other in untracked):
+                self.trace.sever(use, range(len(use.inputs)), "left_framework", _UNTRACKED, None)
+
+    def failed(self, graph: Graph) -> dict[str, Failure]:
+        """The parameters whose gradient would have come through a function that raised."""
+        found: dict[str, Failure] = {}
+        for key, error in self.failures.items():
+            uses = [use for use in self.trace.uses.get(key, ()) if use.nodes]
+            behind = _behind(graph, [node for use in uses for node in use.inputs if node < len(graph)])
+            for name, node in graph.parameters.items():
+                if node in behind:
+                    found.setdefault(name, self.explain(error))
+        return found
+
+    def explain(self, error: Exception) -> Failure:
+        """The forward operation concerned is the innermost one whose gradient function raised this."""
+        key = next((key for key, raised in self.failures.items() if raised is error), None)
+        op = location = None
+        if nodes := next((use.nodes for use in self.trace.uses.get(key, ())), None):
+            op, location = self.trace.graph.ops[nodes[0]], self.trace.graph.locations[nodes[0]]
+        elif isinstance(key, tf.Operation):
+            op, location = key.type, sites.location_of(key)
+        if "encoded_ragged_grad" in str(error):
+            return Failure("backward_failed", "vectorized_map", location, _RAGGED, _RAGGED_HINT)
+        if type(error) is LookupError:
+            return Failure("no_gradient_rule", op, location)
+        detail = f"Differentiating {op or 'the loss'} raises {describe_error(error)}"
+        return Failure("backward_failed", op, location, detail)
+
+    def note(self, key: object, cotangents: Sequence[Any], results: Sequence[Any], health: Any) -> None:
+        """Record one gradient function's values. `health` reads a gradient."""
+        arriving = norms.joint_health(health(cotangent) for cotangent in cotangents if cotangent is not None)
+        for use in self.trace.uses.get(key, ()):
+            sent: dict[int, list[Any]] = {}
+            for source, result in zip(use.inputs, results, strict=False):
+                if result is not None:
+                    sent.setdefault(source, []).append(result)
+            leaving = {
+                source: norms.joint_health(map(health, _added(parts))) for source, parts in sent.items()
+            }
+            for node in use.nodes:
+                if arriving is not None:
+                    self.cotangents[node] = arriving
+                self.contributions |= {(node, source): h for source, h in leaving.items() if h is not None}
+
+    def with_parameters(self, graph: Graph, norm_of: Mapping[str, Any]) -> dict[int, Health]:
+        """The cotangents, and those of the parameters, which no gradient function receives."""
+        nodes = graph.parameters
+        measured = {
+            nodes[n]: Health.of(g.norm) for n, g in norm_of.items() if n in nodes and hasattr(g, "norm")
+        }
+        return self.cotangents | measured
+
+    def _taped(self, original: Rule, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+        if outputs and not tf.executing_eagerly() and tf.is_symbolic_tensor(outputs[0]):
+            self.aliases[id(attributes)] = (attributes, outputs[0].op)
+        original(kind, inputs, attributes, outputs)
+
+    def _zeros(self, original: Rule, tensor: Any) -> Any:
+        """Zeros for a ragged batch's variants cannot be made. After an earlier failure they go unused."""
+        try:
+            return original(tensor)
+        except Exception as error:
+            if self.tolerant and self.failures:
+                return tensor
+            self.failures.setdefault(None, error)
+            raise
+
+    def _lookup(self, original: Rule, registry: Any, name: Any) -> Rule | None:
+        if not internals.is_gradient_registry(registry):
+            return original(registry, name)  # type: ignore[no-any-return]
+        kind = tf.compat.as_str(name)
+        try:
+            function = original(registry, kind)
+        except LookupError as missing:
+            # For the call of a function, this error only tells TensorFlow to look elsewhere.
+            if not self.tolerant or kind in CALLS or internals.operation_definition(kind) is None:
+                raise
+            function = _raising(missing)
+        if function is None:
+            return None
+        return lambda operation, *cotangents: self._of_operation(function, kind, operation, cotangents)
+
+    def _of_operation(self, function: Rule, kind: str, operation: Any, cotangents: Sequence[Any]) -> Any:
+        if isinstance(operation, tf.Operation):
+            original = self._originals.get(operation.graph)
+            key: object = original.get_operation_by_name(operation.name) if original else operation
+            tolerant = self.tolerant and (bool(original) or internals.birth(operation.graph) > self._start)
+        else:
+            key, tolerant = self.aliases.get(id(operation.attrs), (None, None))[1], self.tolerant
+        uses = self.trace.uses.get(key)
+        inputs = len(uses[0].inputs) if uses else len(getattr(key, "inputs", None) or operation.inputs or ())
+        drops = kind.startswith("CustomGradient")
+        return self._run(key, lambda *given: function(operation, *given), cotangents, inputs, drops, tolerant)
+
+    def _run(
+        self, key: object, function: Rule, cotangents: Sequence[Any], inputs: int, drops: bool, tolerant: bool
+    ) -> Any:
+        try:
+            results = function(*cotangents)
+        except Exception as error:
+            self.failures.setdefault(key, error)
+            if not tolerant:
+                raise
+            return [None] * inputs
+        if drops or self.observing:
+            listed = results if isinstance(results, (list, tuple)) else [results]
+            if drops:
+                self._dropped[key] = [position for position, result in enumerate(listed) if result is None]
+            if self.observing and tf.executing_eagerly():
+                self.note(key, cotangents, listed, norms.health_of)
+            elif self.observing:
+                self.passes.append((key, cotangents, listed))
+        return results
+
+
+def _added(parts: Sequence[Any]) -> Sequence[Any]:
+    """What goes to an input that is used twice, as in h - h, may cancel."""
+    if len(parts) == 1 or not all(isinstance(part, internals.EagerTensor) for part in parts):
+        return parts
+    with internals.stop_recording():
+        return [tf.add_n(parts)] if parts[0].dtype.is_floating else parts
+
+
+def _raising(error: Exception) -> Rule:
+    def rule(*_: Any) -> None:
+        raise error
+
+    return rule
+
+
+def _behind(graph: Graph, starts: Sequence[int]) -> set[int]:
+    found, stack = set(starts), list(starts)
+    while stack:
+        fresh = set(graph.inputs[stack.pop()]) - found
+        found |= fresh
+        stack += fresh
+    return found

@@ -1,0 +1,157 @@
+"""Diagnosing a loss function in TensorFlow 2, whether it runs eagerly or calls tf.functions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge import UsageError
+from gradbridge.plugin import TOTAL, Experiment, Failure, Flow, Gradient, Gradients, Nudge, Problem, Run
+from gradbridge_tensorflow import internals, isolation, norms, optimizers, tapes, variables
+from gradbridge_tensorflow.recorder import Recorder
+from gradbridge_tensorflow.steps import OwnCalls
+from gradbridge_tensorflow.trace import node_of
+
+_BUILT_FROZEN = "It was created while frozen, so a GradientTape still does not watch it."
+_BUILT_FROZEN_HINT = "build the layer before you freeze it, or call tape.watch(variable.value)."
+
+
+def as_number(tensor: Any) -> float:
+    return float(internals.host_values(tensor).real.reshape(-1)[0])
+
+
+class EagerExperiment(Experiment):
+    def __init__(self, problem: Problem, parameters: Mapping[str, Any]) -> None:
+        self.problem, self.variables = problem, parameters
+        self.parameters = variables.described(problem.params, self.variables)
+        self.trainable = {p.name: self.variables[p.name] for p in self.parameters if not p.frozen}
+        self.saved = isolation.SavedVariables()
+        self.functions = isolation.FreshFunctions()
+        self.own_calls = OwnCalls(self.trainable)
+
+    @property
+    def caveats(self) -> Sequence[str]:  # type: ignore[override]
+        return [*internals.caveats(), *self.functions.caveats()]
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        with internals.kept_seed_sequence():
+            try:
+                yield
+            finally:
+                self.saved.restore()
+
+    def run(self, nudge: Nudge | None = None) -> Run:
+        self.saved.restore()
+        return EagerRun(self, self.problem.args, nudge)
+
+    def flow(self) -> Flow | None:
+        self.saved.restore()
+        try:
+            return EagerRun(self, self.problem.args, observing=True).flow()
+        except Exception:  # Some code runs only when it is traced.
+            return None
+
+    def held_by(self, optimizer: Any) -> Collection[str]:
+        return optimizers.held_by(optimizer, self.variables)
+
+
+class EagerRun(Run):
+    """One pass under a tape of ours. If the loss trains the parameters itself, its own tape is judged."""
+
+    def __init__(
+        self,
+        experiment: EagerExperiment,
+        args: Sequence[Any],
+        nudge: Nudge | None = None,
+        observing: bool = False,
+    ) -> None:
+        self._experiment, self._tape = experiment, tf.GradientTape()
+        self._recorder = recorder = Recorder(
+            observing=observing, tolerant=True, nudge=nudge, before_write=experiment.saved.save
+        )
+        with ExitStack() as stack:
+            stack.enter_context(self._tape)
+            self._tape.watch(
+                [value for value in experiment.trainable.values() if not variables.is_variable(value)]
+            )
+            stack.enter_context(isolation.private_randomness())
+            stack.enter_context(experiment.functions.substituted(eagerly=observing))
+            stack.enter_context(recorder.recording())
+            stack.enter_context(experiment.own_calls.followed(recorder))
+            self._terms = self._split(experiment.problem.call(experiment.problem.params, args))
+        recorder.settle()
+        self.graph = graph = recorder.trace.graph
+        graph.terms = {name: node_of(recorder.value(term)) for name, term in self._terms.items()}
+        graph.parameters = {
+            n: node for n, v in experiment.variables.items() if (node := recorder.find(v)) is not None
+        }
+        training = experiment.own_calls.training(recorder.trace.calls, graph, graph.terms.values())
+        self._outcomes = [experiment.own_calls.outcome(traced) for traced in training]
+        if training:
+            shown = max(range(len(training)), key=lambda i: _trouble(self._outcomes[i].gradients))
+            self._outcomes.insert(0, self._outcomes.pop(shown))
+            self.graph = tapes.view(graph, training[shown], experiment.variables)
+        self.raw: dict[str, Any] = {}
+        """The gradients from our own tape, once `gradients` has run."""
+
+    def losses(self) -> Mapping[str, float]:
+        if self._outcomes:
+            return {TOTAL: self._outcomes[0].loss}
+        return {name: as_number(term) for name, term in self._terms.items()}
+
+    def gradients(self) -> Gradients:
+        found: dict[str, Gradient | Failure | None] = {}
+        for outcome in self._outcomes:
+            found |= {name: gradient for name, gradient in outcome.gradients.items() if not found.get(name)}
+        found |= self._own_gradients({n: v for n, v in self._experiment.trainable.items() if n not in found})
+        self._recorder.settle()
+        return found | self._recorder.backward.failed(self.graph)
+
+    def flow(self) -> Flow:
+        gradients, backward = self.gradients(), self._recorder.backward
+        if self._outcomes:
+            backward.cotangents, backward.contributions = self._outcomes[0][2:]
+        return self._recorder.flow(self.graph, gradients)
+
+    def _split(self, result: Any) -> dict[str, Any]:
+        try:
+            terms, _ = self._experiment.problem.split(result, variables.shape_of)
+        except UsageError:
+            if not self._recorder.trace.calls:
+                raise
+            return {}  # A training step need not return its loss.
+        for name, term in terms.items():
+            if tf.is_symbolic_tensor(term):
+                raise UsageError(
+                    f"The loss {name!r} is a symbolic tensor, but the parameters are eager. Return a value "
+                    "that is computed in this call, and none that is left over from tracing a tf.function."
+                )
+        return {name: tf.convert_to_tensor(term) for name, term in terms.items()}
+
+    def _own_gradients(self, wanted: Mapping[str, Any]) -> Gradients:
+        if not wanted or not self._terms:
+            return {}
+        backward = self._recorder.backward
+        backward.restart()
+        try:
+            with backward.observed():
+                results = self._tape.gradient(list(self._terms.values()), list(wanted.values()))
+        except Exception as error:
+            return {name: backward.explain(error) for name in wanted if name in self.graph.parameters}
+        self.raw = dict(zip(wanted, results, strict=True))
+        found: dict[str, Gradient | Failure | None] = dict(zip(wanted, norms.measure(results), strict=True))
+        for name, value in wanted.items():
+            is_unwatched = found[name] is None and not getattr(variables.unwrapped(value), "trainable", True)
+            if is_unwatched and name in self.graph.parameters:
+                found[name] = Failure("not_recorded", None, None, _BUILT_FROZEN, _BUILT_FROZEN_HINT)
+        return found
+
+
+def _trouble(gradients: Mapping[str, Gradient | None]) -> tuple[int, int]:
+    """Of several training calls, the one with most to explain supplies the graph."""
+    bad = [g for g in gradients.values() if g is None or not 0 < g.norm < float("inf")]
+    return bad.count(None), len(bad)

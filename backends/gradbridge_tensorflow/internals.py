@@ -1,0 +1,314 @@
+"""Every use of TensorFlow's private API, and every patch.
+
+A patch whose target has gone is left out, and `caveats` then says what that costs.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import meta_graph, op_def_library, op_def_registry, ops, tensor_util
+from tensorflow.python.ops import resource_variable_ops, script_ops
+from tensorflow.python.util import tf_stack
+
+from gradbridge.plugin import Frame, intercept
+
+_FUNCTIONS = "eager.polymorphic_function"
+_TARGETS = {
+    "fast operations": "pywrap_tfe:TFE_Py_FastPathExecute",
+    "slow operations": "pywrap_tfe:TFE_Py_Execute",
+    "custom operations": "eager.record:record_operation",
+    "taped operations": "eager.execute:record_gradient",
+    "custom gradients": "ops.custom_gradient:_eager_mode_decorator",
+    "gradient rules": "framework.registry:Registry.lookup",
+    "zero gradients": "ops.default_gradient:zeros_like",
+    "symbolic gradients": "ops.gradients_util:_GradientsHelper",
+    "tape starts": "eager.backprop:GradientTape._push_tape",
+    "tape stops": "eager.backprop:GradientTape._pop_tape",
+    "tape watches": "eager.backprop:GradientTape.watch",
+    "tape gradients": "eager.backprop:GradientTape.gradient",
+    "function calls": f"{_FUNCTIONS}.polymorphic_function:Function.__call__",
+    "graph calls": f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",
+    "conversions to NumPy": "framework.ops:_EagerTensorBase._numpy",
+    "numpy_function calls": "ops.script_ops:py_func_common",
+    "py_function results": "ops.script_ops:EagerFunc._convert",
+    "random seeds": "framework.random_seed:get_seed",
+    "uniform draws": "ops.gen_random_ops:random_uniform",
+    "integer draws": "ops.gen_random_ops:random_uniform_int",
+    "normal draws": "ops.gen_random_ops:random_standard_normal",
+    "truncated draws": "ops.gen_random_ops:truncated_normal",
+    "session runs": "client.session:BaseSession.run",
+}
+_missing: set[str] = set()
+_lock = threading.Lock()
+_additions: dict[str, int] = {}
+
+EagerTensor: Any = ops.EagerTensor
+PlainVariable: Any = resource_variable_ops.ResourceVariable
+"""The one type of variable that the fast path reads in C++, where no callback sees it."""
+
+tensor_id: Callable[[Any], int] = attrgetter("_id")
+"""Unique among eager tensors, and never used again."""
+dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")
+stop_recording: Callable[[], AbstractContextManager[None]] = record.stop_recording
+operation_definition: Callable[[str], Any] = op_def_registry.get
+
+
+def hook(
+    what: str, around: Callable[..., Any], *, all_threads: bool = False
+) -> AbstractContextManager[object]:
+    """Intercept one of `_TARGETS`."""
+    module, _, path = _TARGETS[what].partition(":")
+    *parents, name = path.split(".")
+    try:
+        owner: Any = importlib.import_module(f"tensorflow.python.{module}")
+        for parent in parents:
+            owner = getattr(owner, parent)
+        getattr(owner, name)
+    except (ImportError, AttributeError):
+        _missing.add(what)
+        return nullcontext()
+    return intercept(owner, name, around, all_threads=all_threads)
+
+
+def caveats() -> list[str]:
+    if not _missing:
+        return []
+    unseen = ", ".join(sorted(_missing))
+    return [f"TensorFlow {tf.__version__} hides {unseen} from gradbridge, so some causes may be missed."]
+
+
+def operation_callbacks() -> list[Callable[..., None]]:
+    """The functions that the fast path calls after each eager operation of this thread."""
+    callbacks: list[Callable[..., None]] = context.context().op_callbacks
+    return callbacks
+
+
+@contextmanager
+def tensor_protocol(name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Give eager tensors a method that they lack. Blocks may overlap if they all pass the same one."""
+    owner = EagerTensor.__base__
+    with _lock:
+        if _additions.get(name) or not hasattr(owner, name):
+            _additions[name] = _additions.get(name, 0) + 1
+            setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        with _lock:
+            if _additions.get(name):
+                _additions[name] -= 1
+                if not _additions[name]:
+                    delattr(owner, name)
+
+
+def host_values(tensor: Any) -> Any:
+    """An eager tensor as a NumPy array that may share its memory. No hook sees this."""
+    return tensor._numpy_internal()
+
+
+def static_shape(shape: Any) -> Any:
+    """What is known, before it runs, of the shape that a tensor holds."""
+    return tensor_util.constant_value_as_shape(shape)
+
+
+def run_operation(kind: str, inputs: Sequence[Any], attributes: tuple[Any, ...], outputs: int) -> list[Any]:
+    """Execute an operation eagerly, under whatever tape is open."""
+    results = execute.execute(kind.encode(), outputs, list(inputs), attributes, context.context()) or []
+    if results and execute.must_record_gradient():
+        execute.record_gradient(kind, list(inputs), attributes, results)
+    return list(results)
+
+
+def scratch_operation(kind: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Any) -> Any:
+    """Add an operation to the default graph. `attributes` is flat for an eager one, as callbacks get it."""
+    if isinstance(attributes, tuple):
+        kinds = {attribute.name: attribute.type for attribute in operation_definition(kind).attr}
+        pairs = zip(attributes[::2], attributes[1::2], strict=True)
+        attributes = {
+            k: op_def_library.value_to_attr_value(v, kinds[k], k) for k, v in pairs if v is not None
+        }
+    return tf.compat.v1.get_default_graph()._create_op_internal(kind, inputs, outputs, attrs=attributes)
+
+
+def gradient_rule(kind: str) -> Callable[..., Any] | None:
+    """None for an operation that is declared not differentiable. Raises LookupError if nothing is known."""
+    registry = ops._gradient_registry
+    rule: Callable[..., Any] | None = inspect.unwrap(type(registry).lookup)(registry, kind)
+    return rule
+
+
+def is_gradient_registry(registry: Any) -> bool:
+    return registry is ops._gradient_registry
+
+
+def is_trainable_type(dtype: Any) -> bool:
+    dtype = dtype.base_dtype
+    return bool(dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource))
+
+
+def is_reference(tensor: Any) -> bool:
+    """Whether it is a TF1 ref variable, as opposed to its value."""
+    return bool(tensor.dtype._is_ref_dtype)
+
+
+def reference_of(variable: Any) -> Any:
+    return variable._variable
+
+
+def is_tracked(tensor: Any) -> bool:
+    """Whether any open tape can differentiate through this tensor."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def is_fresh(tape: Any) -> bool:
+    """Whether a tape is about to start, or start over, as opposed to resuming."""
+    return tape._tape is None
+
+
+def current_frames() -> list[Frame]:
+    """The stack, innermost frame first, with AutoGraph's generated code mapped back to its source."""
+    return frames_of(tf_stack.extract_stack())
+
+
+def frames_of(stack: Any) -> list[Frame]:
+    return [(frame.filename, frame.lineno, frame.name) for frame in stack or ()][::-1]
+
+
+def eager_scope() -> str:
+    return str(context.context().scope_name)
+
+
+def python_function_of(operation: Any) -> Any:
+    """The object that runs a py_function operation."""
+    return script_ops._py_funcs.get(operation.get_attr("token").decode())
+
+
+def is_backward_function(python_function: Any) -> bool:
+    return bool(python_function._is_grad_func)
+
+
+def untraced_copy(function: Any) -> Any:
+    """A tf.function with the same code and options, and no traces."""
+    return function._clone(None)
+
+
+def is_plain_function(function: Any) -> bool:
+    """Whether it can be traced again, unlike one that was loaded from a SavedModel."""
+    return type(function).__name__ == "Function"
+
+
+def moment() -> int:
+    """A number that is larger than the `birth` of every graph so far."""
+    return int(ops.uid())
+
+
+def birth(graph: Any) -> int:
+    return int(graph._graph_key.rstrip("/").rpartition("-")[2])
+
+
+def traces_of(function: Any) -> list[Any]:
+    return list(function._function_cache.values())
+
+
+def body_of(operation: Any, attribute: str, index: int | None = None) -> Any:
+    """The graph of a function that an operation names in an attribute, or None if it cannot be found."""
+    function = operation.get_attr(attribute)
+    name = (function if index is None else function[index]).name
+    graph = operation.graph
+    while graph is not None:
+        if found := graph._get_function(name):
+            return found.graph
+        graph = graph.outer_graph if graph.building_function else None
+    return None
+
+
+def is_backward_operation(operation: Any) -> bool:
+    """Whether tf.gradients added it."""
+    return operation._original_op is not None or operation.name.startswith("gradients")
+
+
+def is_fetchable(operation: Any) -> bool:
+    """Whether a session gives its outputs, which it does not inside v1 control flow."""
+    return operation._get_control_flow_context() is None and operation.graph.is_fetchable(operation)
+
+
+def export_graph(graph: Any, collections: Sequence[str]) -> Any:
+    with graph.as_default():
+        return meta_graph.create_meta_graph_def(graph=graph, collection_list=list(collections))
+
+
+def import_graph(saved: Any) -> None:
+    """Load a MetaGraphDef into the default graph. The public function would add a saver."""
+    meta_graph.import_scoped_meta_graph(saved, clear_devices=True)
+
+
+def operation_count(graph: Any) -> int:
+    return int(graph.num_operations())
+
+
+def copy_call_gradients(original: Any, copy: Any) -> None:
+    """Calls of a tf.function keep their gradient in Python, so a serialised graph loses it."""
+    for operation in original.get_operations():
+        if operation._gradient_function:
+            copy.get_operation_by_name(operation.name)._gradient_function = operation._gradient_function
+
+
+@contextmanager
+def writable(graph: Any) -> Iterator[None]:
+    was_finalized = graph.finalized
+    graph._unsafe_unfinalize()
+    try:
+        yield
+    finally:
+        if was_finalized:
+            graph.finalize()
+
+
+def stored_type(handle: Any) -> Any:
+    """The dtype of the variable behind a resource handle, or None if it is some other resource."""
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    known = data is not None and data.is_set and len(data.shape_and_type) == 1
+    return tf.as_dtype(data.shape_and_type[0].dtype) if known else None
+
+
+@contextmanager
+def kept_seed_sequence() -> Iterator[None]:
+    """Leave the sequence from which eager operations draw their seeds where it is."""
+    eager = context.context()
+    seed, generator = eager._seed, getattr(eager, "_rng", None)
+    eager._rng = random.Random(0)
+    try:
+        yield
+    finally:
+        eager._seed, eager._rng = seed, generator
+
+
+def strategy_of(variable: Any) -> Any:
+    """The strategy that mirrors a variable, or None."""
+    return variable.distribute_strategy if isinstance(variable, tf.distribute.DistributedValues) else None
+
+
+def replica_number() -> int:
+    """The index of the replica that is running, known while tracing too. 0 outside any."""
+    number = getattr(tf.distribute.get_replica_context(), "_replica_id", 0)
+    return number if isinstance(number, int) else 0
+
+
+def optimized_keys(optimizer: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """What a Keras optimizer was built for: variables in Keras 3, and their unique ids in tf_keras."""
+    keys = getattr(optimizer, "_index_dict", None) or getattr(optimizer, "_slots", None) or ()
+    return getattr(optimizer, "_trainable_variables", None) or (), list(keys)
+
+
+def unique_key(variable: Any) -> Any:
+    return getattr(variable, "_unique_id", None)

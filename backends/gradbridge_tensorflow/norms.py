@@ -1,0 +1,103 @@
+"""Gradient statistics, computed where the gradients live and without densifying a sparse one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradbridge.plugin import Form, Gradient, Health, exact_norm
+from gradbridge_tensorflow import internals
+
+# Below this, the squares of float32 values have lost digits or vanished.
+_TRUSTED_FROM = 1e-15
+
+
+def form_of(gradient: Any) -> Form:
+    if isinstance(gradient, tf.RaggedTensor):
+        return "ragged"
+    return "sparse" if isinstance(gradient, (tf.IndexedSlices, tf.SparseTensor)) else "dense"
+
+
+def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
+    """Summarise eager gradients, with one transfer to the host unless a norm looks like 0, NaN or Inf."""
+    with internals.stop_recording():
+        values = {index: _distinct_values(g) for index, g in enumerate(gradients) if g is not None}
+        halves = [tf.raw_ops.L2Loss(t=_real(tensor)) for tensor in values.values()]
+        if len({half.dtype for half in halves}) > 1:
+            halves = [tf.cast(half, tf.float64) for half in halves]
+        squares = internals.host_values(tf.raw_ops.Pack(values=halves)).tolist() if halves else []
+    found: list[Gradient | None] = [None] * len(gradients)
+    for (index, tensor), half in zip(values.items(), squares, strict=True):
+        norm, gradient = math.sqrt(2 * half), gradients[index]
+        if not _TRUSTED_FROM < norm < math.inf:
+            norm = exact_norm(internals.host_values(tensor))
+        form = form_of(gradient)
+        found[index] = Gradient(norm, form, form == "sparse" and len(tensor) < len(gradient.values))
+    return found
+
+
+def summary(gradient: Any) -> Any:
+    """In a graph, a tensor that holds the norm and whether indices repeat."""
+    values = _distinct_values(gradient)
+    norm = tf.norm(tf.reshape(tf.cast(_real(values), tf.float64), [-1]))
+    repeats = form_of(gradient) == "sparse" and tf.shape(values)[0] < tf.shape(gradient.values)[0]
+    return tf.stack([norm, tf.cast(repeats, tf.float64)])
+
+
+def from_summary(gradient: Any, summarised: Any) -> Gradient:
+    return Gradient(float(summarised[0]), form_of(gradient), bool(summarised[1]))
+
+
+def total(gradients: Sequence[Any]) -> Any:
+    """The sum of one parameter's gradients from several replicas. It is sparse if all of them are."""
+    present = [gradient for gradient in gradients if gradient is not None]
+    if len(present) <= 1:
+        return next(iter(present), None)
+    if all(isinstance(gradient, tf.IndexedSlices) for gradient in present):
+        values = tf.concat([gradient.values for gradient in present], 0)
+        indices = tf.concat([tf.cast(gradient.indices, tf.int64) for gradient in present], 0)
+        return tf.IndexedSlices(values, indices, present[0].dense_shape)
+    return tf.add_n([tf.convert_to_tensor(gradient) for gradient in present])
+
+
+def health_of(value: Any) -> Health | None:
+    """What an eager tensor or gradient holds, or None if it holds no numbers."""
+    while isinstance(value, (tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)):
+        value = value.values
+    if not isinstance(value, internals.EagerTensor) or not (
+        value.dtype.is_floating or value.dtype.is_complex
+    ):
+        return None
+    with np.errstate(all="ignore"):
+        return Health.of(internals.host_values(value))
+
+
+def joint_health(healths: Iterable[Health | None]) -> Health | None:
+    """Of several tensors that count as one value."""
+    known = [health for health in healths if health is not None]
+    if not known:
+        return None
+    joint = Health.FINE
+    for health in known:
+        joint |= health & Health.NONFINITE
+    return joint | Health.ZERO if all(health & Health.ZERO for health in known) else joint
+
+
+def _distinct_values(gradient: Any) -> Any:
+    """The stored values, with those of a repeated index summed."""
+    if isinstance(gradient, tf.RaggedTensor):
+        return gradient.flat_values
+    if isinstance(gradient, tf.IndexedSlices):
+        distinct, positions = tf.unique(gradient.indices)
+        return tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(distinct))
+    return gradient.values if isinstance(gradient, tf.SparseTensor) else gradient
+
+
+def _real(tensor: Any) -> Any:
+    if tensor.dtype in (tf.float32, tf.float64):
+        return tensor
+    return tf.abs(tensor) if tensor.dtype.is_complex else tf.cast(tensor, tf.float32)

@@ -1,0 +1,317 @@
+"""Following eager operations, and the tf.functions called between them, on one thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import Flow, Gradients, Graph, Health, Nudge
+from gradbridge_tensorflow import exits, internals, norms, rules, sites, variables
+from gradbridge_tensorflow.backward import Backward
+from gradbridge_tensorflow.trace import Cell, Trace, Value, node_of
+from gradbridge_tensorflow.walk import Walk
+
+Original = Callable[..., Any]
+
+
+class Recorder:
+    """With `observing` it also notes what each value and each gradient holds, to place zeros and NaNs.
+
+    `before_write` gets the handle of a variable that may be about to change. `guard` surrounds the recorder's
+    own work, and never TensorFlow's.
+    """
+
+    def __init__(
+        self,
+        *,
+        observing: bool = False,
+        tolerant: bool = False,
+        nudge: Nudge | None = None,
+        before_write: Callable[[Any], None] | None = None,
+        guard: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> None:
+        self.trace = Trace()
+        self.backward = Backward(self.trace, tolerant=tolerant, observing=observing)
+        self.observing, self.nudge = observing, nudge
+        self.paused = False
+        self.site: sites.Site | None = None
+        """Takes the place of the running line while a graph is replayed."""
+        self._before_write, self._guard = before_write, guard
+        self._values: dict[int, Value] = {}
+        self._health: dict[int, Health] = {}
+        self._untracked: list[Any] = []
+        self._latest: tuple[Any, ...] | None = None
+        self._call_key: object = None
+        self._custom_depth = 0
+        self._callbacks = internals.operation_callbacks()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        hooks = {
+            "fast operations": self._fast,
+            "slow operations": self._slow,
+            "custom operations": self._custom,
+            "custom gradients": self._custom_body,
+            "graph calls": self._call,
+            "numpy_function calls": self._numpy_function,
+        }
+        with ExitStack() as stack:
+            for what, around in hooks.items():
+                stack.enter_context(internals.hook(what, around))
+            stack.enter_context(internals.hook("py_function results", self._py_result, all_threads=True))
+            stack.enter_context(exits.watched(self))
+            stack.enter_context(self.backward.observed())
+            yield
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        was, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = was
+
+    def position(self) -> int:
+        return len(self.trace.graph)
+
+    def find(self, value: Any) -> int | None:
+        """The node of a variable or an eager tensor, if any operation has met it."""
+        tensor = variables.storage_of(value)
+        is_eager = isinstance(tensor, internals.EagerTensor)
+        found = self._values.get(internals.tensor_id(tensor)) if is_eager else None
+        return None if found is None else node_of(found)
+
+    def value(self, tensor: Any) -> Value:
+        found = self._values.get(key := internals.tensor_id(tensor))
+        if found is None:
+            if tensor.dtype == tf.resource:
+                found = self.trace.cell()
+            else:
+                found = self.trace.graph.add("input", role="input" if tensor.shape.rank else None)
+                self._observe([found], [tensor])
+            self._values[key] = found
+        return found
+
+    def forget_writes(self, handles: Sequence[Any]) -> None:
+        for handle in handles:
+            if isinstance(cell := self._values.get(internals.tensor_id(handle)), Cell):
+                cell.written = None
+
+    def escape(self, tensor: Any, label: str, value: Any) -> Any:
+        """Note that a tensor's value is leaving, and return what the user's code gets."""
+        known = None if self.paused or self._custom_depth else self._values.get(internals.tensor_id(tensor))
+        if isinstance(known, int):
+            with self._own_work():
+                number = self.trace.graph.escape(known, label, sites.LOCATOR.here())
+                return self.nudge(number, value) if self.nudge else value
+        return value
+
+    def settle(self) -> None:
+        self.backward.settle(self._untracked)
+
+    def flow(self, graph: Graph, gradients: Gradients) -> Flow:
+        cotangents = self.backward.with_parameters(graph, gradients)
+        return Flow(graph, self._health, cotangents, self.backward.contributions)
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        with self.pausing(), self._guard() if self._guard else nullcontext():
+            yield
+
+    def _callback(self, kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self._latest = (inputs, attributes, outputs)
+
+    def _fast(self, original: Original, eager: Any, kind: str, name: Any, *arguments: Any) -> Any:
+        if self.paused:
+            return original(eager, kind, name, *arguments)
+        for argument in arguments:
+            if type(argument) in _MAY_HIDE_READS:
+                arguments = tuple(map(_with_visible_reads, arguments))
+                break
+        if self._before_write and rules.writes_variable(kind):
+            self._save(arguments)
+        self._latest = None
+        # Only the callback learns the converted inputs. Left in place, it would see graphs being built too.
+        self._callbacks.append(self._callback)
+        try:
+            result = original(eager, kind, name, *arguments)
+        finally:
+            self._callbacks.remove(self._callback)
+        if (latest := self._latest) is not None:
+            self._latest = None
+            self._add(kind, *latest)
+        return result
+
+    def _slow(
+        self, original: Original, eager: Any, device: Any, kind: Any, inputs: Any, attributes: Any, count: int
+    ) -> Any:
+        if self.paused:
+            return original(eager, device, kind, inputs, attributes, count)
+        name = kind.decode() if isinstance(kind, bytes) else kind
+        if self._before_write and rules.writes_variable(name):
+            self._save(inputs)
+        outputs = original(eager, device, kind, inputs, attributes, count)
+        self._add(name, inputs, attributes, outputs)
+        return outputs
+
+    def _save(self, arguments: Sequence[Any]) -> None:
+        with self.pausing():
+            for argument in arguments:
+                if self._before_write and getattr(argument, "dtype", None) is tf.resource:
+                    self._before_write(argument)
+
+    def _add(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+        if self._guard is None:
+            self.paused = True
+            try:
+                self._add_operation(kind, inputs, attributes, outputs or ())
+            finally:
+                self.paused = False
+        else:
+            with self._own_work():
+                self._add_operation(kind, inputs, attributes, outputs or ())
+
+    def _add_operation(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+        rule = rules.of_eager(kind, inputs, attributes, outputs)
+        if not (inputs and outputs) and not rule.writes:
+            return
+        values = [self.value(tensor) for tensor in inputs]
+        site = self.site or sites.of_eager(rule, self.observing or not rule.is_plain)
+        key = self.position()
+        self.backward.aliases[id(attributes)] = (attributes, key)
+        nodes = self.trace.apply(rule, values, site, key)
+        for tensor, node in zip(outputs, nodes, strict=True):
+            is_handle = kind == "Identity" and isinstance(values[0], Cell)
+            self._values[internals.tensor_id(tensor)] = values[0] if is_handle else node
+        if self.observing:
+            is_read = kind == "ReadVariableOp"
+            self._observe(
+                [node_of(values[0]), *nodes] if is_read else nodes, outputs * 2 if is_read else outputs
+            )
+
+    def _observe(self, nodes: Sequence[int], tensors: Sequence[Any]) -> None:
+        found: dict[int, list[Health | None]] = {}
+        for node, tensor in zip(nodes, tensors if self.observing else (), strict=False):
+            found.setdefault(node, []).append(norms.health_of(tensor))
+        self._health |= {node: joint for node, all_ in found.items() if (joint := norms.joint_health(all_))}
+
+    def _bind(self, tensors: Sequence[Any], values: Sequence[Value]) -> None:
+        for tensor, value in zip(tensors, values, strict=False):
+            self._values[internals.tensor_id(tensor)] = value
+        self._observe([node_of(value) for value in values], tensors)
+
+    def _custom_body(self, original: Original, *arguments: Any) -> Any:
+        """Inside a function with a gradient of its own, NumPy is no cut."""
+        self._custom_depth += 1
+        try:
+            return original(*arguments)
+        finally:
+            self._custom_depth -= 1
+
+    def _custom(
+        self,
+        original: Original,
+        label: str,
+        outputs: Any,
+        inputs: Any,
+        backward_function: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> None:
+        key, is_custom = self._call_key, False
+        if outputs and tf.is_symbolic_tensor(outputs[0]):
+            is_custom = outputs[0].op.type == "IdentityN"
+            key = outputs[0].op if is_custom else None
+        elif outputs and not self.paused:
+            with self._own_work():
+                key, is_custom = object(), self._custom_depth > 0 and label != "_copy"
+                self._add_custom(label if is_custom else None, key, outputs, inputs)
+        if key is not None:
+            backward_function = self.backward.custom(key, backward_function, len(inputs), drops=is_custom)
+        original(label, outputs, inputs, backward_function, *rest, **more)
+
+    def _add_custom(self, label: str | None, key: object, outputs: Any, inputs: Any) -> None:
+        values = [self.value(tensor) for tensor in inputs]
+        location = sites.LOCATOR.here()
+        if label is not None:
+            results = [node for tensor in outputs if (node := self.find(tensor)) is not None]
+            node = self.trace.custom(label, location, values, results)
+        else:
+            node = self.trace.graph.add("identity", location, self.trace.sources(values), "scale")
+        self.trace.note(key, [node], values)
+        self._bind(
+            outputs, [values[0] if label is None and isinstance(values[0], Cell) else node] * len(outputs)
+        )
+
+    def _numpy_function(self, original: Original, function: Any, inputs: Any, *rest: Any, **more: Any) -> Any:
+        if self.paused or not tf.executing_eagerly():
+            return original(function, inputs, *rest, **more)
+        read = [tf.convert_to_tensor(each) for each in inputs if tf.is_tensor(each)]
+        with self.pausing():
+            result = original(function, inputs, *rest, **more)
+        outputs = [each for each in tf.nest.flatten(result) if isinstance(each, internals.EagerTensor)]
+        self._add("PyFunc", read, (), outputs)
+        return result
+
+    def _py_result(self, original: Original, function: Any, value: Any, *rest: Any, **more: Any) -> Any:
+        result = original(function, value, *rest, **more)
+        is_forward = not internals.is_backward_function(function)
+        if is_forward and not isinstance(value, tf.Tensor) and function not in self._untracked:
+            self._untracked.append(function)
+        return result
+
+    def _call(self, original: Original, function: Any, *parts: Any, **named: Any) -> Any:
+        if self.paused or not tf.executing_eagerly():
+            return original(function, *parts, **named)
+        arguments = [variables.storage_of(each) for part in (*parts, *named.values()) for each in part]
+        self._save(arguments)
+        key, results = object(), []
+        with self._own_work():
+            values = [self.value(tensor) for tensor in arguments]
+            results = self._inline(function, values)
+            self.trace.note(key, [result for result in results if isinstance(result, int)], values)
+        outputs = self._run_call(key, lambda: original(function, *parts, **named))
+        with self._own_work():
+            flat = tf.nest.flatten(outputs, expand_composites=True)
+            self._bind([each for each in flat if isinstance(each, internals.EagerTensor)], results)
+        return outputs
+
+    def _inline(self, function: Any, values: Sequence[Value]) -> list[Value]:
+        location = sites.LOCATOR.here()
+        results = Walk(self.trace, function.graph, location).call(values)
+        if not self.observing:
+            return results
+        # No value inside is seen, so the call as a whole takes the blame for a zero or a NaN.
+        label, graph = f"the tf.function {function.graph.name}", self.trace.graph
+        return [graph.add(label, location, [r], "scale") if isinstance(r, int) else r for r in results]
+
+    def _run_call(self, key: object, call: Callable[[], Any]) -> Any:
+        """Under a tape, TensorFlow builds a function's backward pass before it runs the forward one."""
+        with self.pausing():
+            self._call_key = key
+            try:
+                return call()
+            except Exception as error:
+                if not any(error is failure for failure in self.backward.failures.values()):
+                    raise
+                self.backward.failures[key] = error
+                if not self.backward.tolerant:
+                    raise
+            finally:
+                self._call_key = None
+            with internals.stop_recording():
+                return call()
+
+
+_MAY_HIDE_READS = {internals.PlainVariable, list, tuple}
+
+
+def _with_visible_reads(argument: Any) -> Any:
+    if type(argument) is internals.PlainVariable:
+        return argument.value()
+    if type(argument) in (list, tuple) and any(type(each) is internals.PlainVariable for each in argument):
+        return [each.value() if type(each) is internals.PlainVariable else each for each in argument]
+    return argument

@@ -1,0 +1,242 @@
+"""Evaluating a TF1 loss and its gradients in a session of our own, on a copy of the graph.
+
+Differentiating a loop or a branch changes its operation, which would break a session that has run it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from gradbridge import UsageError
+from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Health, describe_error
+from gradbridge_tensorflow import internals, norms, rules, variables
+from gradbridge_tensorflow.backward import Backward
+from gradbridge_tensorflow.trace import Trace
+from gradbridge_tensorflow.walk import BRANCHES, LOOPS, VARIABLES
+
+v1 = tf.compat.v1
+
+_CONTEXTS = (v1.GraphKeys.WHILE_CONTEXT, v1.GraphKeys.COND_CONTEXT)
+_SEED = 1
+
+
+class Evaluation(NamedTuple):
+    losses: dict[str, float]
+    gradients: Gradients | None
+    flow: Callable[[], Flow | None]
+
+
+def ancestors(tensors: Iterable[Any], fed: Iterable[Any] = ()) -> set[Any]:
+    """The operations that a session runs for these tensors."""
+    given = {id(tensor) for tensor in fed}
+    stack = [getattr(tensor, "op", tensor) for tensor in tensors if id(tensor) not in given]
+    found = set(stack)
+    while stack:
+        operation = stack.pop()
+        fresh = {*(t.op for t in operation.inputs if id(t) not in given), *operation.control_inputs} - found
+        found |= fresh
+        stack += fresh
+    return found
+
+
+def flat_feed(graph: Any, feed: Mapping[Any, Any]) -> dict[str, Any]:
+    """A feed by tensor name, with nested and sparse keys taken apart."""
+    found = {}
+    for key, value in feed.items():
+        key = key.deref() if hasattr(key, "deref") else key
+        if isinstance(key, (tuple, list)):
+            found |= flat_feed(graph, dict(zip(key, value, strict=True)))
+        elif isinstance(key, tf.SparseTensor):
+            found |= flat_feed(
+                graph, dict(zip((key.indices, key.values, key.dense_shape), value, strict=True))
+            )
+        else:
+            try:
+                found[graph.as_graph_element(key, allow_operation=False).name] = value
+            except (KeyError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"feed has the key {key!r}, which is no tensor of the loss's graph."
+                ) from error
+    return found
+
+
+def missing_inputs(tensors: Iterable[Any], feed: Mapping[str, Any]) -> list[str]:
+    tensors = list(tensors)
+    needed = ancestors(tensors, [tensors[0].graph.get_tensor_by_name(name) for name in feed])
+    return sorted(operation.name for operation in needed if operation.type == "Placeholder")
+
+
+def all_variables(graph: Any) -> list[Any]:
+    return [
+        v
+        for key in (v1.GraphKeys.GLOBAL_VARIABLES, v1.GraphKeys.LOCAL_VARIABLES)
+        for v in graph.get_collection(key)
+    ]
+
+
+def current_values(session: Any, wanted: Sequence[Any]) -> dict[str, Any]:
+    """The values of those variables that the user's session has initialised, by name."""
+    try:
+        return dict(zip([v.name for v in wanted], session.run(list(wanted)), strict=True))
+    except tf.errors.OpError:
+        halves = (wanted[: len(wanted) // 2], wanted[len(wanted) // 2 :]) if len(wanted) > 1 else ()
+        return {name: value for half in halves for name, value in current_values(session, half).items()}
+
+
+class Shadow:
+    """The gradients of a loss, built once and evaluated for any feed and any variable values."""
+
+    def __init__(self, trace: Trace, terms: Mapping[str, Any], trainable: Mapping[str, Any]) -> None:
+        self._trace, self._terms = trace, terms
+        self.original = next(iter(terms.values())).graph
+        self._needed = ancestors(terms.values())
+        self._backward = Backward(trace, tolerant=True, observing=True)
+        # The function of a custom gradient holds on to tensors of the user's graph, so it works only there.
+        is_tied = any(rules.gradient_override(op).startswith("CustomGradient") for op in self._needed)
+        self._graph = self.original if is_tied else _copy_of(self.original)
+        self._is_refused = is_tied and any(op.type in LOOPS + BRANCHES for op in self._needed)
+        self.gradients: dict[str, Any] = {}
+        self._failed: dict[str, Failure] = {}
+        self._summaries: dict[str, Any] = {}
+        if not self._is_refused:
+            with self._graph.as_default(), internals.writable(self._graph):
+                self._differentiate(trainable)
+
+    def variables(self) -> list[Any]:
+        """The user's variables that the loss needs."""
+        return [v for v in all_variables(self.original) if variables.storage_of(v).op in self._needed]
+
+    def evaluate(
+        self, feed: Mapping[Any, Any], session: Any, values: Mapping[str, Any] | None = None
+    ) -> Evaluation:
+        named_feed = flat_feed(self.original, feed)
+        if missing := missing_inputs(self._terms.values(), named_feed):
+            raise UsageError(f"feed has no value for {', '.join(map(repr, missing))}, which the loss needs.")
+        if values is None:
+            values = current_values(session, self.variables()) if session is not None else {}
+
+        def run(fetches: Any) -> Any:
+            with v1.Session(graph=self._graph) as own:
+                self._initialise(own, values, named_feed)
+                return own.run(fetches, named_feed)
+
+        names = {name: term.name for name, term in self._terms.items()}
+        gradients: dict[str, Gradient | Failure | None]
+        try:
+            losses, summaries = run([names, self._summaries])
+            gradients = {name: norms.from_summary(self.gradients[name], s) for name, s in summaries.items()}
+        except tf.errors.OpError as error:
+            losses = run(names)
+            detail = f"Running the backward pass raises {describe_error(error)}"
+            gradients = dict.fromkeys(self._summaries, Failure("backward_failed", None, None, detail))
+        numbers = {name: float(np.sum(value).real) for name, value in losses.items()}
+        gradients |= self._failed
+        return Evaluation(
+            numbers, None if self._is_refused else gradients, lambda: self._flow(run, gradients)
+        )
+
+    def _own(self, tensor: Any) -> Any:
+        return self._graph.get_tensor_by_name(tensor.name)
+
+    def _differentiate(self, trainable: Mapping[str, Any]) -> None:
+        targets = [
+            self._own(term) for term in self._terms.values() if internals.is_trainable_type(term.dtype)
+        ]
+        sources = [self._own(variables.storage_of(value)) for value in trainable.values()]
+        self._backward.tolerate(self._graph, self.original)
+        try:
+            with self._backward.observed():
+                results = tf.gradients(targets, sources) if targets and sources else []
+        except Exception as error:
+            read = self._trace.graph.parameters
+            self._failed = {name: self._backward.explain(error) for name in trainable if name in read}
+            return
+        self._backward.settle()
+        self._failed = self._backward.failed(self._trace.graph)
+        self.gradients = dict(zip(trainable, results, strict=False))
+        with tf.name_scope("gradients"):
+            self._summaries = {name: norms.summary(g) for name, g in self.gradients.items() if g is not None}
+
+    def _initialise(self, session: Any, values: Mapping[str, Any], feed: Mapping[str, Any]) -> None:
+        known = [v for v in all_variables(self.original) if v.name in values]
+        given = {variable.initializer.inputs[1].name: values[variable.name] for variable in known}
+        if len(given) == len(known):
+            session.run([variable.initializer.name for variable in known], given)
+        else:  # Variables share an initial value.
+            for variable in known:
+                session.run(
+                    variable.initializer.name, {variable.initializer.inputs[1].name: values[variable.name]}
+                )
+        for variable in _in_order_of_need(self.variables(), all_variables(self.original)):
+            if variable.name not in values:
+                session.run(variable.initializer.name, feed)
+        session.run([op.name for op in self.original.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
+
+    def _flow(self, run: Callable[[Any], Any], gradients: Gradients) -> Flow | None:
+        backward = self._backward
+        forward = {
+            node: [self._own(tensor) for tensor in tensors if tensor.op in self._needed]
+            for node, tensors in self._trace.tensors.items()
+        }
+        reads = self._reads()
+        seen = [_stored(each) for _, given, sent in backward.passes for each in (*given, *sent)]
+        tensors = [*seen, *(tensor for group in (*forward.values(), *reads.values()) for tensor in group)]
+        fetches = {t.name: t for t in tensors if self._can_fetch(t)}
+        try:
+            arrays = run(fetches)
+        except tf.errors.OpError:
+            return None
+
+        def health(value: Any) -> Health | None:
+            tensor = _stored(value)
+            return Health.of(arrays[tensor.name]) if self._can_fetch(tensor) else None
+
+        backward.restart()
+        for key, given, sent in backward.passes:
+            backward.note(key, given, sent, health)
+        groups = (forward | reads).items()
+        values = {node: joint for node, group in groups if (joint := norms.joint_health(map(health, group)))}
+        graph = self._trace.graph
+        return Flow(graph, values, backward.with_parameters(graph, gradients), backward.contributions)
+
+    def _reads(self) -> dict[int, list[Any]]:
+        """For the node of each variable, a tensor that holds its value."""
+        plain = (
+            op for op in self._needed if op.type in ("ReadVariableOp", "Identity") and op in self._trace.uses
+        )
+        reads = (op for op in plain if op.inputs[0].op.type in VARIABLES)
+        return {self._trace.uses[op][0].inputs[0]: [self._own(op.outputs[0])] for op in reads}
+
+    def _can_fetch(self, tensor: Any) -> bool:
+        if not isinstance(tensor, tf.Tensor) or tensor.graph is not self._graph:
+            return False
+        is_number = tensor.dtype.is_floating or tensor.dtype.is_complex
+        return bool(
+            is_number and tensor.op.type not in ("Switch", "RefSwitch") and internals.is_fetchable(tensor.op)
+        )
+
+
+def _stored(gradient: Any) -> Any:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _in_order_of_need(needed: Sequence[Any], everything: Sequence[Any]) -> list[Any]:
+    """These variables and those that their initial values read, in the order of creation."""
+    read = ancestors([variable.initializer for variable in needed])
+    return [variable for variable in everything if variables.storage_of(variable).op in read]
+
+
+def _copy_of(graph: Any) -> Any:
+    saved = internals.export_graph(graph, _CONTEXTS)
+    for node in saved.graph_def.node:
+        # The flow is observed in a second run, which has to draw the same numbers.
+        if "seed2" in node.attr and not node.attr["seed"].i and not node.attr["seed2"].i:
+            node.attr["seed"].i, node.attr["seed2"].i = _SEED, len(node.name) + sum(node.name.encode())
+    with tf.Graph().as_default() as copy:
+        internals.import_graph(saved)
+    internals.copy_call_gradients(graph, copy)
+    return copy

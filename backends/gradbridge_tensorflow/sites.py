@@ -1,0 +1,97 @@
+"""Where an operation was made, and by which of TensorFlow's or Keras' functions."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from gradbridge.plugin import Frame, Location, Locator
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.rules import Rule
+
+LOCATOR = Locator("tensorflow", "keras", "tf_keras", "numpy", "gradbridge_tensorflow", "gradbridge_keras")
+
+_FRAMEWORK_FILE = re.compile(r"[\\/](tensorflow[\\/]python|keras[\\/]src|tf_keras[\\/]src)[\\/]")
+_PLUMBING_FILE = re.compile(r"[\\/](util|autograph|polymorphic_function)[\\/]|traceback_utils|func_graph")
+_PLUMBING_NAME = re.compile(r"^[_<]|wrapper|wrapped|handler|^(call|inner|decorated|op_func|assign)$")
+# A user who calls a function that takes one of these steps gets its result, so it is never a mere detail.
+_DECISIVE = re.compile(r"Arg(Max|Min)|TopK.*|.*Multinomial|Round|Rint|Bucketize|Histogram.*|.*PyFunc.*")
+
+
+class Site(NamedTuple):
+    location: Location | None
+    label: str
+    internal: bool = False
+    """The operation is a detail of the framework function that the user called."""
+
+
+def here() -> Location | None:
+    """The current line, also while AutoGraph runs its translation of it."""
+    return LOCATOR.in_frames(internals.current_frames())
+
+
+def of_eager(rule: Rule, detailed: bool) -> Site:
+    if not detailed:
+        return Site(LOCATOR.here(), rule.label)
+    return _detailed(rule, list(_live_frames()), internals.eager_scope())
+
+
+def of_operation(rule: Rule, operation: Any, detailed: bool) -> Site:
+    frames = internals.frames_of(operation.traceback)
+    if not detailed:
+        return Site(LOCATOR.in_frames(frames), rule.label)
+    return _detailed(rule, frames, operation.name.rpartition("/")[0])
+
+
+def location_of(operation: Any) -> Location | None:
+    return LOCATOR.in_frames(internals.frames_of(operation.traceback))
+
+
+def called_by_tensorflow() -> bool:
+    """Whether the intercepted call serves another of TensorFlow's own, such as a Jacobian or a checkpoint."""
+    for file, _, _ in _live_frames():
+        if os.path.basename(file) in ("custom_gradient.py", "script_ops.py", "backprop.py", "forwardprop.py"):
+            return _is_framework(file)
+        if _is_framework(file) or LOCATOR.is_user_file(file):
+            return False
+    return False
+
+
+def _live_frames() -> Iterator[Frame]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back
+
+
+@functools.cache
+def _is_framework(file: str) -> bool:
+    return bool(_FRAMEWORK_FILE.search(file))
+
+
+def _detailed(rule: Rule, frames: Sequence[Frame], scope: str) -> Site:
+    location = LOCATOR.in_frames(frames)
+    innermost = (location.library or location)[:3] if location else None
+    below = frames[: frames.index(innermost)] if innermost in frames else frames
+    below = [frame for frame in below if _is_framework(frame[0]) and not _PLUMBING_FILE.search(frame[0])]
+    in_layer = any(name == "call" and "layers" in file for file, _, name in below)
+    if location and scope and (in_layer or any("keras" in file and n == "__call__" for file, _, n in frames)):
+        location = location._replace(module=scope.strip("/"))
+    if in_layer:
+        return Site(location, rule.label, not _DECISIVE.fullmatch(rule.kind))
+    entry = next((name for _, _, name in reversed(below) if not _PLUMBING_NAME.search(name)), None)
+    if entry is None or _resembles(entry, rule.label) or _resembles(entry, rule.kind):
+        return Site(location, rule.label)
+    is_metric = any("metrics" in file for file, _, _ in below)
+    internal = not is_metric and not _DECISIVE.fullmatch(rule.kind)
+    return Site(location, f"{rule.label} in {re.sub(r'_v[0-9]$', '', entry)}", internal)
+
+
+def _resembles(function: str, operation: str) -> bool:
+    first, second = (re.sub(r"_|v\d$", "", name.lower()) for name in (function, operation))
+    return first in second or second in first.removeprefix("tensor")[: len(second)]

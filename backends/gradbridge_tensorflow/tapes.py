@@ -1,0 +1,249 @@
+"""The user's own tapes and gradient calls: what each tape recorded, and the graph as that tape saw it."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import TOTAL, Graph, Location
+from gradbridge_tensorflow import internals, sites, variables
+from gradbridge_tensorflow.trace import node_of
+
+if TYPE_CHECKING:
+    from gradbridge_tensorflow.walk import Walk
+
+# Kept on the graph, so that the calls live exactly as long as it does.
+_CALLS = "_gradbridge_calls"
+_BEFORE = "This ran before the GradientTape was opened, so the tape did not record it."
+_PAUSED = "This ran while the GradientTape was not recording."
+_AFTER = "{op} ran after the `with GradientTape()` block had ended, so the tape did not record it."
+_UNWATCHED = "The GradientTape was not watching this value when it was read."
+_WATCH_HINT = "call tape.watch on it at the start of the block. Only trainable variables are watched unasked."
+
+
+@dataclass
+class TapeLog:
+    """When a tape recorded. Positions count nodes in eager code, and operations in a graph."""
+
+    graph: Any
+    location: Location | None
+    switches: list[int] = field(default_factory=list)
+    """The positions at which recording went on, off, on and so forth."""
+    watches: dict[int, int] = field(default_factory=dict)
+    """The position at which each plain tensor was first watched, by `id`."""
+
+    def recorded(self, position: int) -> bool:
+        return bisect.bisect_right(self.switches, position) % 2 == 1
+
+
+@dataclass
+class Call:
+    """One call of `tape.gradient`, or of `tf.gradients` if there is no log."""
+
+    targets: list[Any]
+    sources: list[Any]
+    results: list[Any]
+    log: TapeLog | None
+    position: int
+    watched: Sequence[Any] = ()
+    """The variables that the tape watched, whether they are sources or not."""
+    replica: int = 0
+
+    def watched_from(self, source: Any) -> int:
+        """The position from which the tape watched a source, which is the call's own if it never did."""
+        if self.log is None:
+            return 0
+        if not variables.is_variable(source):
+            return self.log.watches.get(id(source), self.position)
+        watched = {internals.unique_key(variable) for variable in self.watched}
+        inner = variables.unwrapped(source)
+        parts = getattr(inner, "values", None) or [inner]
+        return 0 if any(internals.unique_key(part) in watched for part in parts) else self.position
+
+
+@dataclass
+class TracedCall:
+    """A call, and how to find its values and positions in a trace."""
+
+    call: Call
+    node_of: Callable[[Any], int | None]
+    """Gives the node of a variable or tensor, or None if the trace has not met it."""
+    place: Callable[[int], int] = int
+    """Gives the first node that was added after a position."""
+
+
+def calls_in(graph: Any) -> list[Call]:
+    return getattr(graph, _CALLS, [])
+
+
+def placed_in_graph(call: Call, walk: Walk) -> TracedCall:
+    numbers = [index for index, op in enumerate(walk.graph.get_operations()) if op in walk.nodes]
+    stops = [walk.nodes[op].stop for op in walk.graph.get_operations() if op in walk.nodes]
+    inside = {id(outer): inner for outer, inner in captures_of(walk.graph)}
+    first = min((nodes.start for nodes in walk.nodes.values()), default=len(walk.trace.graph))
+
+    def place(position: int) -> int:
+        index = bisect.bisect_left(numbers, position)
+        return stops[index - 1] if index else first
+
+    def find(value: Any) -> int | None:
+        tensor = variables.storage_of(value)
+        tensor = inside.get(id(tensor), tensor)
+        known = tf.is_symbolic_tensor(tensor) and tensor.op in walk.values
+        return node_of(walk.value(tensor)) if known else None
+
+    return TracedCall(call, find, place)
+
+
+def captures_of(graph: Any) -> list[tuple[Any, Any]]:
+    """Each tensor that a function's graph takes from outside, at every level out, with its stand-in."""
+    pairs = list(getattr(graph, "captures", ()))
+    while graph.building_function and (graph := graph.outer_graph).building_function:
+        further = {id(inner): outer for outer, inner in graph.captures}
+        pairs += [(further[id(outer)], inner) for outer, inner in pairs if id(outer) in further]
+    return pairs
+
+
+class Tapes:
+    """Follows the tapes that the user opens. `position` gives the eager one, or None if there is no trace."""
+
+    def __init__(
+        self, position: Callable[[], int | None], opening: Callable[[], None] = lambda: None
+    ) -> None:
+        self._position, self._opening = position, opening
+        self._logs: weakref.WeakKeyDictionary[Any, TapeLog] = weakref.WeakKeyDictionary()
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @contextmanager
+    def followed(self, *, all_threads: bool = False) -> Iterator[None]:
+        hooks = {"tape starts": self._start, "tape stops": self._stop, "tape watches": self._watch}
+        with ExitStack() as stack:
+            for what, around in hooks.items():
+                stack.enter_context(internals.hook(what, around, all_threads=all_threads))
+            yield
+
+    def log_of(self, tape: Any) -> TapeLog | None:
+        return self._logs.get(tape)
+
+    def is_any_open(self) -> bool:
+        return any(len(log.switches) % 2 and log.graph is None for log in list(self._logs.values()))
+
+    def forget_eager(self) -> None:
+        for tape in [tape for tape, log in list(self._logs.items()) if log.graph is None]:
+            del self._logs[tape]
+
+    def begin_call(self, tape: Any, target: Any, sources: Any) -> Call:
+        """Describe a gradient call that is about to run. `tape` is None for `tf.gradients`."""
+        log = self._logs.get(tape) if tape is not None else None
+        watched = tape.watched_variables() if log else ()
+        targets = [variables.storage_of(each) for each in tf.nest.flatten(target)]
+        position, replica = self._now() or 0, internals.replica_number()
+        return Call(targets, tf.nest.flatten(sources), [], log, position, watched, replica)
+
+    def keep(self, call: Call) -> None:
+        """Attach a call to the graph that is being built."""
+        graph = tf.compat.v1.get_default_graph()
+        self._graphs.add(graph)
+        setattr(graph, _CALLS, [*calls_in(graph), call])
+
+    def forget_calls(self) -> None:
+        for graph in list(self._graphs):
+            vars(graph).pop(_CALLS, None)
+
+    def _now(self) -> int | None:
+        return (
+            self._position()
+            if tf.executing_eagerly()
+            else internals.operation_count(tf.compat.v1.get_default_graph())
+        )
+
+    def _switch(self, tape: Any) -> None:
+        log = self._logs.get(tape)
+        if log is not None:
+            position = self._position() if log.graph is None else internals.operation_count(log.graph)
+            log.switches.append(position or 0)
+
+    def _start(self, original: Callable[..., Any], tape: Any) -> None:
+        is_fresh, is_eager = internals.is_fresh(tape), tf.executing_eagerly()
+        original(tape)
+        if is_fresh and is_eager:
+            self._opening()
+        if is_fresh and self._now() is not None:
+            graph = None if is_eager else weakref.proxy(tf.compat.v1.get_default_graph())
+            self._logs[tape] = TapeLog(graph, sites.here())
+        self._switch(tape)
+
+    def _stop(self, original: Callable[..., Any], tape: Any) -> None:
+        original(tape)
+        self._switch(tape)
+
+    def _watch(self, original: Callable[..., Any], tape: Any, tensor: Any) -> None:
+        original(tape, tensor)
+        if log := self._logs.get(tape):
+            for each in tf.nest.flatten(tensor):
+                log.watches.setdefault(id(each), self._now() or 0)
+
+
+def view(graph: Graph, traced: TracedCall, parameters: Mapping[str, Any]) -> Graph:
+    """The graph up to a gradient call, cut wherever that call's tape was not recording."""
+    call = traced.call
+    end = traced.place(call.position)
+    seen = copy.copy(graph)
+    seen.ops, seen.locations = graph.ops[:end], graph.locations[:end]
+    seen.inputs = [[source for source in sources if source < end] for sources in graph.inputs[:end]]
+    seen.cuts = {n: [c for c in cuts if c.source < end] for n, cuts in graph.cuts.items() if n < end}
+    seen.roles = {node: role for node, role in graph.roles.items() if node < end}
+    seen.escapes = [node for node in graph.escapes if node < end]
+    nodes = {name: traced.node_of(value) for name, value in parameters.items()}
+    seen.parameters = {name: node for name, node in nodes.items() if node is not None and node < end}
+    if call.log is not None:
+        starts = {n: traced.place(call.watched_from(parameters[name])) for name, n in seen.parameters.items()}
+        switches = [traced.place(position) for position in call.log.switches]
+        _cut_unrecorded(seen, TapeLog(None, call.log.location, switches), starts)
+    targets = [node for node in map(traced.node_of, call.targets) if node is not None and node < end]
+    seen.terms = {TOTAL: targets[0] if len(targets) == 1 else seen.add("add", None, targets, "sum")}
+    return seen
+
+
+def _cut_unrecorded(graph: Graph, log: TapeLog, starts: Mapping[int, int]) -> None:
+    """`starts` holds, for the node of each parameter, the position from which it was watched."""
+    recorded = [log.recorded(node) for node in range(len(graph))]
+    live = _descendants(graph, starts)
+    for node, sources in enumerate(graph.inputs):
+        if recorded[node]:
+            lost = [source for source in sources if starts.get(source, 0) > node]
+        else:
+            lost = [source for source in sources if source in starts or (recorded[source] and source in live)]
+        if not lost:
+            continue
+        graph.inputs[node] = [source for source in sources if source not in lost]
+        scope, hint = log.location, None
+        if recorded[node]:
+            detail, hint = _UNWATCHED, _WATCH_HINT
+        elif node >= log.switches[-1]:
+            detail, scope = _AFTER.format(op=graph.ops[node]), None
+        else:
+            detail = _BEFORE if node < log.switches[0] else _PAUSED
+        for source in lost:
+            graph.cut(source, node, "not_recorded", scope=scope, detail=detail, hint=hint)
+
+
+def _descendants(graph: Graph, starts: Collection[int]) -> set[int]:
+    """The nodes that could pass a gradient to `starts` if everything were recorded."""
+    consumers: dict[int, list[int]] = {}
+    for node, sources in enumerate(graph.inputs):
+        for source in sources:
+            consumers.setdefault(source, []).append(node)
+    found, stack = set(starts), list(starts)
+    while stack:
+        fresh = set(consumers.get(stack.pop(), ())) - found
+        found |= fresh
+        stack += fresh
+    return found

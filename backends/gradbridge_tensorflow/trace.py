@@ -1,0 +1,144 @@
+"""Building the neutral graph, operation by operation. Eager code and graphs both end up here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gradbridge.plugin import CutCause, Graph, Location
+from gradbridge_tensorflow.rules import Edge, Rule
+from gradbridge_tensorflow.sites import Site
+
+if TYPE_CHECKING:
+    from gradbridge_tensorflow.tapes import TracedCall
+
+_OVERWRITES = ("AssignVariableOp", "Assign")
+_PY_FUNCTION_BLIND = (
+    "A tf.py_function ran, and variables that are read inside one get no gradient outside it."
+)
+
+
+@dataclass
+class Cell:
+    """A variable. A read passes gradient to `base` whatever was written, and gets the value of `written`."""
+
+    base: int
+    written: int | None = None
+    gathers: bool = False
+    """The order of reads and writes is open, as in a loop, so `written` gathers all writes."""
+
+
+Value = int | Cell
+
+
+class Use(NamedTuple):
+    """One run of an operation, kept so that what its gradient function does can be put in the graph."""
+
+    nodes: Sequence[int]
+    """Its outputs that can carry a gradient."""
+    inputs: Sequence[int]
+
+
+def node_of(value: Value) -> int:
+    return value.base if isinstance(value, Cell) else value
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.uses: dict[object, list[Use]] = {}
+        """By graph operation, or by whatever identifies an eager one to its gradient function."""
+        self.python_functions: list[tuple[Any, Use]] = []
+        self.calls: list[TracedCall] = []
+        """The gradient calls that the traced code made itself."""
+        self.tensors: dict[int, Sequence[Any]] = {}
+        """In a TF1 graph, the tensors that each node stands for."""
+
+    def cell(self) -> Cell:
+        return Cell(self.graph.add("parameter"))
+
+    def gather_writes(self, cell: Cell) -> None:
+        cell.written = self.graph.add("variable", None, () if cell.written is None else (cell.written,))
+        cell.gathers = True
+
+    def sources(self, values: Sequence[Value]) -> list[int]:
+        nodes = []
+        for value in values:
+            if isinstance(value, int):
+                nodes.append(value)
+            else:
+                nodes += (value.base,) if value.written is None else (value.base, value.written)
+        return nodes
+
+    def apply(self, rule: Rule, inputs: Sequence[Value], site: Site, key: object) -> list[int]:
+        """Add an operation, and return a node for each of its outputs."""
+        if rule.writes:
+            return [self._write(rule, inputs, site)] * len(rule.continuous)
+        if rule.is_plain:
+            node = self.graph.add(site.label, site.location, self.sources(inputs), rule.role)
+            outputs = [node] * len(rule.continuous)
+        else:
+            node = self._add(rule, rule.edges, inputs, site) if any(rule.continuous) else -1
+            # The lengths that come out of a container are no step of the user's.
+            other = site._replace(internal=True) if node >= 0 and "Variant" in rule.kind else site
+            discrete = -1 if all(rule.continuous) else self._add(rule, rule.discrete_edges, inputs, other)
+            outputs = [node if continuous else discrete for continuous in rule.continuous]
+        if node >= 0:
+            self.note(key, [node], inputs)
+        if rule.kind == "EagerPyFunc":
+            self.graph.blind = _PY_FUNCTION_BLIND
+        return outputs
+
+    def note(self, key: object, nodes: Sequence[int], inputs: Sequence[Value]) -> None:
+        self.uses.setdefault(key, []).append(Use(nodes, [node_of(value) for value in inputs]))
+
+    def custom(
+        self, label: str, location: Location | None, inputs: Sequence[Value], results: Sequence[int]
+    ) -> int:
+        """Add a function with a gradient of its own. `results` are what its body computed."""
+        node = self.graph.add(label, location, self.sources(inputs))
+        detail = (
+            f"{label} has a custom gradient, which reaches only its arguments and the variables it reads."
+        )
+        for result in results:
+            hint = "pass the value to the function as an argument."
+            self.graph.cut(result, node, "stop_gradient", internal=True, detail=detail, hint=hint)
+        return node
+
+    def sever(
+        self, use: Use, positions: Sequence[int], cause: CutCause, detail: str, hint: str | None
+    ) -> None:
+        """Cut inputs to which an operation turned out to give no gradient."""
+        graph = self.graph
+        kept = {source for position, source in enumerate(use.inputs) if position not in positions}
+        for node in use.nodes:
+            lost = [source for source in graph.inputs[node] if source in use.inputs and source not in kept]
+            graph.inputs[node] = [source for source in graph.inputs[node] if source not in lost]
+            for source in lost:
+                graph.cut(source, node, cause, detail=detail.format(op=graph.ops[node]), hint=hint)
+
+    def _add(self, rule: Rule, edges: Sequence[Edge], inputs: Sequence[Value], site: Site) -> int:
+        passing = [value for value, edge in zip(inputs, edges, strict=True) if edge == "passes"]
+        role = rule.role if len(passing) == len(inputs) else None
+        node = self.graph.add(site.label, site.location, self.sources(passing), role)
+        for value, edge in zip(inputs, edges, strict=True):
+            if edge != "passes" and edge != "unread":
+                for source in self.sources([value]):
+                    self.graph.cut(source, node, edge, internal=site.internal, detail=rule.detail)
+        return node
+
+    def _write(self, rule: Rule, inputs: Sequence[Value], site: Site) -> int:
+        target = inputs[0]
+        node = self._add(rule, rule.edges[1:], inputs[1:], site)
+        if not isinstance(target, Cell):
+            self.graph.connect(target, node)
+        elif target.written is not None and target.gathers:
+            self.graph.connect(node, target.written)
+            if rule.continuous:  # A TF1 assignment returns the whole variable.
+                self.graph.connect(target.written, node)
+        else:
+            if target.written is not None and rule.kind not in _OVERWRITES:
+                self.graph.connect(target.written, node)
+            target.written = node
+        return node

@@ -1,0 +1,204 @@
+"""Adding a TensorFlow graph to a trace, with the bodies of its calls, loops and branches inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import Location
+from gradbridge_tensorflow import internals, rules, sites, tapes
+from gradbridge_tensorflow.trace import Cell, Trace, Use, Value, node_of
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+LOOPS = ("While", "StatelessWhile")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
+BACK_EDGES = ("NextIteration", "RefNextIteration")
+_FORWARDING = ("Identity", "RefIdentity", "Enter", "RefEnter", "Switch", "RefSwitch")
+
+
+def bodies_of(operation: Any) -> list[Any]:
+    """The graphs that an operation runs: a loop's body comes before its condition."""
+    if operation.type in CALLS:
+        return [internals.body_of(operation, "f")]
+    if operation.type in LOOPS:
+        return [internals.body_of(operation, name) for name in ("body", "cond")]
+    if operation.type.endswith("If") and operation.type in BRANCHES:
+        return [internals.body_of(operation, name) for name in ("then_branch", "else_branch")]
+    if operation.type in BRANCHES:
+        return [
+            internals.body_of(operation, "branches", i) for i in range(len(operation.get_attr("branches")))
+        ]
+    return []
+
+
+def in_order(operations: Iterable[Any]) -> Iterator[Any]:
+    """Each operation after its inputs. TensorFlow rewires graphs, so the order of creation will not do."""
+    done: set[Any] = set()
+    for root in operations:
+        stack = [(root, False)]
+        while stack:
+            operation, is_ready = stack.pop()
+            if is_ready:
+                yield operation
+            elif operation not in done:
+                done.add(operation)
+                stack.append((operation, True))
+                stack += [(t.op, False) for t in operation.inputs if t.op.type not in BACK_EDGES]
+
+
+class Walk:
+    """One pass over one graph. `caller` stands in for the location of an operation that has none."""
+
+    def __init__(self, trace: Trace, graph: Any, caller: Location | None = None) -> None:
+        self.trace, self.graph, self.caller = trace, graph, caller
+        self.values: dict[Any, list[Value]] = {}
+        """The outputs of each operation."""
+        self.nodes: dict[Any, range] = {}
+        """The nodes that each operation added."""
+        self._back_edges: list[tuple[Any, int]] = []
+        self._results = {tensor.op for tensor in getattr(graph, "outputs", ())}
+
+    def value(self, tensor: Any) -> Value:
+        return self.values[tensor.op][tensor.value_index]
+
+    def call(self, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a function's graph, and return its results."""
+        for tensor, value in zip(self.graph.inputs, arguments, strict=False):
+            self.values[tensor.op] = [value]
+        self.add(self.graph.get_operations())
+        self.trace.calls += [tapes.placed_in_graph(call, self) for call in tapes.calls_in(self.graph)]
+        return [self.value(tensor) for tensor in self.graph.outputs]
+
+    def add(self, operations: Iterable[Any]) -> None:
+        graph = self.trace.graph
+        for operation in in_order(operations):
+            if operation not in self.values:
+                start = len(graph)
+                self.values[operation] = self._outputs(operation)
+                self.nodes[operation] = range(start, len(graph))
+        for tensor, node in self._back_edges:
+            if tensor.op in self.values:
+                graph.connect(node_of(self.value(tensor)), node)
+
+    def _outputs(self, operation: Any) -> list[Value]:
+        kind, outputs = operation.type, operation.outputs
+        if kind in VARIABLES or (kind == "Placeholder" and outputs[0].dtype == tf.resource):
+            return [self._variable()]
+        if kind == "Const" or kind.startswith("Placeholder"):
+            location = sites.location_of(operation) if not self.graph.building_function else None
+            inputs = self.trace.sources([self.value(tensor) for tensor in operation.inputs])
+            role = None if kind == "Const" else "input"
+            return [self.trace.graph.add("constant" if kind == "Const" else "input", location, inputs, role)]
+        forward = [tensor for tensor in operation.inputs if tensor.op.type not in BACK_EDGES]
+        values = [self.value(tensor) for tensor in forward]
+        if kind in _FORWARDING and self._only_forwards(operation, values[0]):
+            return [values[0]] * len(outputs)
+        if (bodies := bodies_of(operation)) and all(body is not None for body in bodies):
+            inline = self._call if kind in CALLS else self._loop if kind in LOOPS else self._branches
+            results = inline(bodies, values, sites.location_of(operation) or self.caller)
+            self.trace.note(operation, [r for r in results if isinstance(r, int)], values)
+            return results + [self.trace.graph.add("constant")] * (len(outputs) - len(results))
+        if kind == "IdentityN":
+            return self._identities(operation, values)
+        if kind in ("Merge", "RefMerge"):
+            node = self.trace.graph.add("merge", None, self.trace.sources(values))
+            self._back_edges += [(t, node) for t in operation.inputs if t.op.type in BACK_EDGES]
+            return [node, node]
+        return self._primitive(operation, values)
+
+    def _variable(self) -> Cell:
+        cell = self.trace.cell()
+        if not self.graph.building_function:
+            self.trace.gather_writes(cell)
+        return cell
+
+    def _only_forwards(self, operation: Any, value: Value) -> bool:
+        if not isinstance(value, Cell):
+            return operation in self._results
+        output = operation.outputs[0]
+        return bool(output.dtype == tf.resource or internals.is_reference(output))
+
+    def _primitive(self, operation: Any, values: list[Value]) -> list[Value]:
+        rule = rules.of_operation(operation)
+        if not rule.continuous and not rule.writes:
+            return []
+        site = sites.of_operation(rule, operation, not rule.is_plain or not self.graph.building_function)
+        nodes = self.trace.apply(
+            rule, values, site._replace(location=site.location or self.caller), operation
+        )
+        if rule.kind == "EagerPyFunc" and nodes:
+            use = Use(nodes, self.trace.sources(values))
+            self.trace.python_functions.append((internals.python_function_of(operation), use))
+        return [*nodes]
+
+    def _identities(self, operation: Any, values: list[Value]) -> list[Value]:
+        if not rules.gradient_override(operation):
+            return values
+        # tf.custom_gradient lists the results, then the arguments. Only results are used afterwards.
+        used = [
+            tensor.value_index
+            for tensor in operation.outputs
+            if any(user.type not in rules.SHAPE_READERS for user in tensor.consumers())
+        ]
+        count = max(used, default=0) + 1
+        location = sites.location_of(operation) or self.caller
+        node = self.trace.custom(
+            "custom_gradient", location, values[count:], self.trace.sources(values[:count])
+        )
+        self.trace.note(operation, [node], values)
+        return [node] * len(values)
+
+    def _inline(self, body: Any, values: Sequence[Value], location: Location | None) -> list[Value]:
+        return Walk(self.trace, body, location).call(values)
+
+    def _call(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
+        return self._inline(bodies[0], values, location)
+
+    def _loop(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
+        graph = self.trace.graph
+        body, condition = bodies
+        changing = [
+            index
+            for index, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=False))
+            if index < len(values) and isinstance(values[index], int) and not _is_copy(after, before)
+        ]
+        carried = list(values)
+        for index in changing:
+            carried[index] = graph.add("while_loop", location, [node_of(values[index])])
+        with self._in_any_order(values):
+            goes_on = self.trace.sources(self._inline(condition, carried, location)[:1])
+            results = self._inline(body, carried, location)
+        for index in changing:
+            carry = node_of(carried[index])
+            graph.connect(node_of(results[index]), carry)
+            carried[index] = graph.add("while_loop", location, [carry, *goes_on])
+        return carried
+
+    def _branches(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
+        with self._in_any_order(values):
+            outcomes = [self._inline(body, values[1:], location) for body in bodies]
+        return [
+            choices[0]
+            if isinstance(choices[0], Cell)
+            else self.trace.graph.add("cond", location, self.trace.sources([*choices, values[0]]))
+            for choices in zip(*outcomes, strict=False)
+        ]
+
+    @contextmanager
+    def _in_any_order(self, values: Sequence[Value]) -> Iterator[None]:
+        cells = [value for value in values if isinstance(value, Cell) and not value.gathers]
+        for cell in cells:
+            self.trace.gather_writes(cell)
+        yield
+        for cell in cells:
+            cell.gathers = False
+
+
+def _is_copy(tensor: Any, original: Any) -> bool:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor is original
