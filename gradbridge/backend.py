@@ -150,6 +150,10 @@ class Backend(ABC):
         """The trainable parameters of a model by name, or None if it is not a model. For `like=model`."""
         return None
 
+    def all_variables(self, model: Any) -> Mapping[str, Any] | None:
+        """As `variables`, with the frozen ones."""
+        return self.variables(model)
+
     def is_variable(self, value: Any) -> bool:
         """Whether an owned value is a variable, which tells (gradient, variable) from two gradients."""
         return False

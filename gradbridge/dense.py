@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -169,17 +169,23 @@ def _matching(container: Any, keys: list[object], request: DenseRequest) -> list
     like = request.like
     if like is None:
         return [(key, None) for key in keys]
-    backend = registry().owner(like)
-    named = backend.variables(like) if backend else None
-    if named is None and container_items(like) is None and hasattr(like, "__next__"):
-        like = list(like)
-    candidates: dict[Any, Any] = dict(named if named is not None else container_items(like) or ())
-    if all(key in candidates for key in keys):
-        return [(key, candidates[key]) for key in keys]
-    if not isinstance(container, Mapping) and len(candidates) == len(keys):
-        return list(candidates.items())
+    for candidates in _parameter_sets(like):
+        if all(key in candidates for key in keys):
+            return [(key, candidates[key]) for key in keys]
+        if not isinstance(container, Mapping) and len(candidates) == len(keys):
+            return list(candidates.items())
     absent = next(key for key in keys if key not in candidates)
     raise UsageError(
         f"like does not match the gradients: the {describe_type(like)} has {len(candidates)} parameter(s), "
         f"and none for {join_name(request.name, absent)!r}. Pass the parameters in the gradients' structure."
     )
+
+
+def _parameter_sets(like: Any) -> Iterator[Mapping[Any, Any]]:
+    """A model's gradients may be listed with its frozen parameters or without."""
+    backend = registry().owner(like)
+    if backend and (trainable := backend.variables(like)) is not None:
+        yield trainable
+        yield backend.all_variables(like) or trainable
+    else:
+        yield dict(container_items(list(like) if isinstance(like, Iterator) else like) or ())

@@ -13,10 +13,11 @@ from gradbridge.vocabulary import CutCause
 DEFAULT_MAX_OPERATIONS = 2_000_000
 LIMIT_VARIABLE = "GRADBRIDGE_MAX_OPERATIONS"
 
-Role = Literal["sum", "scale", "quotient", "reduce", "input"]
+Role = Literal["sum", "stack", "scale", "quotient", "reduce", "input"]
 """What an operation does, as far as the analysis cares. Most operations have no role.
 
-sum: adds, subtracts or stacks its inputs.
+sum: adds or subtracts its inputs.
+stack: stacks its inputs along a new axis.
 scale: is linear in each input (multiply, negate, cast, reshape, copy).
 quotient: divides its first input by the others.
 reduce: takes a sum or a mean over axes.

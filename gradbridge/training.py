@@ -91,10 +91,11 @@ def _confirmed_cuts(backend: Backend, problem: Problem, suspects: Collection[str
 
 def _program_of(problem: Problem) -> object:
     """Equal for calls that differ only in data. A lambda in a training loop is a new object on each step."""
-    loss, settings = problem.loss, list(problem.args)
-    if isinstance(loss, partial):
-        loss, settings = loss.func, [*settings, *loss.args, *loss.keywords.values()]
-    loss = inspect.unwrap(loss)
+    if not callable(problem.loss):
+        return id(problem.loss)
+    bound = partial(problem.loss)  # This flattens a loss that is a partial itself.
+    loss = inspect.unwrap(bound.func)
+    settings = [*problem.args, *bound.args, *bound.keywords.values()]
     settings += getattr(loss, "__defaults__", None) or ()
     for cell in getattr(loss, "__closure__", None) or ():
         with suppress(ValueError):  # The variable is not assigned yet.

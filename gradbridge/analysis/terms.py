@@ -12,6 +12,7 @@ from gradbridge.graph import Cut, Graph
 from gradbridge.locations import site_of
 from gradbridge.vocabulary import TOTAL
 
+_ADDITIVE = ("sum", "stack")
 _DELIBERATE = ("stop_gradient", "not_recorded")
 
 
@@ -116,7 +117,7 @@ class _SummandFinder:
         if node not in self.live or role is None:
             return []
         parts = [source for source in inputs if source in self.dependent]
-        is_linear = role == "sum" or (len(parts) == 1 and (role != "quotient" or parts[0] == inputs[0]))
+        is_linear = role in _ADDITIVE or (len(parts) == 1 and (role != "quotient" or parts[0] == inputs[0]))
         return parts if is_linear else []
 
     def _summands(self, end: int) -> Iterator[_Summand]:
@@ -126,8 +127,10 @@ class _SummandFinder:
             summand = stack.pop()
             yield summand
             role = self.graph.roles.get(summand.node)
+            # A sum over a stack adds whole terms, not the elements of one.
+            elementwise = role == "reduce" or (summand.elementwise and role != "stack")
             for part in self._parts(summand.node):
                 if part not in seen:
                     seen.add(part)
-                    cluster = summand.cluster if role == "sum" else part
-                    stack.append(_Summand(part, cluster, summand.elementwise or role == "reduce"))
+                    cluster = summand.cluster if role in _ADDITIVE else part
+                    stack.append(_Summand(part, cluster, elementwise))

@@ -17,7 +17,7 @@ from gradbridge.plugin import (
     Run,
 )
 
-ROLES = {"add": "sum", "sub": "sum", "mul": "scale", "div": "quotient", "mean": "reduce"}
+ROLES = {"add": "sum", "sub": "sum", "mul": "scale", "div": "quotient", "mean": "reduce", "stack": "stack"}
 
 
 @functools.cache

@@ -155,6 +155,10 @@ class TestHiddenCuts:
         term = s.op("mul", 4, s.op("mean", 4, s.cut(cause, 3, s.op("abs", 3, s.hidden))))
         assert self.kinds(s, s.op("div", 6, s.op("add", 5, s.fit, term))) == [("dead_term", 3)]
 
+    def test_a_term_in_a_stack(self, s):
+        terms = s.op("stack", 4, s.fit, s.cut("stop_gradient", 3, s.op("abs", 3, s.hidden)))
+        assert self.kinds(s, s.op("mean", 4, terms)) == [("dead_term", 3)]
+
     def test_a_named_term(self, s):
         report = s.ends(fit=s.fit, accuracy=s.cut("non_differentiable", 3, s.hidden)).report()
         assert summary(report) == [("error", "dead_term", 3, ("w",))]
