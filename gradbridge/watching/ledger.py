@@ -236,8 +236,8 @@ class Ledger:
         return entry.best.status not in _DATA_DEPENDENT and not awaits_its_turn
 
     def _unheld(self) -> list[str]:
-        held = self._held
-        return [] if held is None else [n for n, e in self.entries.items() if e.trained and n not in held]
+        reached = (name for name, entry in self.entries.items() if entry.best.fault is None)
+        return [] if self._held is None else [name for name in reached if name not in self._held]
 
     def _relapse_location(self, name: str) -> bool:
         relapse = self.entries[name].relapse
