@@ -22,7 +22,7 @@ _HINTS = {
         "with x + disconnected_grad(hard(x) - x)."
     ),
     "left_framework": "use the variable itself. get_value() and eval() give an array, which is a constant.",
-    "state_write": "build the loss from the update's expression, not from the shared variable that stores it.",
+    "state_write": "build the loss from the update's expression, not from the variable that stores it.",
     "no_gradient_rule": (
         "express it with differentiable operations, give its Op a gradient rule, or hold that input fixed "
         "with disconnected_grad."

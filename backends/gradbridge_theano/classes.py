@@ -5,6 +5,7 @@ Most have kept their names since Theano and have moved between modules, some of 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -15,19 +16,21 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
-@lru_cache(maxsize=4096)
-def _ancestry(kind: type) -> dict[str, str]:
+def _bases(kind: type) -> dict[str, str]:
     """The library of each base class that belongs to one, by the name of the class."""
     return {base.__name__: package_of(base) for base in kind.__mro__ if package_of(base) in LIBRARIES}
 
 
+_ancestry: Callable[[type], dict[str, str]] = lru_cache(maxsize=4096)(_bases)
+
+
 def is_a(value: Any, *names: str) -> bool:
-    return not _ancestry(value.__class__).keys().isdisjoint(names)
+    return not _ancestry(type(value)).keys().isdisjoint(names)
 
 
 def library_of(value: Any) -> str | None:
     """The library to which a symbolic variable belongs. None for anything else."""
-    return _ancestry(value.__class__).get("Variable")
+    return _ancestry(type(value)).get("Variable")
 
 
 def is_shared(variable: Any) -> bool:

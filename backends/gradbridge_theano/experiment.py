@@ -64,7 +64,7 @@ class _Experiment(Experiment):
             required = [leaf for leaf in order.leaves if is_free(leaf)]
             values = fed_values(self._library, self._problem.feed, order.leaves, required)
             self._latest = Measurement(self._interpreter, self._rules, objective, values)
-        structure = Structure(self._rules, objective, escapes)
+        structure = Structure(self._rules, objective, escapes, measured=self._latest is not None)
         self._first = self._first or (structure, self._latest)
         return _Run(structure.graph, self._latest)
 

@@ -87,7 +87,7 @@ class Interpreter:
 
     def _make_kernel(self, node: Any) -> Kernel:
         op, core = node.op, core_of(node.op)
-        if body := body_of(core):
+        if body := body_of(core, thawed=self._rewrite):
             kernel = self._body_kernel(body)
             return kernel if core is op else partial(_batched, kernel, node)
         if is_a(op, "Print"):
@@ -163,7 +163,7 @@ def _thunk_kernel(node: Any) -> Kernel:
     cells = list(storage.values())
     outputs = cells[len(node.inputs) :]
     overwritten = {index for indices in getattr(node.op, "destroy_map", {}).values() for index in indices}
-    thunks = []
+    thunks: list[Callable[[], object]] = []
 
     def kernel(arguments: list[Any]) -> list[Any]:
         for index, argument in enumerate(arguments):

@@ -74,11 +74,6 @@ class Library:
         is_on = getattr(self.config, "compute_test_value", "off") != "off"
         return self.config.change_flags(compute_test_value="off") if is_on else nullcontext()
 
-    def clone(self, outputs: Sequence[Any], replacements: Mapping[Any, Any]) -> list[Any]:
-        clone = self.module.clone if self.is_theano else self._import("graph.replace").clone_replace
-        with self.without_test_values():
-            return list(clone(list(outputs), replace=dict(replacements)))
-
     def dense_from_sparse(self, variable: Any) -> Any:
         return self._import("sparse").dense_from_sparse(variable)
 
@@ -129,15 +124,18 @@ def library_named(name: str) -> Library:
     return Library(name)
 
 
-def body_of(op: Any) -> Body | None:
+def body_of(op: Any, *, thawed: bool = False) -> Body | None:
+    """Rewrites need a `thawed` body."""
     if not is_a(op, "Scan", "OpFromGraph"):
         return None
     loop = _loop_of(op) if is_a(op, "Scan") else None
     if not hasattr(op, "fgraph"):
         inner = (op.inputs, op.outputs) if loop else (op.local_inputs, op.local_outputs)
         return Body(*inner, loop, None)
-    traces = getattr(op.fgraph, "gradbridge_traces", {}) if is_a(op.fgraph, "FrozenFunctionGraph") else None
-    return Body(op.inner_inputs, op.inner_outputs, loop, traces)
+    if not is_a(op.fgraph, "FrozenFunctionGraph"):
+        return Body(op.inner_inputs, op.inner_outputs, loop, None)
+    graph = op.fgraph.unfreeze() if thawed else op.fgraph
+    return Body(graph.inputs, graph.outputs, loop, getattr(graph, "gradbridge_traces", {}))
 
 
 def is_transparent(op: Any) -> bool:

@@ -19,6 +19,7 @@ from gradbridge_theano.places import Places
 from gradbridge_theano.rules import Rules
 from gradbridge_theano.tape import SILENT, Tape
 
+_NO_PYTHON = "No gradient was computed, since {} has no Python implementation."
 _UNCONFIRMED = (
     "Zeros and NaNs were measured on the graph as written, since the library could not rewrite it. "
     "A compiled function may avoid some of them."
@@ -37,6 +38,7 @@ class Measurement:
         self._setting = interpreter, rules, objective, values
         self._tape = Tape(*self._setting)
         self._library = interpreter.library
+        self._costs = {name: term for name, term in objective.terms.items() if term not in objective.known}
 
     @cached_property
     def losses(self) -> Mapping[str, float] | None:
@@ -45,18 +47,16 @@ class Measurement:
             with self._interpreter.running():
                 self._tape.forward()
         except NeedsCompilerError as error:
-            return self._give_up(error)
+            self.caveats.append(_NO_PYTHON.format(error))
+            return None
         for output in self._objective.outputs:
             if isinstance(failed := self._tape.cells[output].value, Failed):
                 raise self._with_place(failed)
-        terms = {
-            name: term for name, term in self._objective.terms.items() if term not in self._objective.known
-        }
-        losses = {name: _number(self._tape.cells[term].value) for name, term in terms.items()}
+        losses = {name: _number(self._tape.cells[term].value) for name, term in self._costs.items()}
         if all(map(math.isfinite, losses.values())):
             return losses
         try:
-            return dict(zip(terms, map(_number, self._stable(list(terms.values()))), strict=True))
+            return dict(zip(losses, map(_number, self._stable(list(self._costs.values()))), strict=True))
         except Exception:
             self.caveats.append(_UNCONFIRMED)
             return losses
@@ -69,7 +69,8 @@ class Measurement:
                 for _ in self._tape.backward():
                     pass
         except NeedsCompilerError as error:
-            return self._give_up(error)
+            self.caveats.append(_NO_PYTHON.format(error))
+            return None
         cells, found = self._tape.cells, {}
         for name, variable in self._objective.trainable.items():
             gradient = cells[variable].gradient if variable in cells else None
@@ -91,28 +92,29 @@ class Measurement:
     def _rewritten_gradients(self, names: Sequence[str]) -> dict[str, Gradient] | None:
         if not names:
             return {}
-        objective = self._objective
-        costs = [term for term in objective.terms.values() if term not in objective.known]
         try:
-            with self._library.without_test_values():
-                cost = total_of(costs) if costs else None
-            gradients = self._library.grad(
-                cost,
-                [objective.variables[name] for name in names],
-                consider_constant=list(objective.held),
-                known_grads=OrderedDict(objective.known),
-            )
-            pairs = zip(names, gradients, strict=True)
-            defined = {name: each for name, each in pairs if not is_null(each) and not is_disconnected(each)}
-            return dict(zip(defined, map(summary, self._stable(list(defined.values()))), strict=True))
+            gradients = self._symbolic_gradients(names)
+            # Some rewrites of the loss apply only beside its gradient, as they do in training.
+            values = self._stable([*self._costs.values(), *gradients.values()])
         except Exception:
             return None
+        losses = dict(zip(self._costs, map(_number, values), strict=False))
+        if all(map(math.isfinite, losses.values())):
+            self.losses = losses
+        return dict(zip(gradients, map(summary, values[len(losses) :]), strict=True))
+
+    def _symbolic_gradients(self, names: Sequence[str]) -> dict[str, Any]:
+        objective = self._objective
+        with self._library.without_test_values():
+            cost = total_of(self._costs.values()) if self._costs else None
+        wrt = [objective.variables[name] for name in names]
+        held, known = list(objective.held), OrderedDict(objective.known)
+        gradients = self._library.grad(cost, wrt, consider_constant=held, known_grads=known)
+        pairs = zip(names, gradients, strict=True)
+        return {name: each for name, each in pairs if not is_null(each) and not is_disconnected(each)}
 
     def _stable(self, outputs: Sequence[Any]) -> list[Any]:
         return Interpreter(self._library, rewrite=True).evaluate(outputs, self._values)
-
-    def _give_up(self, error: NeedsCompilerError) -> None:
-        self.caveats.append(f"No values were computed, since {error} has no Python implementation.")
 
     def _with_place(self, failed: Failed) -> Exception:
         place = failed.node and Places(self._library).of(failed.node.outputs[0])

@@ -89,8 +89,8 @@ def named_variables(library: Library, params: Any) -> dict[str, Any]:
             continue
         if library_of(variable) != library.name or not hasattr(variable.type, "dtype"):
             raise UsageError(
-                f"{f'params.{path}'.rstrip('.')} is a {describe_type(variable)}, not a numeric {library.name} "
-                f"variable. Pass the variables that the loss was built from, such as {library.name}.shared(...)."
+                f"{f'params.{path}'.rstrip('.')} is a {describe_type(variable)}, not a numeric "
+                f"{library.name} variable. Pass the shared or symbolic variables that the loss is built from."
             )
         named.append((variable.name if is_flat and "." not in path and variable.name else path, variable))
     return name_uniquely(named)
@@ -109,7 +109,7 @@ def terms_of(library: Library, problem: Problem) -> tuple[dict[str, Any], Any]:
             return None
         if None in (sizes := shape_of(term, {})):
             raise UsageError(
-                f"The loss has {len(sizes)} dimension(s), but must be a scalar. Reduce it with a mean or a sum."
+                f"The loss has {len(sizes)} dimension(s), but must be a scalar. Take its mean or its sum."
             )
         return sizes
 

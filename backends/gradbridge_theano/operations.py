@@ -52,7 +52,7 @@ def core_of(op: Any) -> Any:
 def identity_of(op: Any) -> Hashable:
     """Equal for ops that are interchangeable, in their gradients too."""
     if is_a(op, "ViewOp"):  # All grad_clip ops compare equal, whatever their bounds.
-        return type(op), repr(vars(op))
+        return id(type(op)), repr(vars(op))
     try:
         hash(op)
     except TypeError:
@@ -124,9 +124,11 @@ def cause_of_silence(op: Any, output: Any) -> tuple[CutCause, str | None]:
     return "non_differentiable", None
 
 
-def cause_of_refusal(op: Any, output: Any) -> tuple[CutCause, str | None, str | None]:
-    """Why `grad` raises at an op that has no rule or calls its gradient undefined. Then detail and hint."""
+def cause_of_refusal(op: Any, output: Any, error: str | None) -> tuple[CutCause, str | None, str | None]:
+    """Why `grad` raises at an op, then a detail and a hint. `error` is what its rule raised, if anything."""
     name = name_of(op, output)
+    if error:
+        return "no_gradient_rule", f"Differentiating {name} raises {error}", None
     if is_sampler(op):
         hint = (
             "reparameterise (mean + scale * noise), or wrap the draw in disconnected_grad and use a "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from gradbridge.plugin import Location
 from gradbridge_theano.library import Body, Library, trace_of
 from gradbridge_theano.operations import name_of
 
+_MAX_STACKS = 8
 NO_INNER_LINES = (
     "This PyTensor keeps no source lines inside a scan or an OpFromGraph, so a place there is that of the "
     "only call with the operation's name, or else of the whole. Pass the loss as a function for exact lines."
@@ -36,13 +37,20 @@ class Places:
         return Places(self._library, self.of(output), body)
 
     def of(self, variable: Any) -> Location | None:
-        trace = trace_of(variable) if self._traces is None else self._traces.get(variable)
-        if trace:
-            frames = (frame[:3] for frame in reversed(trace[0]))
-            return self._library.locator.in_frames(frames) or self._around
+        stacks = trace_of(variable) if self._traces is None else self._traces.get(variable)
+        if stacks:
+            # A rewrite, such as PyMC applies to a model, has its own stack before those that it replaces.
+            found = [location for location in map(self._on_stack, stacks[:_MAX_STACKS]) if location]
+            return min(found, key=lambda location: location.library is not None, default=self._around)
         if self._traces is not None and variable.owner is not None:
             return self._calls_in_step.get(name_of(variable.owner.op, variable), self._around)
         return self._around
+
+    def _on_stack(self, stack: Sequence[Any]) -> Location | None:
+        # The line that applies an op says more than the one in its class that makes every output.
+        return self._library.locator.in_frames(
+            frame[:3] for frame in reversed(stack) if frame[2] != "make_node"
+        )
 
     @cached_property
     def _calls_in_step(self) -> Mapping[str, Location]:

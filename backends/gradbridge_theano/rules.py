@@ -6,12 +6,14 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from gradbridge.plugin import describe_error
 from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_disconnected, is_null
 from gradbridge_theano.library import Library, body_of
 from gradbridge_theano.operations import core_of, identity_of, read_positions
 from gradbridge_theano.traversal import ordered
 
 Positions = tuple[int, ...]
+_RULE_METHODS = ("grad", "L_op", "pullback")
 
 
 class Edge(NamedTuple):
@@ -21,13 +23,14 @@ class Edge(NamedTuple):
     outputs: frozenset[int] = frozenset()
     """Those whose cotangents the gradient is computed from."""
     gradient: Any = None
+    error: str | None = None
+    """What a failing rule raises."""
 
 
 class Rule(NamedTuple):
     edges: dict[int, Edge]
     arguments: Sequence[Any] = ()
     """What the gradients are expressed in: the op's inputs, its outputs, then the cotangents."""
-    error: Exception | None = None
 
 
 class Rules:
@@ -43,33 +46,34 @@ class Rules:
         key = (signature_of(node), inputs, outputs)
         if key not in self._known:
             # The op is kept because the key may hold only its id.
-            self._known[key] = self._ask(node, inputs, outputs, keep_constants=False), node.op
+            self._known[key] = self._ask(node, inputs, outputs, keep_settings=False), node.op
         rule = self._known[key][0]
-        if _refuses(rule) and any(map(is_constant, node.inputs)):
-            # Some rules exist only for a constant axis or size.
+        if _refuses(rule) and any(map(_is_setting, node.inputs)):
+            # Some rules exist only for a constant axis, or a shape whose length they can see.
             key = (node, inputs, outputs)
             if key not in self._known:
-                self._known[key] = self._ask(node, inputs, outputs, keep_constants=True), node.op
+                self._known[key] = self._ask(node, inputs, outputs, keep_settings=True), node.op
             return self._known[key][0]
         return rule
 
     def is_user_code(self, op: Any) -> bool:
         core = core_of(op)
-        methods = (getattr(type(core), name, None) for name in ("perform", "impl", *_RULE_METHODS))
-        files = (method.__code__.co_filename for method in methods if hasattr(method, "__code__"))
-        return is_a(core, "FromFunctionOp") or any(map(self.library.locator.is_user_file, files))
+        return is_a(core, "FromFunctionOp") or self._user_wrote(core, ("perform", "impl", *_RULE_METHODS))
 
-    def _ask(self, node: Any, inputs: Positions, outputs: Positions, keep_constants: bool) -> Rule:
-        if self._spare_user_code and self._has_user_rule(node.op):
+    def _ask(self, node: Any, inputs: Positions, outputs: Positions, keep_settings: bool) -> Rule:
+        if self._spare_user_code and self._user_wrote(core_of(node.op), _RULE_METHODS):
             return Rule(_declared_edges(node, inputs, outputs, Edge("gradient", frozenset(outputs))))
-        copy = stand_in(self.library, node, keep_constants)
+        copy = stand_in(self.library, node, keep_settings)
         cotangents = {index: self._cotangent(copy.outputs[index]) for index in outputs}
         known = OrderedDict((copy.outputs[index], cotangent) for index, cotangent in cotangents.items())
         try:
-            gradients = self.library.grad(None, [copy.inputs[index] for index in inputs], known_grads=known)
+            wrt = [copy.inputs[index] for index in inputs]
+            gradients = self.library.grad(None, wrt, known_grads=known, consider_constant=copy.inputs)
         except Exception as error:
-            kind: Any = "undefined" if _means_no_rule(error) else "failing"
-            return Rule(_declared_edges(node, inputs, outputs, Edge(kind)), error=error)
+            edge = (
+                Edge("undefined") if _means_no_rule(error) else Edge("failing", error=describe_error(error))
+            )
+            return Rule(_declared_edges(node, inputs, outputs, edge))
         edges = {
             index: _edge(gradient, cotangents) for index, gradient in zip(inputs, gradients, strict=True)
         }
@@ -80,12 +84,9 @@ class Rules:
             return output.type()
         return output.type.clone(dtype=self.library.config.floatX)()
 
-    def _has_user_rule(self, op: Any) -> bool:
-        methods = (getattr(type(core_of(op)), name, None) for name in _RULE_METHODS)
-        return any(self.library.locator.is_user_file(m.__code__.co_filename) for m in methods if m)
-
-
-_RULE_METHODS = ("grad", "L_op", "pullback")
+    def _user_wrote(self, op: Any, methods: Sequence[str]) -> bool:
+        codes = (getattr(getattr(type(op), name, None), "__code__", None) for name in methods)
+        return any(self.library.locator.is_user_file(code.co_filename) for code in codes if code)
 
 
 def signature_of(node: Any) -> Hashable:
@@ -94,10 +95,14 @@ def signature_of(node: Any) -> Hashable:
     return op, *[variable.type for variable in node.inputs], *[variable.type for variable in node.outputs]
 
 
-def stand_in(library: Library, node: Any, keep_constants: bool = False) -> Any:
+def stand_in(library: Library, node: Any, keep_settings: bool = False) -> Any:
     """The same op on new variables, so that the user's graph is neither walked nor marked."""
-    inputs = [old if keep_constants and is_constant(old) else old.type() for old in node.inputs]
+    inputs = [old if keep_settings and _is_setting(old) else old.type() for old in node.inputs]
     return library.Apply(node.op, inputs, [old.type() for old in node.outputs])
+
+
+def _is_setting(variable: Any) -> bool:
+    return is_constant(variable) or not is_continuous(variable)
 
 
 def _refuses(rule: Rule) -> bool:

@@ -51,7 +51,7 @@ def run_loop(
             history.append(next(outputs))
         carried = [next(outputs) for _ in carried]
         done += 1
-        if loop.conditional and not rows.number(next(outputs)):
+        if loop.conditional and rows.number(next(outputs)):
             break
 
     likes = iter(results)

@@ -34,7 +34,11 @@ class _Scope(NamedTuple):
 
 
 class Structure:
-    def __init__(self, rules: Rules, objective: Objective, escapes: Sequence[Escape] = ()) -> None:
+    def __init__(
+        self, rules: Rules, objective: Objective, escapes: Sequence[Escape] = (), *, measured: bool = False
+    ) -> None:
+        """Unless gradients are `measured` too, a rule that raises counts as a missing one."""
+        self._measured = measured
         self.graph = Graph()
         self.caveats: list[str] = []
         self._rules, self._objective = rules, objective
@@ -43,7 +47,7 @@ class Structure:
         """The nodes that may depend on a parameter. Only their rules are looked up."""
         self._severed: set[tuple[int, int]] = set()
         """Edges out of integers along which `grad` does not even look, such as those of an index."""
-        self._refusals: list[tuple[int, int, Any]] = []
+        self._refusals: list[tuple[int, int, Any, str | None]] = []
         self._build(escapes)
 
     def _build(self, escapes: Sequence[Escape]) -> None:
@@ -126,8 +130,8 @@ class Structure:
             self.graph.connect(source, target)
             if edge is not None and edge.kind == "disconnected":
                 self._severed.add((source, target))
-        elif edge.kind == "undefined":
-            self._refusals.append((source, target, output))
+        elif edge.kind == "undefined" or (edge.kind == "failing" and not self._measured):
+            self._refusals.append((source, target, output, edge.error))
         elif is_continuous(output) and (edge.kind == "failing" or output.index in edge.outputs):
             self.graph.connect(source, target)
         elif edge.kind != "gradient" or not is_continuous(output):
@@ -145,8 +149,8 @@ class Structure:
                 if source not in visited and (source, target) not in self._severed:
                     visited.add(source)
                     stack.append(source)
-        for source, target, output in self._refusals:
-            cause, detail, hint = operations.cause_of_refusal(output.owner.op, output)
+        for source, target, output, error in self._refusals:
+            cause, detail, hint = operations.cause_of_refusal(output.owner.op, output, error)
             self.graph.cut(source, target, cause, detail=detail, hint=hint, raises=target in visited)
 
     def _add_body(

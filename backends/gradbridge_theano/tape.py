@@ -122,7 +122,7 @@ class Tape:
         wanted = []
         for index, edge in rule.edges.items():
             if edge.kind in ("undefined", "failing"):
-                sent[index] = _failure(entry, outputs[0], rule.error if edge.kind == "failing" else None)
+                sent[index] = _failure(entry, outputs[0], edge.error)
             elif edge.kind != "disconnected":
                 sent[index] = failure or SILENT
                 live = any(arrived[output] is not SILENT for output in edge.outputs)
@@ -130,7 +130,10 @@ class Tape:
                     wanted.append(index)
         if wanted:
             for index, value in zip(wanted, self._evaluate(rule, wanted, entry, arrived), strict=True):
-                sent[index] = _failure(entry, outputs[0], value.error) if isinstance(value, Failed) else value
+                has_failed = isinstance(value, Failed)
+                sent[index] = (
+                    _failure(entry, outputs[0], describe_error(value.error)) if has_failed else value
+                )
         return sent
 
     def _evaluate(self, rule: Rule, wanted: list[int], entry: Entry, arrived: list[Any]) -> list[Any]:
@@ -156,12 +159,8 @@ def _cotangent(variable: Any, gradient: Any, value: Any) -> Any:
     return np.asarray(gradient.toarray() if hasattr(gradient, "toarray") else gradient, variable.type.dtype)
 
 
-def _failure(entry: Entry, index: int, error: Exception | None) -> Failure:
+def _failure(entry: Entry, index: int, error: str | None) -> Failure:
     op, output = entry.node.op, entry.node.outputs[index]
+    cause, detail, hint = operations.cause_of_refusal(op, output, error)
     name, location = operations.name_of(op, output), entry.places.of(output)
-    if error is None:
-        cause, detail, hint = operations.cause_of_refusal(op, output)
-        return Failure(cause, name, location, detail, hint)
-    return Failure(
-        "backward_failed", name, location, f"Differentiating {name} raises {describe_error(error)}"
-    )
+    return Failure("backward_failed" if error else cause, name, location, detail, hint)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gradbridge_theano.classes import is_shared
@@ -34,6 +34,17 @@ def ordered_with_updates(outputs: Iterable[Any]) -> tuple[Order, dict[Any, Any]]
             updates[leaf] = update
             _extend(order, [update], opened)
     return order, updates
+
+
+def substituted(order: Order, replacements: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The copy of each variable that changes when leaves are replaced by others of the same type."""
+    copies = dict(replacements)
+    for node in order.nodes:
+        if any(variable in copies for variable in node.inputs):
+            copy = node.clone()
+            copy.inputs = [copies.get(variable, variable) for variable in node.inputs]
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+    return copies
 
 
 def _extend(order: Order, outputs: Iterable[Any], opened: set[Any]) -> None:
