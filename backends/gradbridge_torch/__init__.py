@@ -62,6 +62,11 @@ class TorchBackend(Backend):
 
         return Inventory(model).trainable() if _is_nn(model, "Module") else None
 
+    def all_variables(self, model: Any) -> Mapping[str, Any] | None:
+        from gradbridge_torch.inventory import Inventory
+
+        return Inventory(model).variables if _is_nn(model, "Module") else None
+
     def is_variable(self, value: Any) -> bool:
         return _is_nn(value, "Parameter") or gradbridge_keras.is_variable(value)
 

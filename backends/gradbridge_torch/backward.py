@@ -21,11 +21,12 @@ _OVERWRITTEN = "modified by an inplace operation"
 
 
 def gradients_of(
-    roots: Sequence[Any], tensors: Mapping[str, Any], *, keep: bool, reentrant: bool
+    roots: Sequence[Any], tensors: Mapping[str, Any], *, keep: bool, reentrant: bool, narrow: bool = False
 ) -> dict[str, Any]:
     """The gradient of the sum of `roots` for each tensor, or None. No `.grad` changes.
 
     `keep` leaves the autograd graph usable. `reentrant` allows for nodes that start a backward pass.
+    `narrow` runs no more of those than it must, at the risk of missing a share of some gradient.
     """
     found: dict[str, Any] = dict.fromkeys(tensors)
     roots = [root for root in roots if root.requires_grad]
@@ -41,6 +42,8 @@ def gradients_of(
         # Asking for every leaf makes each checkpoint run, whatever it hides.
         leaves = {id(leaf): leaf for leaf in leaves_behind(outputs)}
         leaves |= {key: tensors[name] for key, name in names.items() if not tensors[name].is_leaf}
+        if narrow and outputs is roots and names.keys() <= leaves.keys():
+            leaves = {key: leaves[key] for key in names}
         wanted = list(leaves.values())
         gradients = torch.autograd.grad(outputs, wanted, cotangents, retain_graph=keep, allow_unused=True)
         for leaf, gradient in zip(wanted, gradients, strict=True):
@@ -76,6 +79,7 @@ class FailureFinder:
     def __init__(self, graph: Graph, history: History, roots: Sequence[Any]) -> None:
         self._graph, self._history = graph, history
         self._owners = owners(history, roots)
+        self._visible = {id(leaf_of(function)) for function in self._owners}
         self.running: Any = None
         """The autograd node that started last."""
 
@@ -105,9 +109,12 @@ class FailureFinder:
                 try:
                     found |= measure(group)
                 except Exception as error:
-                    parts = self.parted(group)
-                    if len(parts) > 1:
-                        groups += parts.values()
+                    parts = list(self.parted(group).values())
+                    if len(parts) == 1:  # What a checkpoint hides lies behind no input.
+                        hidden = {name: t for name, t in group.items() if id(t) not in self._visible}
+                        parts = [hidden, {name: t for name, t in group.items() if name not in hidden}]
+                    if all(parts):
+                        groups += parts
                     else:
                         found |= dict.fromkeys(group, self.explain(error))
         return found
@@ -130,7 +137,8 @@ class FailureFinder:
             cuts = graph.cuts.get(node, ()) if node is not None else ()
             return Failure(cuts[0].cause if cuts else "no_gradient_rule", op, location)
         if _OVERWRITTEN in message:
-            detail = f"The backward pass of {op} needs a tensor that was later changed in place{self._writer(node)}."
+            writer = self._writer(node)
+            detail = f"The backward pass of {op} needs a tensor that was later changed in place{writer}."
             hint = "write the change out of place (x = x + y, inplace=False), or clone() the tensor first."
         elif _FREED in message:
             detail = f"{op} belongs to an earlier step, whose backward pass has freed what it saved."

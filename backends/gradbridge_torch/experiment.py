@@ -217,13 +217,15 @@ class _Run(Run):
             if argument.grad_fn is not None:
                 recorder.values.bind(argument, recorder.values.history.adopt(argument))
 
-    def _differentiate(self, tensors: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    def _differentiate(self, tensors: Mapping[str, Any], keep: bool, narrow: bool = False) -> dict[str, Any]:
         reentrant = self._tracer.reentrant or (self._borrowed and has_custom_functions(self._roots))
-        return gradients_of(self._roots, tensors, keep=keep, reentrant=reentrant)
+        return gradients_of(self._roots, tensors, keep=keep, reentrant=reentrant, narrow=narrow)
 
     def _isolate(self) -> dict[str, Any]:
         finder = FailureFinder(self.graph, self._tracer.recorder.values.history, self._roots)
-        return finder.isolate(self._experiment.trainable, lambda group: self._differentiate(group, keep=True))
+        return finder.isolate(
+            self._experiment.trainable, lambda group: self._differentiate(group, keep=True, narrow=True)
+        )
 
 
 def _tensors_among(args: Sequence[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ from types import MappingProxyType
 
 HINTS = MappingProxyType(
     {
-        "stop_gradient": "remove the detach() or .data, or keep it only on the branch that should stay fixed.",
+        "stop_gradient": "remove the detach() or .data, or keep it only on a branch that should stay fixed.",
         "non_differentiable": (
             "pass the continuous values on, or use softmax, sigmoid, gumbel_softmax(hard=True) or "
             "x + (hard - x).detach()."
@@ -20,9 +20,9 @@ HINTS = MappingProxyType(
         "no_gradient_rule": (
             "use differentiable operations, write a torch.autograd.Function, or detach() that input."
         ),
-        "never_read": "call the layer in forward, or remove it. If it should stay, use requires_grad_(False).",
-        "not_trainable": "call requires_grad_() on them if they should learn.",
-        "integer_dtype": "create them from floats (2.0, not 2), with requires_grad=True, if they should learn.",
+        "never_read": "call the layer in forward, or remove it. If it must stay, use requires_grad_(False).",
+        "not_trainable": "if they should learn, call requires_grad_() on them (in Keras, set trainable).",
+        "integer_dtype": "if they should learn, create them from floats (2.0, not 2) that require grad.",
         "backward_failed": "rewrite this operation, or wrap it in a torch.autograd.Function.",
         "unreached": (
             "pass the forward pass to diagnose as a function, without TorchScript or threads. For a watched "
@@ -32,7 +32,7 @@ HINTS = MappingProxyType(
             "create the optimizer after the model is complete, or add them with add_param_group. Layers in "
             "a plain list need an nn.ModuleList."
         ),
-        "duplicate_indices": "call coalesce() on it, or gradbridge.densify(grads), before you clip or log it.",
+        "duplicate_indices": "call coalesce() on it, or gradbridge.densify(grads), before you clip or log.",
         "rank_mismatch": (
             "use these parameters on every rank, if need be as loss + 0 * p.sum(), or give DDP "
             "find_unused_parameters=True."

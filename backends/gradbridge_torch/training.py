@@ -27,8 +27,7 @@ def differentiate(problem: Problem) -> Differentiation:
     keep = not callable(problem.loss)
     gradients = gradients_of([total], tensors, keep=keep, reentrant=has_custom_functions([total]))
     # Autograd answers round, sign and sampling with zeros instead of None.
-    dense = {name: g for name, g in gradients.items() if g is not None and g.layout == torch.strided}
-    suspects = [name for name, summary in summarise(dense).items() if summary and summary.norm == 0]
+    suspects = [name for name, summary in summarise(gradients).items() if summary and summary.norm == 0]
     return Differentiation(total.detach(), aux, gradients, variables, suspects)
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradbridge import UsageError
 from gradbridge.plugin import Gradient, intercept
 from gradbridge_torch import internals
-from gradbridge_torch.distributed.peers import Peers, is_initialised
+from gradbridge_torch.distributed.peers import Peers, is_initialised, ranks_in, ranks_sharing
 from gradbridge_torch.inventory import Inventory
 from gradbridge_torch.measuring import is_dtensor, summarise
 
@@ -58,8 +58,8 @@ def joined(inventory: Inventory, runs_forward: bool) -> Iterator[Job]:
             job.replicate(module)
     with ExitStack() as stack:
         stack.enter_context(intercept(DistributedDataParallel, "forward", job.forward_alone))
-        if any(map(is_dtensor, inventory.tensors.values())):
-            job.peers = Peers("diagnose")
+        if ranks := ranks_sharing(inventory.tensors.values()):
+            job.peers = Peers("diagnose", sorted({*ranks, *(job.peers.ranks if job.peers else ())}))
             job.peers.exchange("")  # A rank that is missing would leave the first collective hanging.
         if sharded:
             stack.enter_context(internals.fsdp_gathered(sharded))
@@ -81,7 +81,7 @@ class Job:
         return self.peers.exchange if self.peers else None
 
     def replicate(self, wrapper: Any) -> None:
-        self.peers = self.peers or Peers("diagnose", wrapper.process_group)
+        self.peers = self.peers or Peers("diagnose", ranks_in(wrapper.process_group))
         self._replicated |= dict.fromkeys(map(id, wrapper.parameters()), wrapper.process_group)
 
     def forward_alone(self, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:

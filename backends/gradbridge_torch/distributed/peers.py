@@ -7,12 +7,14 @@ import os
 import time
 import zlib
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from gradbridge import RankTimeoutError, UsageError
 from gradbridge_torch import internals
+from gradbridge_torch.measuring import is_dtensor
 
 TIMEOUT_VARIABLE = "GRADBRIDGE_RANK_TIMEOUT"
 DEFAULT_TIMEOUT = 60.0
@@ -35,13 +37,21 @@ def timeout_seconds() -> float:
     return seconds
 
 
-class Peers:
-    """The ranks of a process group, by default all. `topic` keeps unrelated conversations apart."""
+def ranks_in(group: Any) -> list[int]:
+    return list(torch.distributed.get_process_group_ranks(group))
 
-    def __init__(self, topic: str, group: Any = None) -> None:
-        self.ranks: list[int] = torch.distributed.get_process_group_ranks(
-            group or torch.distributed.group.WORLD
-        )
+
+def ranks_sharing(tensors: Iterable[Any]) -> list[int]:
+    """The ranks over which DTensors are spread."""
+    meshes = {tensor.device_mesh for tensor in tensors if is_dtensor(tensor)}
+    return sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
+
+
+class Peers:
+    """Some ranks, this one among them. `topic` keeps unrelated conversations apart."""
+
+    def __init__(self, topic: str, ranks: list[int]) -> None:
+        self.ranks = ranks
         self.rank: int = torch.distributed.get_rank()
         self.store = internals.default_store()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
@@ -66,14 +76,14 @@ class Peers:
         self._leave(number)
         return texts
 
-    def wait(self, has_arrived: Any) -> None:
+    def wait(self, has_arrived: Callable[[int], bool]) -> None:
         limit = timeout_seconds()
         absent, pause, deadline = self.ranks, 1e-4, time.monotonic() + limit
         while absent := [rank for rank in absent if not has_arrived(rank)]:
             if time.monotonic() > deadline:
                 raise RankTimeoutError(
-                    f"Rank {self.rank} waited {limit:g} s, but rank {', '.join(map(str, absent))} never arrived. "
-                    f"Every rank must make the same call. {TIMEOUT_VARIABLE} sets the limit in seconds."
+                    f"Rank {self.rank} waited {limit:g} s, but rank {', '.join(map(str, absent))} never "
+                    f"arrived. Every rank must make the same call. {TIMEOUT_VARIABLE} sets the limit."
                 )
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

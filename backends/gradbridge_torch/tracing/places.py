@@ -59,8 +59,11 @@ def called_by_torch(frame: FrameType) -> bool:
 
 def called_by_sample(frame: FrameType) -> bool:
     caller = _caller(frame, _RELAYS)
-    code = caller.f_code if caller else None
-    return code is not None and code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS)
+    while caller is not None and caller.f_code.co_filename.startswith(_DISTRIBUTIONS):
+        if caller.f_code.co_name == "sample":
+            return True
+        caller = caller.f_back
+    return False
 
 
 class Places:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from gradbridge_torch.tracing.values import UPDATE, Values
 if TYPE_CHECKING:
     from gradbridge_torch.tracing.probe import Probe
 
+_LONGEST_ADJUSTMENT = 24
 _MOVES = frozenset({"cpu", "to", "clone", "float", "double", "contiguous", "squeeze", "flatten", "view"})
 
 
@@ -90,13 +92,16 @@ class Recorder:
         own = [source for source in sources if source.tensor is target]
         others = [source for source in sources if source.tensor is not target]
         was_live = any(source.live for source in own)
-        recording = torch.is_grad_enabled() or self.replayed
+        # The initialisers of nn.init switch recording off inside. Nothing else writes to such a leaf.
+        recording = (torch.is_grad_enabled() or self.replayed) and not (
+            target.requires_grad and target.is_leaf
+        )
         location = self.places.here()
         if rule.op in rules.DETACHING:
             self.values.bind(target, self.add(rule, location, own, target, _REASONS["stop_gradient"]))
             return
-        if not others and not (was_live and recording):
-            # A clamp or an initialiser, which leaves every path as it is.
+        if not (was_live and recording) and (not others or self.only_adjusts(target, others)):
+            # A clamp, a decay or an initialiser, which leaves every path as it is.
             if self.probe and own and not was_live:
                 self.values.bind(target, self.add(rule, location, own, target, None))
             return
@@ -114,6 +119,18 @@ class Recorder:
             self.values.bind(target, node)  # Its autograd node still belongs to the earlier operation.
         else:
             self.values.written(target, node, carries_gradient=target.grad_fn is not None)
+
+    def only_adjusts(self, parameter: Any, sources: list[Source]) -> bool:
+        """Whether a parameter's new value was computed from its old one, off the record."""
+        leaf = self.values.known_leaf(parameter)
+        if leaf is None or not parameter.requires_grad or any(source.live for source in sources):
+            return False
+        nodes = [source.node for source in sources]
+        for node in islice(nodes, _LONGEST_ADJUSTMENT):
+            if node == leaf:
+                return True
+            nodes += self.graph.sources(node)
+        return False
 
     def add(
         self, rule: Rule, location: Location | None, sources: list[Source], output: Any, reason: Reason | None

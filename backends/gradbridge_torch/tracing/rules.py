@@ -71,7 +71,8 @@ _COLLECTIVES = _names(
     "gather reduce reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send recv isend irecv"
 )
 _ROLES: dict[Role, frozenset[str]] = {
-    "sum": _names("add sub subtract rsub stack cat concat hstack"),
+    "sum": _names("add sub subtract rsub"),
+    "stack": _names("stack"),
     "scale": _names(
         "mul multiply neg negative positive to type type_as float double half bfloat16 cpu cuda clone "
         "contiguous view reshape flatten squeeze unsqueeze expand alias"

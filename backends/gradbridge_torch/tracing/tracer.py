@@ -164,6 +164,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
             sources = [source for source in sources if source.node != UPDATE]
         if rule.role == "quotient" and not (sources and sources[0].tensor is inputs[0]):
             rule = rule._replace(role=None)
+        elif rule.op == "sgn" and not inputs[0].is_complex():
+            rule = rule._replace(cut="non_differentiable")
         if rule.paired:
             for position, output in enumerate(outputs):
                 own = {id(tensor) for tensor in inputs[position :: len(outputs)]}
@@ -226,8 +228,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self.safely(self._record_new_data, rule, *args)
 
     def _record_new_data(self, rule: Rule, target: Any, value: Any) -> None:
-        if self.closed_over is None and (sources := self.sources([value])):
-            recorder = self.recorder
+        recorder, sources = self.recorder, self.sources([value])
+        if self.closed_over is None and sources and not recorder.only_adjusts(target, sources):
             own = self.sources([target])
             node = recorder.add(rule, self.places.here(), sources, target, Reason("state_write"))
             for source in own:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 from collections.abc import Iterator
 from itertools import islice
@@ -61,9 +62,13 @@ def script_variables() -> dict[int, tuple[str, Any]]:
         for name, value in level:
             if issubclass(type(value), (torch.nn.Module, torch.Tensor)):
                 found.setdefault(id(value), (name.removeprefix("self."), value))
-            elif depth < _MAX_DEPTH and id(value) not in opened:
+            if depth < _MAX_DEPTH and id(value) not in opened:
                 opened.add(id(value))
-                deeper += [(f"{name}.{key}", member) for key, member in islice(_members(value), _MAX_MEMBERS)]
+                deeper += [
+                    (f"{name}.{key}", member)
+                    for key, member in islice(_members(value), _MAX_MEMBERS)
+                    if str(key)[:1] != "_"
+                ]
         level = deeper
     return found
 
@@ -78,7 +83,17 @@ def _user_scopes() -> Iterator[dict[str, Any]]:
         frame = frame.f_back
     for frame in reversed(frames):
         yield dict(frame.f_globals)
-        yield dict(frame.f_locals)
+        yield _locals_of(frame)
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 a function's frame keeps this snapshot, and with it what the script deletes later.
+    is_ours_alone = sys.getrefcount(snapshot) <= 3
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_ours_alone:
+        snapshot.clear()
+    return found
 
 
 def _members(value: Any) -> Iterator[tuple[object, Any]]:
@@ -90,6 +105,6 @@ def _members(value: Any) -> Iterator[tuple[object, Any]]:
     if issubclass(kind, (type, ModuleType)):
         return iter(())
     try:
-        return iter(object.__getattribute__(value, "__dict__").items())
+        return iter(dict(object.__getattribute__(value, "__dict__")).items())
     except AttributeError:
         return iter(())

@@ -53,7 +53,6 @@ class Roster:
             for leaf in leaves
             if id(leaf) not in known
             and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in held or not (self._models or held))
-            and leaf.requires_grad
         }
         if not (new or again) or self._searches >= _MAX_SEARCHES:
             return inventory

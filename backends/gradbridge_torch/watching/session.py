@@ -43,7 +43,7 @@ class Session:
     def follow_schedule(self) -> None:
         """Start or end the trace, as the monitor wishes."""
         if self.monitor.tracing:
-            self.tracer = self.tracer or ScriptTracer(self.monitor, self._roster)
+            self.tracer = self.tracer or ScriptTracer(self.monitor, self._module_called)
             if not self.in_compiled_code:
                 self.tracer.attach()
         else:
@@ -85,6 +85,19 @@ class Session:
                     )
                 self.follow_schedule()
 
+    def _module_called(self, module: Any, is_outermost: bool) -> None:
+        if is_outermost and type(module).__hash__ is not None:
+            self._roster.called.add(module)
+        if internals.is_fsdp(module) and torch.is_grad_enabled() and (ranks := self._job()):
+            parts = [part for part, _ in internals.sharded_parameters(module.modules())]
+            ranks.before_gather(module, self._roster.enrol(parts))
+
+    def _job(self) -> Ranks | None:
+        if not is_initialised():
+            return None
+        self._ranks = self._ranks or Ranks(self.monitor)
+        return self._ranks
+
     def _observe(self, call: Call, run: Callable[[], Any]) -> tuple[Any, bool]:
         """Make the call, and say whether it was a step."""
         monitor, step = self.monitor, None
@@ -97,18 +110,21 @@ class Session:
                 result = run()
             except Exception as error:
                 with monitor.guard():
-                    observation = (step or Step(call, self._roster, None)).failure(error)
-                    if observation and observation.parameters:
-                        monitor.raised(observation, error)
+                    self._explain(step or Step(call, self._roster, None), error)
                 raise
         with monitor.guard():
             return result, self._finish(call, step, result)
         return result, True
 
+    def _explain(self, step: Step, error: Exception) -> None:
+        if self._ranks and self._ranks.has_told_mismatch():
+            return
+        observation = step.failure(error)
+        if observation and observation.parameters:
+            self.monitor.raised(observation, error)
+
     def _begin(self, call: Call, hooks: ExitStack) -> Step | None:
-        if self._ranks is None and is_initialised():
-            self._ranks = Ranks(self.monitor)
-        ranks = self._ranks if call.stores and is_initialised() else None
+        ranks = self._job() if call.stores else None
         step = None
         if self.monitor.checking or (ranks and ranks.is_due):
             step = Step(call, self._roster, self.tracer)
@@ -142,8 +158,8 @@ class Session:
         return True
 
     def _tell_optimizers(self, step: Step, trained: list[str]) -> None:
-        held = self._roster.held()
-        unheld = {name for name in trained if held and id(step.tensors[name]) not in held}
+        held = self._roster.held() or ()
+        unheld = {name for name in trained if id(step.tensors[name]) not in held}
         if not unheld <= self._unheld:  # Their optimizer may be new, and about to take its first step.
             self._unheld |= unheld
             self._roster.enrol((), again=True)

@@ -35,7 +35,10 @@ class Step:
             self._ends = tracer.ends(call.roots)
             self._nodes, self._escapes = tracer.step_nodes(list(self._ends.values()))
             used += tracer.leaves_among(self._nodes)
-        self.inventory = roster.enrol(used if call.inputs is None else [t for t in call.inputs if t.is_leaf])
+        used += [tensor for tensor in call.inputs or () if tensor.is_leaf]
+        if any(root.requires_grad for root in call.roots):  # Or else a frozen model may be the very fault.
+            used = [leaf for leaf in used if leaf.requires_grad]
+        self.inventory = roster.enrol(used)
         self.leaves = self.inventory.leaves()
         self.tensors = dict(self.inventory.tensors)
         if call.inputs is not None:
@@ -50,7 +53,7 @@ class Step:
         """Listen to the backward pass, without changing any gradient."""
         with ExitStack() as stack:
             for name, tensor in self.tensors.items() if self.call.stores else ():
-                # An old gradient hides whether a new one comes, and an optimizer in a hook clears the new one.
+                # An old gradient hides whether a new one comes, and an optimizer in a hook clears that.
                 consumed = internals.has_post_accumulate_hooks(tensor)
                 if tensor.requires_grad and (consumed or tensor.grad is not None):
                     self._accumulating.add(name)
@@ -88,6 +91,9 @@ class Step:
         """The parameters that an exception of the call concerns, or None if it is about something else."""
         if not all(root.requires_grad for root in self.call.roots):
             return self.observation(dict.fromkeys(self._read_by_loss() or self.tensors))
+        unreached = [name for name in self.tensors if not self.reaches(name)]
+        if self.call.inputs is not None and unreached and "not have been used" in str(error):
+            return self.observation(dict.fromkeys(unreached))
         if self._finder is not None and self._finder.running is not None and self._tracer:
             parts = self._finder.parted({name: self.leaves[name] for name in self.tensors})
             failure = self._finder.explain(error)
@@ -95,9 +101,6 @@ class Step:
             return self.observation(
                 {name: failure for key, part in parts.items() if any(key) for name in part}
             )
-        unreached = [name for name in self.tensors if not self.reaches(name)]
-        if self.call.inputs is not None and unreached and "not have been used" in str(error):
-            return self.observation(dict.fromkeys(unreached))
         return None
 
     def observation(self, gradients: Gradients) -> Observation:
@@ -119,7 +122,7 @@ class Step:
         )
 
     def _meant_to_learn(self, gradients: Mapping[str, Gradient | Failure | None]) -> list[str]:
-        """A target network or a teacher gets no gradient and is in no optimizer, and that is as it should be."""
+        """A target network or a teacher gets no gradient and is in no optimizer, as it should be."""
         held = self._roster.held()
         if held is None or self.call.inputs is not None:
             return list(gradients)

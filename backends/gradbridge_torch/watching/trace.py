@@ -20,7 +20,6 @@ from gradbridge_torch.tracing.probe import Probe
 from gradbridge_torch.tracing.recorder import Recorder
 from gradbridge_torch.tracing.tracer import Tracer
 from gradbridge_torch.watching.excerpt import Excerpt, behind
-from gradbridge_torch.watching.roster import Roster
 
 # A script may run a model for hours before its first gradient call. The trace then starts afresh.
 MAX_NODES = 500_000
@@ -34,10 +33,15 @@ _FUSED_FOR_INFERENCE = (
 
 
 class ScriptTracer(Tracer):
-    def __init__(self, monitor: Monitor, roster: Roster) -> None:
+    _step_start: int
+    _first_call: int | None
+    """The node at which this step first called a module."""
+    _early_escapes: set[Location | None] | None
+
+    def __init__(self, monitor: Monitor, module_called: Callable[[Any, bool], None]) -> None:
         # Modules have no names before the first gradient call, so their identities stand in.
         super().__init__(Places(lambda module: str(id(module))))
-        self._monitor, self._roster = monitor, roster
+        self._monitor, self._module_called = monitor, module_called
         self._process = os.getpid()
         self._pauses = 0
         self._patches: ExitStack | None = None
@@ -95,11 +99,9 @@ class ScriptTracer(Tracer):
         return bool(self.places.modules)
 
     def entering(self, module: Any) -> None:
-        if not self.places.modules:
-            if type(module).__hash__ is not None:
-                self._roster.called.add(module)
-            if self._first_call is None and torch.is_grad_enabled():
-                self._first_call = len(self.recorder.graph)
+        self._module_called(module, not self.places.modules)
+        if self._first_call is None and torch.is_grad_enabled():
+            self._first_call = len(self.recorder.graph)
 
     def must_not_enter(self, module: Any) -> bool:
         """PyTorch takes another route through these, with other rounding, when any function mode is on."""
@@ -153,8 +155,8 @@ class ScriptTracer(Tracer):
         self.recorder.probe = Probe(self.recorder)
         self.recorder.graph.limit = min(self.recorder.graph.limit, MAX_NODES)
         self._step_start = 0
-        self._first_call: int | None = None
-        self._early_escapes: set[Location | None] | None = None
+        self._first_call = None
+        self._early_escapes = None
 
     def _untraced(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.pause():

@@ -1,0 +1,47 @@
+"""Run under torchrun, with an engine (ddp or fsdp) and a fault (none, everywhere, one, late or unit)."""
+
+import sys
+
+import torch
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+
+ENGINE, FAULT = sys.argv[1:]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 4)
+        self.side = nn.Linear(4, 4)
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, x, step):
+        h = self.body(x).tanh()
+        if FAULT == "unit" and rank == 1:
+            return self.head(h)
+        side = self.side(h)
+        if FAULT == "everywhere" or (rank == 1 and (FAULT == "one" or (FAULT == "late" and step == 12))):
+            side = side.detach()  # culprit
+        return self.head(h + side)
+
+
+distributed.init_process_group("gloo")
+rank = distributed.get_rank()
+torch.manual_seed(0)
+model = Net()
+if ENGINE == "ddp":
+    model = nn.parallel.DistributedDataParallel(model)
+else:
+    for unit in [model.body, *([model.side] if FAULT == "unit" else []), model]:
+        fully_shard(unit)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+torch.manual_seed(rank)
+for step in range(15):
+    optimizer.zero_grad()
+    loss = model(torch.randn(8, 4), step).square().mean()
+    loss.backward()
+    optimizer.step()
+    if rank == 0:
+        print(loss.item(), flush=True)
+distributed.destroy_process_group()

@@ -1,0 +1,91 @@
+"""Two real gloo processes on loopback."""
+
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import gradbridge
+from tests.support import blamed, problems
+
+SCRIPTS = Path(__file__).parent / "scripts"
+TIME_LIMIT = 90
+SIDE = ("side.weight", "side.bias")
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def torchrun(*arguments, until=lambda: False):
+    """Run a job to its end, or end it as soon as `until()` holds."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            for _ in range(TIME_LIMIT):
+                is_over = until()
+                with suppress(subprocess.TimeoutExpired):
+                    job.communicate(timeout=1)
+                if is_over or job.returncode is not None:
+                    break
+        finally:
+            job.terminate()  # torchrun passes this on to its workers.
+        stdout, stderr = job.communicate()
+    return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
+
+
+def watched(folder, engine, fault):
+    saved = folder / "report.json"
+
+    def hangs():
+        return fault == "unit" and saved.exists() and "rank_mismatch" in saved.read_text()
+
+    script = SCRIPTS / "distributed_training.py"
+    done = torchrun("-m", "gradbridge", "run", "--json", saved, script, engine, fault, until=hangs)
+    assert "GradbridgeWarning" not in done.stderr, done.stderr
+    reports = gradbridge.load_reports(saved)
+    assert len(reports) == 1, done.stderr
+    return done, reports[0]
+
+
+def test_diagnose_densify_and_value_and_grad():
+    done = torchrun(SCRIPTS / "distributed_checks.py")
+    assert done.stdout.count("passed") == 2, done.stderr
+
+
+def test_healthy_job_has_the_same_global_norms_under_both_engines(tmp_path):
+    norms = []
+    for engine in ("ddp", "fsdp"):
+        done, report = watched(tmp_path, engine, "none")
+        assert done.returncode == 0 and not report.findings, done.stderr
+        assert done.stderr.count("at the end of the run") == 1
+        assert set(SIDE) < set(report)
+        norms.append([verdict.gradient.norm for verdict in report.parameters])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_cut_on_every_rank(tmp_path, engine):
+    done, report = watched(tmp_path, engine, "everywhere")
+    (finding,) = problems(report)
+    assert (finding.kind, finding.parameters) == ("stop_gradient", SIDE)
+    assert blamed(finding).endswith("# culprit") and done.stderr.count("[stop_gradient]") == 1
+
+
+@pytest.mark.parametrize(
+    ("engine", "fault"), [("ddp", "one"), ("fsdp", "one"), ("ddp", "late"), ("fsdp", "unit")]
+)
+def test_missing_on_one_rank(tmp_path, engine, fault):
+    done, report = watched(tmp_path, engine, fault)
+    assert done.returncode != 0 and done.stderr.count("[rank_mismatch]") == 1, done.stderr
+    (finding,) = (finding for finding in report.findings if finding.kind == "rank_mismatch")
+    assert finding.parameters == SIDE and "rank 1" in finding.message
+    assert fault != "one" or blamed(finding).endswith("# culprit")

@@ -1,0 +1,52 @@
+"""Unmodified scripts under `gradbridge run`."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support import assert_faulty_script, assert_healthy_script, python
+
+SCRIPTS = Path(__file__).parent / "scripts"
+ENV = {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        ("plain_loop", "head.bias"),
+        ("gan", "generator.0.weight"),
+        ("lightning_fit", "scale"),
+        ("transformers_trainer", "bert.pooler.dense.bias"),
+        ("keras_fit", "sequential/dense/kernel"),
+        ("compiled", "0.weight"),
+        ("compiled step", "0.weight"),
+    ],
+)
+def test_healthy(tmp_path, script, name):
+    script, *arguments = script.split()
+    (report,) = assert_healthy_script(tmp_path, SCRIPTS / f"{script}.py", *arguments, env=ENV).reports
+    assert report[name].status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("script", "argument", "kind"),
+    [
+        ("plain_loop", "detach", "stop_gradient"),
+        ("gan", "faulty", "stop_gradient"),
+        ("lightning_fit", "faulty", "non_differentiable"),
+        ("transformers_trainer", "faulty", "not_recorded"),
+        ("keras_fit", "faulty", "stop_gradient"),
+    ],
+)
+def test_faulty(tmp_path, script, argument, kind):
+    assert_faulty_script(tmp_path, SCRIPTS / f"{script}.py", kind, argument, env=ENV)
+
+
+def test_diagnosis_comes_with_the_original_error(tmp_path):
+    watched = assert_faulty_script(tmp_path, SCRIPTS / "plain_loop.py", "non_differentiable", "accuracy")
+    assert "RuntimeError: element 0 of tensors does not require grad" in watched.stderr
+
+
+def test_keras_models():
+    done = python(SCRIPTS / "keras_checks.py", env=ENV)
+    assert done.stdout == "passed\n", done.stderr
