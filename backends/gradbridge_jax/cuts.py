@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import CutCause
+from gradbridge.plugin import CutCause, Failure, Location
 from gradbridge_jax.program import CALLBACKS, CUSTOM_RULES
 from gradbridge_jax.rules import Answer, inputs_needed
 from gradbridge_jax.trees import is_inexact
@@ -36,6 +36,17 @@ _CALLBACK = Reason(
     "The callback runs outside JAX, which cannot differentiate it and raises here.",
     "use jax.numpy, or wrap the callback in a jax.custom_vjp. To only log, use jax.debug.callback.",
 )
+
+
+def divergent_branch(location: Location | None) -> Failure:
+    return Failure(
+        "backward_failed",
+        "cond",
+        location,
+        "Each device chooses its own branch here, and the gradient is summed over devices inside a branch. "
+        "When they choose differently they wait for each other for ever, so it was not computed.",
+        "before the cond, make the parameters vary: jax.lax.pcast(params, axis_name, to='varying').",
+    )
 
 
 def conversion(op: str) -> Reason:

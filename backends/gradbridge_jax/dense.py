@@ -53,7 +53,7 @@ def _check_indices(matrix: Any, request: DenseRequest) -> None:
         indices, sizes = indices[..., None], sizes[1:]
     for axis, size in enumerate(sizes):
         along = indices[..., axis]
-        if along.min() >= 0 and along.max() < size:
+        if along.view(f"u{along.itemsize}").max() < size:  # As unsigned, a negative index is huge.
             continue
         outside = (along < 0) | (along >= size)
         if not isinstance(matrix.data, jax.core.Tracer):

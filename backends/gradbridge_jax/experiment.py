@@ -80,7 +80,7 @@ class JaxRun(Run):
         }
 
     def _measure(self, names: Sequence[str]) -> Gradients:
-        with jax.debug_nans(False), jax.debug_infs(False):
+        with private.without_nan_checks():
             losses, gradients = measure(self.program, self.values, names, self._compiled)
         self._losses = self._losses or losses
         return gradients
@@ -166,7 +166,11 @@ class JaxExperiment(Experiment):
         """With `inline`, jitted functions and loops run as plain Python, so that they see values too."""
         recorder = EagerRecorder(nudge)
         parameters = [recorder.add_parameter(value) for value in self._model.values]
-        with jax.debug_nans(False), jax.disable_jit(inline or jax.config.jax_disable_jit), recorder.active():
+        with (
+            private.without_nan_checks(),
+            jax.disable_jit(inline or jax.config.jax_disable_jit),
+            recorder.active(),
+        ):
             result, _ = self._model.call(self._problem, parameters)
         terms, _ = split(self._problem, result, numbers=recorder.escapes > 0)
         terms = {

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.plugin import Gradient, exact_norm
-from gradbridge_jax.program import Program, with_copied_refs
+from gradbridge_jax.program import Program, nested_equations, with_copied_refs
 
 
 def measure(
@@ -32,10 +32,17 @@ def measure(
         norms = list(map(quick_norm, grads))
         return terms, grads, jnp.stack(norms) if compiled and norms else norms
 
-    terms, grads, norms = (jax.jit(differentiate) if compiled else differentiate)(with_copied_refs(values))
+    run = jax.jit(differentiate, compiler_options=_compiler_options(program)) if compiled else differentiate
+    terms, grads, norms = run(with_copied_refs(values))
     terms, norms = jax.device_get((terms, norms))
     losses = {name: float(np.asarray(term).item()) for name, term in zip(program.terms, terms, strict=True)}
     return losses, settled(names, grads, norms)
+
+
+def _compiler_options(program: Program) -> dict[str, int]:
+    """Code that runs once is not worth LLVM's optimisation, unless it loops."""
+    loops = any(eqn.primitive.name in ("scan", "while") for eqn in nested_equations(program.eqns))
+    return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" and not loops else {}
 
 
 def sum_of(terms: Sequence[Any]) -> Any:

@@ -8,16 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import DictKey
 
 import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import FrozenCause, Parameter, Problem, describe_type, unique_names
 from gradbridge_jax import recognition
 from gradbridge_jax.state import KerasState, NnxState
-from gradbridge_jax.trees import Path, flatten, is_inexact, name_of
-
-_LINEN_STATE = (DictKey("batch_stats"), DictKey("cache"), DictKey("intermediates"))
+from gradbridge_jax.trees import Path, flatten, is_inexact, is_linen_state, name_of
 
 
 class Slot(NamedTuple):
@@ -119,8 +116,7 @@ class Model:
             # In an Equinox model a Python number is a setting, such as a dropout rate.
             is_number = type(leaf) in (int, float, complex) and not self.is_in_equinox(path)
             if is_number or recognition.is_array(leaf) or _is_numpy_numbers(leaf):
-                is_state = bool(path) and path[0] in _LINEN_STATE
-                slots.append(Slot(describe(name_of(path), leaf, is_state), leaf, "tree", index))
+                slots.append(Slot(describe(name_of(path), leaf, is_linen_state(path)), leaf, "tree", index))
         return slots
 
     def _nnx_slots(self) -> list[Slot]:

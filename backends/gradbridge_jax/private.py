@@ -13,7 +13,7 @@ from jax.extend import core
 
 from gradbridge.plugin import intercept
 
-_DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_get_fastpath_data")
+_DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_need_to_rebuild_with_fdo", "_infer_params")
 _MAX_HOOK_FRAMES = 8
 
 
@@ -89,40 +89,99 @@ def can_see_dispatch() -> bool:
 
 
 @contextmanager
-def intercept_dispatch(
-    call: Callable[..., Any], execute: Callable[..., Any], cache: Callable[..., Any]
-) -> Iterator[None]:
+def intercept_dispatch(call: Callable[..., Any], execute: Callable[..., Any]) -> Iterator[None]:
     """Route the Python path that a jitted function takes when its C++ cache misses.
 
-    `call` surrounds all of it, `execute` the run of the compiled jaxpr, and `cache` the making of the C++
-    cache's entry, which is not made if that returns None.
+    `call` surrounds all of it, and `execute` the run of the compiled jaxpr.
     """
     module = sys.modules["jax._src.pjit"]
     with (
         intercept(module, _DISPATCH[0], call, all_threads=True),
         intercept(module, _DISPATCH[1], execute, all_threads=True),
-        intercept(module, _DISPATCH[2], cache, all_threads=True),
     ):
         yield
+
+
+class _UnfinishedProfile:
+    def is_enabled(self) -> bool:
+        return True
+
+    def is_fdo_consumed(self) -> bool:
+        return False
+
+
+def uncached(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The result of `execute`, marked as JAX marks a profiled run, whose next call must miss the cache too."""
+    outputs, executable, _, constants = result
+    return outputs, executable, _UnfinishedProfile(), constants
+
+
+class _SharedHook:
+    """Stands in for JAX's one slot for a hook, which it rewrites whenever a jax_debug_nans setting changes."""
+
+    def __init__(self, slot: Any, hook: Callable[..., None]) -> None:
+        self.slot, self.hook = slot, hook
+        self.is_active = True
+
+    def _joined(self, other: Any) -> Any:
+        def both(*call: Any) -> None:
+            if other is not None:
+                other(*call)
+            if self.is_active:
+                self.hook(*call)
+
+        both.__wrapped__ = other  # type: ignore[attr-defined]
+        return both if other is None or callable(other) else other  # The third value is "unset".
+
+    def get_global(self) -> Any:
+        return _unjoined(self.slot.get_global())
+
+    def get_local(self) -> Any:
+        return _unjoined(self.slot.get_local())
+
+    def set_global(self, other: Any) -> None:
+        self.slot.set_global(self._joined(other))
+
+    def set_local(self, other: Any) -> None:
+        self.slot.set_local(self._joined(other))
+
+
+def _unjoined(hook: Any) -> Any:
+    return getattr(hook, "__wrapped__", hook)
 
 
 @contextmanager
 def after_fast_calls(hook: Callable[..., None]) -> Iterator[None]:
     """Call `hook(jitted, args, kwargs, output)` after each hit in the C++ cache, as jax_debug_nans does."""
-    state = sys.modules["jax._src.api"]._post_hook_state
-    previous = state.get_global()
-
-    def both(*call: Any) -> None:
-        previous(*call)
-        hook(*call)
-
-    ours = hook if previous is None else both
-    state.set_global(ours)
+    api: Any = sys.modules["jax._src.api"]
+    slot = api._post_hook_state
+    shared = _SharedHook(slot, hook)
     try:
+        shared.set_global(slot.get_global())
+        shared.set_local(slot.get_local())
+        api._post_hook_state = shared
         yield
     finally:
-        if state.get_global() is ours:
-            state.set_global(previous)
+        shared.is_active, api._post_hook_state = False, slot
+        slot.set_global(shared.get_global())
+        slot.set_local(shared.get_local())
+
+
+@contextmanager
+def without_nan_checks() -> Iterator[None]:
+    """Switch off jax_debug_nans and jax_debug_infs, which would raise at what we are looking for."""
+    if not (jax.config.jax_debug_nans or jax.config.jax_debug_infs):
+        yield
+        return
+    # JAX's own context managers leave this thread's hook switched off behind them.
+    slot = getattr(sys.modules["jax._src.api"], "_post_hook_state", None)
+    hook = slot and slot.get_local()
+    try:
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield
+    finally:
+        if slot:
+            slot.set_local(hook)
 
 
 def function_behind(jitted: Any) -> Any:
@@ -140,15 +199,6 @@ def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     return call.params["jaxpr"], inputs
 
 
-def stacking_shard_map(eqn: Any, function: Callable[..., Any]) -> Any:
-    """`function`, mapped as the body of a shard_map equation is, with its results joined along axis 0."""
-    params = eqn.params
-    axes = [name for name in params["mesh"].axis_names if name in params["newly_manual_axes"]]
-    return jax.shard_map(
-        function,
-        mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=jax.P(tuple(axes)),
-        axis_names=set(axes),
-        check_vma=params["check_vma"],
-    )
+def varying_axes(aval: Any) -> frozenset[str]:
+    """The mesh axes along which a value inside a shard_map differs between devices."""
+    return frozenset(getattr(getattr(aval, "mat", None), "varying", ()))

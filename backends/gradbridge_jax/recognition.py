@@ -14,8 +14,11 @@ _PYTHON_CONTAINERS = (dict, list, tuple)
 
 
 def _is(value: Any, module: str, *names: str) -> bool:
-    loaded = sys.modules.get(module)
-    return loaded is not None and any(isinstance(value, getattr(loaded, name, ())) for name in names)
+    if (loaded := sys.modules.get(module)) is not None:
+        for name in names:
+            if isinstance(value, getattr(loaded, name, ())):
+                return True
+    return False
 
 
 def is_array(value: Any) -> bool:
@@ -42,6 +45,14 @@ def is_nnx_module(value: Any) -> bool:
 
 def is_nnx(value: Any) -> bool:
     return _is(value, "flax.nnx", "Pytree", "Variable")
+
+
+def is_flax_box(value: Any) -> bool:
+    return _is(value, "flax.nnx", "Variable") or _is(value, "flax.core.meta", "AxisMetadata")
+
+
+def is_nnx_statistic(value: Any) -> bool:
+    return _is(value, "flax.nnx", "BatchStat", "Cache", "Intermediate")
 
 
 def is_nnx_optimizer(value: Any) -> bool:
@@ -74,12 +85,20 @@ def is_custom_node(value: Any) -> bool:
 
 
 def belongs_to_jax(value: Any) -> bool:
-    if is_array(value) or is_ref(value) or is_stateful(value) or is_equinox(value) or is_linen(value):
+    if _is_native(value):
         return True
     if not is_custom_node(value):
         return False
-    try:
-        members = sys.modules["jax"].tree_util.tree_leaves(value, is_leaf=is_stateful)
-    except RecursionError:
-        return True  # It holds itself, which is reported when it is taken apart.
-    return any(isinstance(leaf, HOST_NUMBERS) or belongs_to_jax(leaf) for leaf in members)
+    seen: dict[int, Any] = {}
+
+    def is_leaf(node: Any) -> bool:
+        is_repeat = id(node) in seen  # It may hold itself.
+        seen[id(node)] = node
+        return is_repeat or is_stateful(node)
+
+    members = sys.modules["jax"].tree_util.tree_leaves(value, is_leaf)
+    return any(isinstance(leaf, HOST_NUMBERS) or _is_native(leaf) for leaf in members)
+
+
+def _is_native(value: Any) -> bool:
+    return is_array(value) or is_ref(value) or is_stateful(value) or is_equinox(value) or is_linen(value)

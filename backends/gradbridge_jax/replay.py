@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from gradbridge.plugin import Flow, Graph, Health
-from gradbridge_jax import recognition
+from gradbridge_jax import private, recognition
+from gradbridge_jax.devices import Devices
 from gradbridge_jax.places import Place, Places
 from gradbridge_jax.program import Program, apply, called_body, is_mutable, opened, silenced, variables
 from gradbridge_jax.rules import Rules
@@ -42,8 +43,9 @@ class _Step(NamedTuple):
 
 
 class Replay:
-    def __init__(self, places: Places, rules: Rules) -> None:
-        self._places, self._rules = places, rules
+    def __init__(self, places: Places, rules: Rules, devices: Devices | None = None) -> None:
+        """`devices` are those of the shard_map in whose body the program was traced."""
+        self._places, self._rules, self._devices = places, rules, devices
         self._graph = Graph()
         self._steps: list[_Step] = []
         self._values: dict[int, Health] = {}
@@ -59,7 +61,7 @@ class Replay:
         ]
         items += map(self._input, values[count:])
         env = dict(zip(program.inputs, items, strict=True))
-        with jax.debug_nans(False), jax.debug_infs(False):
+        with private.without_nan_checks():
             self._walk(program.eqns, env, Place())
             ends = self._read(env, program.terms.values())
             for term, end in zip(program.terms, ends, strict=True):
@@ -77,16 +79,27 @@ class Replay:
         name, params = eqn.primitive.name, eqn.params
         if body := called_body(eqn):
             return self._inline(body, operands, place)
-        if name == "cond":
-            return self._cond(eqn, operands, place)
-        if name == "scan" and 0 < params["length"] * len(params["jaxpr"].eqns) <= MAX_UNROLLED_OPERATIONS:
-            return self._scan(eqn, operands, place)
+        if self._devices is None:
+            if name == "shard_map":
+                return self._shard_map(eqn, operands, place)
+            if name == "cond":
+                return self._cond(eqn, operands, place)
+            if name == "scan" and 0 < params["length"] * len(params["jaxpr"].eqns) <= MAX_UNROLLED_OPERATIONS:
+                return self._scan(eqn, operands, place)
         live = [index for index, item in enumerate(operands) if item.live]
         if any(map(is_mutable, (*eqn.invars, *eqn.outvars))):
             return self._ref_operation(eqn, operands, place)
         lost = [index for index, answer in self._rules.ask(eqn, live).items() if not answer.outputs]
-        function = functools.partial(_apply_to, eqn)
-        return self._step(jax.jit(function) if name == "shard_map" else function, operands, place, lost)
+        if self._devices is None:
+            return self._step(lambda *values: apply(eqn, values), operands, place, lost)
+        return self._step(self._devices.operation(eqn, [o.value for o in operands]), operands, place, lost)
+
+    def _shard_map(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
+        devices = self._devices = Devices(eqn)
+        shards = [self._step(devices.entry(i), [item], place)[0] for i, item in enumerate(operands)]
+        results = self._inline(eqn.params["jaxpr"], shards, place)
+        self._devices = None
+        return [self._step(devices.exit(i, item.value), [item], place)[0] for i, item in enumerate(results)]
 
     def _inline(self, body: Any, operands: Sequence[_Item], place: Place) -> list[_Item]:
         jaxpr, constants = opened(body)
@@ -200,10 +213,6 @@ class Replay:
     def _item(self, value: Any, node: int, live: bool = False) -> _Item:
         self._values[node] = _health(value)
         return _Item(value, node, live and is_inexact(value))
-
-
-def _apply_to(eqn: Any, *operands: Any) -> list[Any]:
-    return apply(eqn, operands)
 
 
 def _health(value: Any) -> Health:

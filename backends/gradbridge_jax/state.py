@@ -34,7 +34,7 @@ class NnxState:
     def parameters(self) -> list[tuple[int, str, Any]]:
         """The position, name and value of each `nnx.Param` that is not just an argument's."""
         return [
-            (index, name_of((*self.prefixes[node.key], *rest[:-1])), value)
+            (index, name_of((*self.prefixes[node.key], *rest)), value)
             for index, ((node, *rest), value) in enumerate(zip(*self.weights[:2], strict=True))
             if node.key < len(self.prefixes)
         ]

@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend.core import Literal
 
 from gradbridge.plugin import Failure, Graph, Role
-from gradbridge_jax import cuts
+from gradbridge_jax import cuts, private
 from gradbridge_jax.cuts import Reason
 from gradbridge_jax.places import Place, Places
 from gradbridge_jax.program import ESCAPE, Program, called_body, is_mutable, opened
@@ -46,6 +46,9 @@ class Structure:
         """The nodes that may pass a gradient on to a parameter."""
         self._pending: list[tuple[int, int, Reason]] = []
         self._call: object = None
+        self._divergent: dict[str, Place] = {}
+        """For a mesh axis, the enclosing cond at which its devices part."""
+        self._hangs: list[tuple[int, int, Failure]] = []
         self._obstacles: list[tuple[int, int, Failure]] = []
         self._conversions: list[tuple[int, int, Failure]] = []
 
@@ -73,12 +76,12 @@ class Structure:
 
     def certain_failures(self) -> dict[str, Failure]:
         """The parameters for which `jax.grad` is sure to raise."""
-        if not self._obstacles and not self._conversions:
+        if not (self._obstacles or self._conversions or self._hangs):
             return {}
         reached: set[int] = set()
         self._parameters_behind(self.graph.terms.values(), reached)
         met = [o for o in self._obstacles if o[1] in reached and o[2].cause != "backward_failed"]
-        return self._failures([*self._conversions, *met])
+        return self._failures([*self._conversions, *met, *(o for o in self._hangs if o[1] in reached)])
 
     def possible_failures(self) -> dict[str, Failure]:
         """For each parameter, the first operation that may be the reason if `jax.grad` raises."""
@@ -148,6 +151,10 @@ class Structure:
                 detail = f"Differentiating {place.op} raises {answer.error}"
                 failure = Failure("backward_failed", place.op, place.location, detail)
                 self._obstacles.append((sources[index], node, failure))
+        if eqn.primitive.name == "pvary":  # Its transpose is an all-reduce.
+            for axis in self._divergent.keys() & set(eqn.params["axes"]):
+                failure = cuts.divergent_branch(self._divergent[axis].location)
+                self._hangs += [(sources[index], node, failure) for index in answers]
         return results[: len(eqn.outvars)]
 
     def _scan(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
@@ -190,7 +197,10 @@ class Structure:
         return node
 
     def _cond(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
+        enclosing = self._divergent
+        self._divergent = {**dict.fromkeys(private.varying_axes(eqn.invars[0].aval), place), **enclosing}
         branches = [self._inline(branch, operands[1:], place) for branch in eqn.params["branches"]]
+        self._divergent = enclosing
         sources = [_nodes([operands[0], *results]) for results in zip(*branches, strict=True)]
         return [self._add(place, nodes) if nodes else None for nodes in sources]
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.tree_util import GetAttrKey
+from jax.tree_util import DictKey
 
 from gradbridge import UsageError
 from gradbridge.plugin import describe_error, describe_type
+from gradbridge_jax import recognition
 
 Path = tuple[Any, ...]
-_BOXED_VALUE = GetAttrKey("value")
+_MAX_DEPTH = 200
+_LINEN_STATE = (DictKey("batch_stats"), DictKey("cache"), DictKey("intermediates"))
 
 
 class Flat(NamedTuple):
@@ -22,23 +24,38 @@ class Flat(NamedTuple):
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
+    """The paths leave out the `.value` of the boxes in which Flax keeps its arrays."""
+    too_deep = False
+    boxes: set[Path] = set()
+
+    # Left to itself, JAX would follow a cycle to a RecursionError, after which the stack stays shortened.
+    def stops_at(path: Path, node: Any) -> bool:
+        nonlocal too_deep
+        too_deep |= len(path) > _MAX_DEPTH
+        if recognition.is_flax_box(node):
+            boxes.add(path)
+        return too_deep or (is_leaf is not None and is_leaf(node))
+
     try:
-        pairs, structure = jax.tree_util.tree_flatten_with_path(tree, is_leaf)
-    except RecursionError:
-        raise UsageError(f"The {describe_type(tree)} holds itself. Pass a pytree without cycles.") from None
+        pairs, structure = jax.tree_util.tree_flatten_with_path(tree, stops_at, is_leaf_takes_path=True)
     except ValueError as error:
         raise UsageError(
             f"JAX cannot flatten the {describe_type(tree)} ({describe_error(error)}). "
             "Give each dict keys of one type."
         ) from error
-    return Flat([path for path, _ in pairs], [leaf for _, leaf in pairs], structure)
+    if too_deep:
+        raise UsageError(f"The {describe_type(tree)} holds itself. Pass a pytree without cycles.")
+    paths = [path[:-1] if boxes and path[:-1] in boxes else path for path, _ in pairs]
+    return Flat(paths, [leaf for _, leaf in pairs], structure)
 
 
 def name_of(path: Sequence[Any]) -> str:
-    """The dotted key path, less the `.value` of the box in which Flax keeps an array."""
-    if len(path) > 1 and path[-1] == _BOXED_VALUE:
-        path = path[:-1]
     return str(jax.tree_util.keystr(tuple(path), simple=True, separator="."))
+
+
+def is_linen_state(path: Path) -> bool:
+    """Whether a leaf is in one of the collections that linen keeps beside "params"."""
+    return bool(path) and path[0] in _LINEN_STATE
 
 
 def is_inexact(value: Any) -> bool:

@@ -13,7 +13,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from gradbridge.plugin import intercept
 from gradbridge_jax import recognition
-from gradbridge_jax.trees import Path, flatten, is_inexact, name_of
+from gradbridge_jax.trees import Path, flatten, is_inexact, is_linen_state, name_of
 
 _NNX_WRAPPERS = ((GetAttrKey("states"), SequenceKey(0)), (GetAttrKey("__state__"),))
 
@@ -44,6 +44,16 @@ class Arguments:
             prefix = (DictKey(self._argument_name(position)),) if prefixed else ()
             names += [name_of((*prefix, *_unwrapped(path))) for path in flatten(self.args[position]).paths]
         return names
+
+    def state_flags(self) -> list[bool]:
+        """For each leaf, whether Flax declares it to be state, though it is differentiated with the rest."""
+        flags = []
+        for position in self.positions:
+            flat = flatten(self.args[position], recognition.is_nnx_statistic)
+            for path, leaf in zip(*flat[:2], strict=True):
+                is_statistic = recognition.is_nnx_statistic(leaf)
+                flags += [True] * len(jax.tree.leaves(leaf)) if is_statistic else [is_linen_state(path)]
+        return flags
 
     def _argument_name(self, position: int) -> str:
         if recognition.is_equinox(self.args[position]):

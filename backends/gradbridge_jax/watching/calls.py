@@ -167,8 +167,9 @@ class _Call:
 
     def _site(self) -> Site:
         names = unique_names(self._found_names.get(self._signature(), self._names))
-        parameters = [describe(name, leaf) for name, leaf in zip(names, self._leaves, strict=True)]
         arguments = self._arguments
+        flags = arguments.state_flags()
+        parameters = list(map(describe, names, self._leaves, (flags[index] for index in self._floats)))
         return Site(parameters, arguments.label, arguments.is_bare, self._observer.deliver, self._program)
 
     def _float_leaves(self, tree: Any) -> list[Any]:

@@ -43,8 +43,6 @@ class _StepFunction(NamedTuple):
 
 class _Running(threading.local):
     function: Any = None
-    executable: Any = None
-    may_be_fast = False
 
 
 # These outlive a watch, as the taps in JAX's caches do, so that the next watch sees the same functions.
@@ -59,14 +57,14 @@ class CompiledSteps:
         self._running = _Running()
         self._hooks = ExitStack()
         self._is_counting = False
-        self._history: deque[tuple[Any, Any, Any]] = deque(maxlen=HISTORY_STEPS)
+        self._history: deque[Callable[[], tuple[Any, Sequence[Any]]]] = deque(maxlen=HISTORY_STEPS)
         self._checked_until = -1
         self._last_full: weakref.WeakKeyDictionary[Shadow, int] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
         with self._hooks:
-            self._hooks.enter_context(private.intercept_dispatch(self._call, self._execute, self._cache))
+            self._hooks.enter_context(private.intercept_dispatch(self._call, self._execute))
             if _step_functions:
                 self._count_fast_calls()
                 _slow_down()
@@ -84,38 +82,31 @@ class CompiledSteps:
             self._running.function = None
 
     def _execute(self, original: Callable[..., Any], *inputs: Any, jaxpr: Any, **options: Any) -> Any:
-        monitor, running, shadow = self._monitor, self._running, None
-        function, steps = running.function, 0
+        monitor, function, steps = self._monitor, self._running.function, 0
         with monitor.guard():
-            shadow = None if monitor.paused else _shadow_of(jaxpr)
-            if shadow is not None:
-                if monitor.checking:
-                    self._check(shadow, inputs)
+            if not monitor.paused and (shadow := _shadow_of(jaxpr)) is not None:
+                is_observed = monitor.checking and self._check(shadow, inputs)
                 steps = sum(map(self._observer.is_step, shadow.sites))
         result = original(*inputs, jaxpr=jaxpr, **options)
-        if steps:
+        if not steps:
+            return result
+        with monitor.guard():
             if monitor.checking:
                 self._checked_until = monitor.steps + steps
-            self._end(steps)
-            with monitor.guard():
-                if function is not None:
-                    self._remember(function, steps, inputs)
-                running.executable = result[1]
-                running.may_be_fast = function is not None and not monitor.checking
+            if function is not None and self._remember(function, steps, inputs).is_small and not is_observed:
+                self._history.append(lambda: (jaxpr, inputs))
+        self._end(steps)
+        with monitor.guard():
+            if function is None or monitor.checking:
+                return private.uncached(result)
         return result
-
-    def _cache(self, original: Callable[..., Any], executable: Any, *rest: Any, **named: Any) -> Any:
-        running = self._running
-        is_step = executable is not None and executable is running.executable
-        running.executable = None
-        return None if is_step and not running.may_be_fast else original(executable, *rest, **named)
 
     def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
         known = _step_functions.get(id(private.function_behind(jitted)))
         if known is not None:
             _jitted.add(jitted)
             if known.is_small:
-                self._history.append((jitted, args, kwargs))
+                self._history.append(partial(private.flat_call, jitted, args, kwargs))
             self._end(known.steps)
 
     def _end(self, steps: int) -> None:
@@ -124,12 +115,13 @@ class CompiledSteps:
         if self._monitor.checking:
             _slow_down()
 
-    def _remember(self, function: Any, steps: int, inputs: Sequence[Any]) -> None:
+    def _remember(self, function: Any, steps: int, inputs: Sequence[Any]) -> _StepFunction:
         key, size = id(function), sum(getattr(value, "nbytes", 0) for value in inputs)
         alive = weakref.ref(function, lambda _: _step_functions.pop(key, None))
         is_small = size * HISTORY_STEPS <= HISTORY_BYTES and not any(map(_is_gone, inputs))
         _step_functions[key] = _StepFunction(alive, steps, is_small)
         self._count_fast_calls()
+        return _step_functions[key]
 
     def _count_fast_calls(self) -> None:
         """The hook runs after every jitted call, so eager scripts are spared it."""
@@ -137,13 +129,14 @@ class CompiledSteps:
             self._is_counting = True
             self._hooks.enter_context(private.after_fast_calls(self._after_fast_call))
 
-    def _check(self, shadow: Shadow, inputs: Sequence[Any]) -> None:
+    def _check(self, shadow: Shadow, inputs: Sequence[Any]) -> bool:
+        """Look at a step that is about to run. True if its gradients were computed."""
         monitor = self._monitor
         if not shadow.can_run:
             self._observer.add_caveat(_CALLS_BACK)
             for site in shadow.sites if monitor.tracing else ():
                 self._observer.observe_structure(site)
-            return
+            return False
         # Checks in a row mean that the monitor is deciding something.
         is_wanted = monitor.tracing or monitor.waiting or monitor.steps == self._checked_until
         is_due = monitor.steps - self._last_full.get(shadow, -math.inf) >= FULL_CHECK_INTERVAL
@@ -151,13 +144,15 @@ class CompiledSteps:
         if is_spoiled:
             self._look_back()
         self._history.clear()
-        if is_wanted or is_due or is_spoiled:
-            self._last_full[shadow] = monitor.steps
-            self._observe(shadow, inputs)
+        if not (is_wanted or is_due or is_spoiled):
+            return False
+        self._last_full[shadow] = monitor.steps
+        self._observe(shadow, inputs)
+        return True
 
     def _look_back(self) -> None:
         """By the time of a check a NaN has spread to every weight. The last clean step shows its birth."""
-        calls = [private.flat_call(*call) for call in self._history]
+        calls = [recall() for recall in self._history]
         self._history.clear()
         calls = [(jaxpr, inputs) for jaxpr, inputs in calls if not any(map(_is_gone, inputs))]
         first_spoiled = next(
@@ -170,7 +165,7 @@ class CompiledSteps:
     def _observe(self, shadow: Shadow, inputs: Sequence[Any], trace: bool = False) -> None:
         for index, (site, summary) in enumerate(zip(shadow.sites, shadow.summaries(inputs), strict=True)):
             if summary is not None and self._observer.is_step(site):
-                self._observer.observe(site, summary, partial(shadow.reading, inputs, index), trace)
+                self._observer.observe(site, summary, partial(shadow.sample, inputs, index), trace)
 
 
 def _shadow_of(jaxpr: Any) -> Shadow | None:
@@ -190,6 +185,6 @@ def _is_gone(value: Any) -> bool:
 
 
 def _are_finite(inputs: Sequence[Any]) -> bool:
-    with jax.debug_nans(False), jax.debug_infs(False):
+    with private.without_nan_checks():
         norms = [quick_norm(value) for value in inputs if is_inexact(value) and not recognition.is_ref(value)]
     return all(map(math.isfinite, jax.device_get(norms)))

@@ -16,7 +16,7 @@ from gradbridge_jax.program import CALLBACKS, Program, nested_equations
 from gradbridge_jax.replay import Replay
 from gradbridge_jax.rules import Rules
 from gradbridge_jax.structure import Structure
-from gradbridge_jax.watching.taps import Reading, Site
+from gradbridge_jax.watching.taps import Reading, Sample, Site
 
 
 class Observer:
@@ -39,18 +39,18 @@ class Observer:
         """The values of an eager call."""
         if self.is_step(reading.site):
             with self.monitor.guard():
-                self.observe(reading.site, jax.device_get(reading.summary()), lambda: reading)
+                self.observe(reading.site, jax.device_get(reading.summary()), reading.sample)
             self.monitor.step()
 
     def observe(
-        self, site: Site, summary: Sequence[Any], read: Callable[[], Reading], trace: bool = False
+        self, site: Site, summary: Sequence[Any], sample: Callable[[], Sample], trace: bool = False
     ) -> None:
-        """`summary` is that of a `Reading`, which is itself asked for only to explain a zero or a NaN."""
+        """`summary` is that of a `Reading`. The sample is asked for only to explain a zero or a NaN."""
         parameters = self._parameters(site)
         loss, *norms = map(float, summary)
         gradients = {p.name: Gradient(norm) for p, norm in zip(parameters, norms, strict=True)}
         graph = self._graph(site) if trace or self.monitor.tracing else None
-        flow = partial(self._flow, site, read) if graph is not None else None
+        flow = partial(self._flow, site, sample) if graph is not None else None
         observation = Observation(parameters, graph, {TOTAL: loss}, gradients, flow, self.caveats)
         self.monitor.observe(observation, scaled=self._is_scaled)
 
@@ -106,16 +106,16 @@ class Observer:
             self._is_scaled |= any(getattr(aval, "dtype", None) == jnp.float16 for aval in outputs)
         return site.graphs[names]
 
-    def _flow(self, site: Site, read: Callable[[], Reading]) -> Flow | None:
+    def _flow(self, site: Site, sample: Callable[[], Sample]) -> Flow | None:
         program, places = self._program(site), Places()
         equations = list(nested_equations(program.eqns))
         if any(map(places.is_users_rule, equations)) or calls_user_code(equations):
             self.add_caveat(_NOT_REPLAYED)
             return None
-        inputs = read().example().inputs
+        inputs, devices = sample()
         try:
-            return Replay(places, Rules()).flow(program, inputs) if inputs else None
-        except Exception:  # A collective operation, for one, cannot run outside its pmap.
+            return Replay(places, Rules(), devices).flow(program, inputs) if inputs else None
+        except Exception:  # A collective over the axis of an enclosing vmap, for one, cannot run alone.
             return None
 
     def add_caveat(self, sentence: str) -> None:

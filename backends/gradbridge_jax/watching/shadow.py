@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from gradbridge_jax import private
+from gradbridge_jax.devices import Devices
 from gradbridge_jax.program import (
     apply,
     called_body,
@@ -23,7 +24,7 @@ from gradbridge_jax.program import (
     with_copied_refs,
 )
 from gradbridge_jax.watching.observer import calls_user_code
-from gradbridge_jax.watching.taps import TAP, Reading, Site
+from gradbridge_jax.watching.taps import TAP, Reading, Sample, Site
 
 MAX_ITERATIONS = 10
 """Of a scan that holds a gradient call, only the first few are computed."""
@@ -38,15 +39,15 @@ class _Rows(NamedTuple):
     values: Sequence[Any]
 
 
-def taps_in(eqns: Sequence[Any]) -> list[Any]:
-    """The tap equations, in the order in which `_Collector` meets them."""
-    if not any(eqn.primitive is TAP for eqn in nested_equations(eqns)):
-        return []
-    return [
-        found
-        for eqn in eqns
-        for found in ([eqn] if eqn.primitive is TAP else [t for b in _bodies(eqn) for t in taps_in(b.eqns)])
-    ]
+def taps_in(eqns: Sequence[Any], shard_map: Any = None) -> list[tuple[Any, Any]]:
+    """Each tap with the shard_map around it, if any, in the order in which `_Collector` meets them."""
+    found = []
+    for eqn in eqns if any(each.primitive is TAP for each in nested_equations(eqns)) else ():
+        if eqn.primitive is TAP:
+            found.append((eqn, shard_map))
+        for body in _bodies(eqn):
+            found += taps_in(body.eqns, eqn if eqn.primitive.name == "shard_map" else shard_map)
+    return found
 
 
 def _bodies(eqn: Any) -> list[Any]:
@@ -58,9 +59,9 @@ def _bodies(eqn: Any) -> list[Any]:
 
 
 class Shadow:
-    def __init__(self, closed: Any, taps: Sequence[Any]) -> None:
+    def __init__(self, closed: Any, taps: Sequence[tuple[Any, Any]]) -> None:
         self._taps = taps
-        self.sites: list[Site] = [tap.params["site"] for tap in taps]
+        self.sites: list[Site] = [tap.params["site"] for tap, _ in taps]
         self.can_run = not calls_user_code(list(nested_equations(closed.jaxpr.eqns)))
         # Only the open jaxpr is held: the closed one is the weak key under which this is kept.
         self._constants = closed.consts
@@ -76,22 +77,22 @@ class Shadow:
                 found.append([rows[:, 0].mean(), *np.sqrt((rows[:, 1:] ** 2).mean(0))] if len(rows) else None)
         return found
 
-    def reading(self, inputs: Sequence[Any], index: int) -> Reading:
-        """All that passes through one tap, with the rows as one more batch axis."""
-        is_reached, operands = self._run(self._operands, inputs)[index]
-        rows = np.flatnonzero(is_reached)
-        operands = [_on_one_device(operand)[rows] for operand in operands]
-        return Reading(
-            self.sites[index], operands, ((0,) * len(operands), *self._taps[index].params["batch_axes"])
-        )
+    def sample(self, inputs: Sequence[Any], index: int) -> Sample:
+        """The inputs of one site's program, from the iteration or the devices that reach its tap."""
+        (tap, shard_map), site = self._taps[index], self.sites[index]
+        is_reached, operands = jax.device_get(self._run(self._operands, inputs)[index])
+        operands = [operand[np.flatnonzero(is_reached)] for operand in operands]
+        reading = Reading(site, operands, ((0,) * len(operands), *tap.params["batch_axes"]))
+        if shard_map is None:
+            return reading.sample()
+        devices = Devices(shard_map)
+        if site.program is None or tap.params["batch_axes"] or len(operands[0]) != devices.count:
+            return Sample(())
+        return Sample(list(map(devices.from_rows, reading.inputs, site.program.inputs)), devices)
 
     def _run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        with jax.debug_nans(False), jax.debug_infs(False):
+        with private.without_nan_checks():
             return function(with_copied_refs(self._constants), with_copied_refs(inputs))
-
-
-def _on_one_device(array: Any) -> Any:
-    return array if len(array.devices()) == 1 else jax.device_put(array, jax.local_devices()[0])
 
 
 def _collect(jaxpr: Any, extract: _Extract, constants: Sequence[Any], inputs: Sequence[Any]) -> list[_Rows]:
@@ -162,7 +163,7 @@ class _Collector:
         def on_each_device(*shards: Any) -> list[_Rows]:
             return self.run(eqn.params["jaxpr"], shards)[1]
 
-        found: list[_Rows] = private.stacking_shard_map(eqn, on_each_device)(*operands)
+        found: list[_Rows] = Devices(eqn).stacking(on_each_device)(*operands)
         return found
 
 

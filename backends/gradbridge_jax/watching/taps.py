@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradbridge.plugin import Graph, Parameter
+from gradbridge_jax.devices import Devices
 from gradbridge_jax.measuring import safe_norm
 from gradbridge_jax.program import Program
 
@@ -38,6 +39,13 @@ class Site:
         return self.label
 
 
+class Sample(NamedTuple):
+    """Inputs on which a site's program can be replayed. There are none if they could not be had."""
+
+    inputs: Sequence[Any]
+    devices: Devices | None = None
+
+
 class Reading(NamedTuple):
     """What passes through a tap: the loss, the gradients, and the inputs of the site's program."""
 
@@ -57,8 +65,8 @@ class Reading(NamedTuple):
         """The loss, then the norm of each gradient."""
         return [jnp.mean(self.operands[0]).real.astype(float), *map(safe_norm, self.gradients)]
 
-    def example(self) -> Reading:
-        """Of a batch, the first member with a NaN or Inf, or else the first."""
+    def sample(self) -> Sample:
+        """Of a batch it takes the first member with a NaN or Inf, or else the first."""
         reading = self
         while reading.batch_axes:
             axes = reading.batch_axes[0]
@@ -70,7 +78,7 @@ class Reading(NamedTuple):
                 for value, axis in zip(reading.operands, axes, strict=True)
             ]
             reading = Reading(self.site, operands, reading.batch_axes[1:])
-        return reading
+        return Sample(reading.inputs)
 
 
 def _first_nonfinite(value: Any, axis: int) -> int | None:

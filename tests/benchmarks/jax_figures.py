@@ -1,0 +1,162 @@
+"""The JAX rows of the speed table."""
+
+import contextlib
+import io
+import statistics
+import time
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import sparse
+
+import gradbridge
+from tests.backends.jax.transformer import GPT, build
+from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio
+
+FIRST_CALL = "first jit(grad) call"
+
+
+def first_call(loss, params, ids):
+    """A new function each time, so that it is traced and compiled again."""
+    return jax.block_until_ready(jax.jit(jax.grad(lambda params, ids: loss(params, ids)))(params, ids))
+
+
+def prepared(name):
+    loss, params, ids = build(GPT())
+    return partial(first_call if name == "plain" else getattr(gradbridge, name), loss, params, ids)
+
+
+def diagnosis_figures():
+    plain = prepared("plain")
+    plain()
+    names = ("connectivity", "diagnose")
+    rounds = [[seconds_of(work) for work in (plain, *map(prepared, names))] for _ in range(3)]
+    ratios = [statistics.median(times[index] / times[0] for times in rounds) for index in (1, 2)]
+    baseline = statistics.median(times[0] for times in rounds)
+    plain_peak, peak = (peak_mib(__name__, "prepared", name) for name in ("plain", "diagnose"))
+    yield Figure("JAX connectivity", FIRST_CALL, ratios[0], 0.15)
+    yield Figure("JAX diagnose, healthy", FIRST_CALL, ratios[1], 1.2, peak)
+    yield Figure("JAX diagnose, peak memory", FIRST_CALL, peak / plain_peak, 1.2, peak)
+
+    cut = build(GPT(fault=jax.lax.stop_gradient))
+    yield Figure(
+        "JAX diagnose, with a cut", FIRST_CALL, seconds_of(partial(gradbridge.diagnose, *cut)) / baseline
+    )
+    spoiled = build(GPT(fault=lambda x: jnp.sqrt(x - jax.lax.stop_gradient(x))))
+    seconds = seconds_of(partial(gradbridge.diagnose, *spoiled))
+    yield Figure("JAX diagnose, with a NaN", FIRST_CALL, seconds / baseline)
+    jax.clear_caches()  # Both run operation by operation, and neither may find the other's kernels.
+    yield Figure(
+        "jax_debug_nans, with that NaN", FIRST_CALL, seconds_of(partial(debug_nans, *spoiled)) / baseline
+    )
+
+
+def debug_nans(*problem):
+    with jax.debug_nans(True), contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.suppress(FloatingPointError):
+            first_call(*problem)
+            raise AssertionError("the NaN was missed")
+
+
+def trainer(differentiate):
+    loss, params, ids = build(GPT())
+    optimizer = optax.adam(1e-4)
+    state = [params, optimizer.init(params)]
+
+    @jax.jit
+    def step(params, moments, ids):
+        value, grads = differentiate(loss, params, ids)
+        updates, moments = optimizer.update(grads, moments)
+        return value, optax.apply_updates(params, updates), moments
+
+    def train():
+        value, *state[:] = step(*state, ids)
+        value.block_until_ready()
+
+    return train
+
+
+def native(loss, params, ids):
+    return jax.value_and_grad(loss)(params, ids)
+
+
+def adapted(loss, params, ids):
+    value, grads = gradbridge.value_and_grad(loss, params, ids)
+    return value, grads.tree()
+
+
+def training_figures():
+    plain = trainer(native)
+    yield Figure("JAX value_and_grad, under jit", "jitted step", time_ratio(trainer(adapted), plain), 1.1)
+
+    loss, params, ids = build(GPT())
+    problem = (jax.jit(loss), params, ids)
+    ratio = time_ratio(*(lambda way=way: jax.block_until_ready(way(*problem)) for way in (adapted, native)))
+    yield Figure("JAX value_and_grad, of a jitted loss", "jax.value_and_grad", ratio, 1.1)
+
+    def checked():
+        with jax.debug_nans(True):
+            plain()
+
+    yield Figure("jax_debug_nans, healthy", "jitted step", time_ratio(checked, plain))
+    yield from watch_figures(plain)
+
+
+def watch_figures(plain):
+    """Totals, not medians, so that the periodic checks count. `plain` was compiled before and has no tap."""
+    with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch():
+        watched = trainer(native)
+        for _ in range(10):
+            watched()
+        for span, steps in (("steps 11 to 200", 190), ("steps 201 to 432", 232)):
+            times = np.array([[seconds_of(watched), seconds_of(plain)] for _ in range(steps)]).sum(0)
+            yield Figure(f"JAX watch, {span}", "jitted step", times[0] / times[1], 1.03)
+
+
+def densify_figures():
+    rng = np.random.default_rng(0)
+    shape = (50_000, 128)
+    rows = jnp.asarray(rng.integers(shape[0], size=(4096, 1)))
+    by_rows = sparse.BCOO((jnp.ones((4096, 128)), rows), shape=shape)
+    pairs = np.stack([np.sort(rng.integers(shape[0], size=500_000)), rng.integers(128, size=500_000)], 1)
+    by_values = sparse.BCOO((jnp.ones(500_000), jnp.asarray(pairs)), shape=shape, indices_sorted=True)
+    forms = {"BCOO rows": by_rows, "BCOO": by_values, "BCSR": sparse.BCSR.from_bcoo(by_values)}
+    compiled = jax.jit(lambda matrix: matrix.todense())
+    for name, matrix in forms.items():
+        work, baseline = (
+            lambda f=f, m=matrix: f(m).block_until_ready() for f in (gradbridge.densify, compiled)
+        )
+        yield Figure(f"JAX densify, {name}", "jitted todense", time_ratio(work, baseline, seconds=1.0), 1.1)
+
+
+def chain(operations, parameters):
+    params = {f"w{index}": np.float32(1.0) for index in range(parameters)}
+
+    def loss(params):
+        x, weights = 1.0, list(params.values())
+        for index in range(operations):
+            x = jax.lax.mul(x, weights[index % parameters])
+        return x
+
+    return partial(gradbridge.connectivity, loss, params)
+
+
+def scaling_figures():
+    for what, sizes in (("operations", (10_000, 10)), ("parameters", (10_000, 10_000))):
+        larger = (10 * sizes[0], sizes[1] if what == "operations" else 10 * sizes[1])
+        times = []
+        for work in (chain(*sizes), chain(*larger)):
+            start = time.process_time()
+            work()
+            times.append(time.process_time() - start)
+        yield Figure(f"JAX connectivity, 100,000 {what}, time", "a tenth as many", times[1] / times[0], 12)
+
+
+def figures():
+    yield from diagnosis_figures()
+    yield from training_figures()
+    yield from densify_figures()
+    yield from scaling_figures()
