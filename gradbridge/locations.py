@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -55,9 +55,7 @@ _USER, _LIBRARY, _HIDDEN = range(3)
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 # Frames above the call of the loss belong to whoever called gradbridge, and are never at fault.
-_BOUNDARY = (Problem.call.__code__.co_filename, Problem.call.__name__)
-# One object for each line keeps a graph of a million operations small.
-_shared_location = functools.lru_cache(maxsize=2**16)(Location)
+_BOUNDARY_CODE = Problem.call.__code__
 
 
 class Locator:
@@ -72,7 +70,23 @@ class Locator:
 
     def here(self) -> Location | None:
         """The location of the code that is running now."""
-        return self.in_frames(_live_frames(sys._getframe(1)))
+        # This runs for every operation, so it skips hidden frames without asking for their line numbers.
+        frames, kinds = [], self._kinds
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            kind = kinds.get(code.co_filename)
+            if kind is None:
+                kind = self._classify(code.co_filename)
+            if kind == _HIDDEN:
+                if code is _BOUNDARY_CODE:
+                    break
+            elif kind == _USER or not frames:
+                frames.append((code.co_filename, frame.f_lineno, code.co_name))
+                if kind == _USER:
+                    return _located(*frames)
+            frame = frame.f_back
+        return self.in_frames(frames)
 
     def of_error(self, error: BaseException) -> Location | None:
         """The location at which an exception was raised."""
@@ -81,36 +95,36 @@ class Locator:
 
     def in_frames(self, frames: Iterable[Frame]) -> Location | None:
         """The location on a recorded stack, given innermost frame first."""
-        library = None
-        for file, line, function in frames:
-            kind = self._kinds.get(file)
-            if kind is None:
-                kind = self._kinds[file] = self._classify(file)
+        library: list[Frame] = []
+        for frame in frames:
+            kind = self._classify(frame[0])
             if kind == _USER:
-                return _shared_location(file, line, function, library)
+                return _located(*library, frame)
             if kind == _LIBRARY:
-                library = library or _shared_location(file, line, function)
-            elif (file, function) == _BOUNDARY:
+                library = library or [frame]
+            elif (frame[0], frame[2]) == (_BOUNDARY_CODE.co_filename, _BOUNDARY_CODE.co_name):
                 break
         # With no user frame the model itself is installed, and its line is the best answer.
-        return library and library._replace(library=library)
+        return _located(*library, *library)
 
     def is_user_file(self, file: str) -> bool:
         return self._classify(file) == _USER
 
     def _classify(self, file: str) -> int:
-        if file.startswith((*self._hidden, "<frozen ", "<__array_function__")):
-            return _HIDDEN
-        if _INSTALL_FOLDERS.intersection(file.split(os.sep)):
-            return _LIBRARY
-        return _HIDDEN if file.startswith(_STANDARD_LIBRARY) else _USER
+        if file not in self._kinds:
+            if file.startswith((*self._hidden, "<frozen ", "<__array_function__")):
+                self._kinds[file] = _HIDDEN
+            elif _INSTALL_FOLDERS.intersection(file.split(os.sep)):
+                self._kinds[file] = _LIBRARY
+            else:
+                self._kinds[file] = _HIDDEN if file.startswith(_STANDARD_LIBRARY) else _USER
+        return self._kinds[file]
 
 
-def _live_frames(frame: FrameType | None) -> Iterator[Frame]:
-    while frame is not None:
-        code = frame.f_code
-        yield code.co_filename, frame.f_lineno, code.co_name
-        frame = frame.f_back
+@functools.lru_cache(maxsize=2**16)  # One object for each line keeps a graph of a million operations small.
+def _located(*frames: Frame) -> Location | None:
+    """The location for a library's frame, if there is one, followed by the user's."""
+    return Location(*frames[-1], _located(*frames[:-1])) if frames else None
 
 
 def _package_paths(name: str) -> list[str]:

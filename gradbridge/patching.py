@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +22,7 @@ class _Slot:
         self.owner, self.name = owner, name
         self.own_value = vars(owner).get(name, _ABSENT)
         self.interceptors: tuple[tuple[Around, int | None], ...] = ()
-        found = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+        found = _look_up(owner, name)
         binding = type(found) if isinstance(found, (classmethod, staticmethod)) else None
         original = found.__func__ if binding else found
 
@@ -45,6 +44,15 @@ class _Slot:
             delattr(self.owner, self.name)
         else:
             setattr(self.owner, self.name, self.own_value)
+
+
+def _look_up(owner: Any, name: str) -> Any:
+    if not isinstance(owner, type):
+        return getattr(owner, name)
+    for kind in owner.__mro__:
+        if name in vars(kind):
+            return vars(kind)[name]  # Unbound, unlike what getattr gives for a classmethod.
+    raise AttributeError(f"{owner.__qualname__} has no attribute {name!r}")
 
 
 _slots: dict[tuple[int, str], _Slot] = {}
