@@ -71,7 +71,8 @@ class Locator:
     def here(self) -> Location | None:
         """The location of the code that is running now."""
         # This runs for every operation, so it skips hidden frames without asking for their line numbers.
-        frames, kinds = [], self._kinds
+        frames: list[Frame] = []
+        kinds = self._kinds
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = frame.f_code

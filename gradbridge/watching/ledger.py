@@ -116,6 +116,12 @@ class Ledger:
         relapses = (self.entries[name].relapse for name in self.spoiled | self.waiting)
         return any(relapse and relapse.streak < relapse.needed for relapse in relapses)
 
+    @property
+    def awaits_a_turn(self) -> bool:
+        """Whether one optimizer has run while that of an untrained parameter has not, as in a GAN."""
+        queued = any(self._is_queued(name) for name in self.waiting)
+        return queued and any(entry.intended for entry in self.entries.values())
+
     def known(self, window_over: bool, patience_over: bool) -> Assessment | None:
         """The problems that later steps are unlikely to change, or None if there is none."""
         sure = {}
@@ -124,7 +130,7 @@ class Ledger:
             if entry.relapse:
                 if entry.relapse.streak >= entry.relapse.needed:
                     sure[name] = entry.relapse.judgement
-            elif patience_over or (window_over and self._had_its_chance(name, entry)):
+            elif patience_over or (window_over and self._had_its_chance(name)):
                 sure[name] = self._excused(entry.best)
         unheld = self._unheld() if window_over else []
         if not sure and not unheld and not (window_over and self._dead_terms):
@@ -230,10 +236,12 @@ class Ledger:
         is_new, entry.retraced = not entry.retraced, True
         return is_new
 
-    def _had_its_chance(self, name: str, entry: _Entry) -> bool:
-        """In a GAN, a parameter whose optimizer has not run yet may be cut on purpose."""
-        awaits_its_turn = not entry.intended and name in (self._held or ())
-        return entry.best.status not in _DATA_DEPENDENT and not awaits_its_turn
+    def _is_queued(self, name: str) -> bool:
+        """A parameter whose optimizer has not run yet may be cut on purpose."""
+        return name in (self._held or ()) and not self.entries[name].intended
+
+    def _had_its_chance(self, name: str) -> bool:
+        return self.entries[name].best.status not in _DATA_DEPENDENT and not self._is_queued(name)
 
     def _unheld(self) -> list[str]:
         reached = (name for name, entry in self.entries.items() if entry.best.fault is None)

@@ -46,7 +46,7 @@ class Monitor:
         self._backend, self._watcher = backend, watcher
         self._ledger = Ledger()
         self._lock = threading.RLock()
-        self._trace_until = watcher.steps
+        self._window = self._trace_until = watcher.steps
         self._retraces = 0
         self._undecided = False
         self._observed = False
@@ -139,11 +139,11 @@ class Monitor:
             return
         with self._lock:
             self.steps += 1
-            if (self._observed or self.steps == self._watcher.steps) and not self._breakdown:
+            if (self._observed or self.steps == self._window) and not self._breakdown:
                 self._observed = False
                 with self.guard():
                     self._review()
-        if self._watcher.stop and self.steps >= self._watcher.steps:
+        if self._watcher.stop and self.steps >= self._window:
             raise StopWatching
 
     def report(self) -> Report | None:
@@ -177,7 +177,10 @@ class Monitor:
             self._watcher.announce(findings, self, f"in step {self.steps + 1}")
 
     def _review(self) -> None:
-        ledger, window_over = self._ledger, self.steps >= self._watcher.steps
+        ledger = self._ledger
+        if self.steps == self._window < PATIENCE and ledger.awaits_a_turn:
+            self._window = self._trace_until = self.steps + 1
+        window_over = self.steps >= self._window
         patience_over = window_over and self.steps >= PATIENCE
         self._undecided = ledger.has_open_relapse or (bool(ledger.waiting) and not patience_over)
         known = ledger.known(window_over, patience_over)

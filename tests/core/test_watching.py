@@ -61,11 +61,12 @@ def test_a_loss_scaler_may_overflow_for_a_while(capsys):
     assert "error[" not in capsys.readouterr().err
 
 
-def test_a_generator_is_judged_by_its_own_step(capsys):
+@pytest.mark.parametrize("critic_steps", [9, 25])
+def test_a_generator_is_judged_by_its_own_step(capsys, critic_steps):
     with gradbridge.watch() as watcher:
         monitor = SketchBackend.monitor
         monitor.optimizer(["a", "b"], stepped=False)
-        for _ in range(9):
+        for _ in range(critic_steps):
             train([CUT], requested=False)
             monitor.optimizer(["b"], stepped=True)
         train([with_cut(["a"], ["b"], line=7, cause="non_differentiable")], requested=False)
