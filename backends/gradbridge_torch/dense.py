@@ -24,7 +24,10 @@ def to_dense(tensor: Any, request: DenseRequest) -> Any:
     if is_dtensor(tensor):
         return tensor.full_tensor()
     if tensor.layout == torch.sparse_coo:
-        _check_indices(internals.stored_entries(tensor)[0], tensor.shape, request)
+        indices, values = internals.stored_entries(tensor)
+        _check_indices(indices, tensor.shape, request)
+        if len(indices) == 1 and values.ndim > 1 and not tensor.requires_grad:  # An embedding's gradient.
+            return values.new_zeros(tensor.shape).index_add_(0, indices[0], values)
     elif not tensor.is_mkldnn:
         _check_compressed(tensor, request)
     return tensor.to_dense()
@@ -34,8 +37,8 @@ def _check_indices(indices: Any, sizes: Any, request: DenseRequest) -> None:
     """PyTorch does not check them, and would write outside the result."""
     if not indices.numel():
         return
-    bounds = torch.stack([torch.stack(torch.aminmax(row)) for row in indices]).tolist()
-    for axis, ((lowest, highest), size) in enumerate(zip(bounds, sizes, strict=False)):
+    for axis, (row, size) in enumerate(zip(indices, sizes, strict=False)):
+        lowest, highest = map(int, torch.aminmax(row))
         if lowest < 0 or highest >= size:
             index = lowest if lowest < 0 else highest
             raise request.error(

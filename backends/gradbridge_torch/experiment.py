@@ -18,12 +18,13 @@ from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import is_dtensor, summarise
 from gradbridge_torch.state import SavedState
 from gradbridge_torch.tracing.boundaries import traced
+from gradbridge_torch.tracing.calls import Arguments, Keywords
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import Places
 from gradbridge_torch.tracing.probe import Probe
 from gradbridge_torch.tracing.recorder import Reason
 from gradbridge_torch.tracing.rules import Rule
-from gradbridge_torch.tracing.tracer import Arguments, Keywords, Tracer
+from gradbridge_torch.tracing.tracer import Tracer
 from gradbridge_torch.tracing.values import tensors_in
 
 _COMPUTED = "The loss was computed beforehand, and autograd keeps no record of what was cut from it."
@@ -122,7 +123,9 @@ class _Tracer(Tracer):
         self._experiment, self._state = experiment, experiment.state
 
     def entering(self, module: Any) -> None:
-        self._state.save_module(module)
+        if not self._state.has_module(module):
+            with internals.unobserved():
+                self._state.save_module(module)
 
     def changing(self, tensors: Sequence[Any]) -> None:
         self._state.save_if_kept(tensors)
@@ -212,7 +215,8 @@ class _Run(Run):
         for name, tensor in self._experiment.tensors.items():
             node = self.graph.add_parameter(name)
             recorder.values.add_leaf(tensor, node)
-            recorder.values.bind_result(tensor, node)
+            if not tensor.is_leaf:
+                recorder.values.bind_result(tensor, node)
         for argument in self._experiment.arguments:
             if argument.grad_fn is not None:
                 recorder.values.bind(argument, recorder.values.history.adopt(argument))

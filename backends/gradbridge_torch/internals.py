@@ -29,6 +29,9 @@ _get_unwrapped = _find("_C._functorch.get_unwrapped")
 _foreach_norm = _find("_foreach_norm")
 in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active") or (lambda: False)
 
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+"""The attributes in which wrappers keep the user's module."""
+
 _LOSSES = {
     "_C._set_grad_enabled": "the line that switches gradients off is not known",
     "_C._functorch.get_unwrapped": "operations under torch.func transforms are not followed",
@@ -99,7 +102,7 @@ def module_tables(module: Any) -> list[dict[str, Any]]:
 
 
 def own_buffers(module: Any) -> Iterable[Any]:
-    return (buffer for _, buffer in module._buffers.items() if buffer is not None)
+    return [buffer for _, buffer in module._buffers.items() if buffer is not None]
 
 
 def own_parameters(module: Any) -> list[tuple[str, Any]]:
@@ -119,9 +122,8 @@ def keras_optimizer_variables(optimizer: Any) -> list[Any]:
     return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", ()))
 
 
-def compiled_original(module: Any) -> Any:
-    """The module that `torch.compile` has wrapped, or None."""
-    return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+def submodules(module: Any) -> Any:
+    return module._modules
 
 
 def intercept_module_calls(around: Around) -> AbstractContextManager[object]:

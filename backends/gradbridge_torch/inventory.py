@@ -14,12 +14,6 @@ from gradbridge.plugin import FrozenCause, Parameter, container_items, join_name
 from gradbridge_torch import internals
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
-
-
-def wrapped_by(module: Any) -> Any:
-    """The user's own module inside a wrapper for compiling or for data parallelism, or None."""
-    return module.module if isinstance(module, _WRAPPERS) else internals.compiled_original(module)
 
 
 def named_modules(root: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -27,18 +21,17 @@ def named_modules(root: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     stack, seen = [(prefix, root)], set()
     while stack:
         path, module = stack.pop()
-        if id(module) in seen:
+        if id(module) in seen or module is None:
             continue
         seen.add(id(module))
         yield path, module
-        if gradbridge_keras.is_layer(module):
-            continue
-        inner = wrapped_by(module)
-        children = [
-            (path if child is inner or name == _CHECKPOINT_WRAPPER else join_name(path, name), child)
-            for name, child in module.named_children()
-        ]
-        stack += reversed(children)
+        children = internals.submodules(module)
+        if children and not gradbridge_keras.is_layer(module):
+            is_wrapper = isinstance(module, _WRAPPERS)
+            for name, child in reversed(list(children.items())):
+                stack.append(
+                    (path if is_wrapper or name in internals.WRAPPED else join_name(path, name), child)
+                )
 
 
 def own_parameters(path: str, module: Any) -> Iterable[tuple[str, Any]]:
@@ -147,11 +140,9 @@ class Inventory:
 
     def path_of(self, module: Any) -> str | None:
         known = self.modules.get(id(module))
-        return known[0] if known and known[0] else keras_path(module)
-
-
-def keras_path(module: Any) -> str | None:
-    return module.path if gradbridge_keras.is_layer(module) else None
+        if known and known[0]:
+            return known[0]
+        return module.path if gradbridge_keras.is_layer(module) else None
 
 
 def _members(value: Any) -> Iterable[tuple[object, Any]] | None:

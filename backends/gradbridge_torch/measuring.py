@@ -15,12 +15,11 @@ from gradbridge_torch import internals
 # Below this, the squares of single-precision values lose digits or vanish.
 _SMALLEST_TRUSTED_NORM = 1e-15
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_dtensor(value: Any) -> bool:
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(value, kind)
+    return kind is not None and issubclass(type(value), kind)
 
 
 def stored_values(tensor: Any) -> tuple[Any, Form, bool]:
@@ -29,11 +28,8 @@ def stored_values(tensor: Any) -> tuple[Any, Form, bool]:
         rows = tensor.contiguous().values() if tensor.layout == torch.jagged else _flat_rows(tensor)
         return rows, "ragged", False
     if tensor.layout == torch.strided:
-        return (
-            tensor if type(tensor) in _ORDINARY or not is_dtensor(tensor) else tensor.to_local(),
-            "dense",
-            False,
-        )
+        is_part = type(tensor) is not torch.Tensor and is_dtensor(tensor)
+        return tensor.to_local() if is_part else tensor, "dense", False
     if tensor.layout == torch.sparse_coo:
         summed = tensor.coalesce()
         return summed.values(), "sparse", internals.stored_count(summed) < internals.stored_count(tensor)
@@ -45,14 +41,20 @@ def _flat_rows(nested: Any) -> Any:
 
 
 def health_of(tensor: Any) -> Health:
-    if type(tensor) not in _ORDINARY and type(tensor).__name__ in ("FakeTensor", "FunctionalTensor"):
-        return Health.FINE
     try:
-        values = stored_values(internals.unwrapped(tensor).detach())[0]
-        if values.numel() and not values.untyped_storage().nbytes():
-            return Health.FINE  # FSDP2 frees the memory under a tensor. Reading it would crash.
+        values = internals.unwrapped(tensor).detach()
+        if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
+            values = stored_values(values)[0]
         if not values.numel():
-            return Health.ZERO if tensor.layout != torch.strided else Health.FINE
+            return Health.ZERO if tensor.is_sparse else Health.FINE
+        # A wrapper subclass may hold no values, and FSDP2 frees the memory under a tensor.
+        if (
+            type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or not values.untyped_storage().nbytes()
+        ):
+            return Health.FINE
+        if 0 < abs(values.sum().item()) < math.inf:
+            return Health.FINE
         lowest, highest = torch.aminmax(values.abs() if values.is_complex() else values)
         return Health.of_range(float(lowest), float(highest))
     except (RuntimeError, TypeError, ValueError):  # Meta and quantised tensors, and dtypes without kernels.
@@ -61,9 +63,12 @@ def health_of(tensor: Any) -> Health:
 
 def summarise(gradients: Mapping[str, Any]) -> dict[str, Gradient | None]:
     """The norm and form of each gradient. Of a DTensor, those of this rank's part."""
-    with torch.no_grad():
-        stored = {name: stored_values(value) for name, value in gradients.items() if value is not None}
-        norms = exact_norms([values for values, _, _ in stored.values()])
+    stored = {
+        name: stored_values(value.detach() if value.requires_grad else value)
+        for name, value in gradients.items()
+        if value is not None
+    }
+    norms = exact_norms([values for values, _, _ in stored.values()])
     found: dict[str, Gradient | None] = dict.fromkeys(gradients)
     for (name, (_, form, repeats)), norm in zip(stored.items(), norms, strict=True):
         found[name] = Gradient(norm, form, repeats)

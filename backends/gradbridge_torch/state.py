@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 import gradbridge_keras
 from gradbridge_torch import internals
@@ -34,9 +35,8 @@ class SavedState:
             self.save_module(module)
 
     def restore(self) -> None:
-        with torch.no_grad():
-            for undo in reversed(self._undo.values()):
-                undo()
+        for undo in reversed(self._undo.values()):
+            undo()
         for table, saved in self._tables:
             if len(table) != len(saved):
                 table.clear()
@@ -45,19 +45,19 @@ class SavedState:
             if tensor.grad is not gradient:
                 tensor.grad = gradient
 
+    def has_module(self, module: Any) -> bool:
+        return id(module) in self._modules
+
     def save_module(self, module: Any) -> None:
-        if id(module) in self._modules:
-            return
         self._modules[id(module)] = module
-        own = [parameter for _, parameter in internals.own_parameters(module)]
         # A model that is still building itself has no earlier state to go back to.
-        if gradbridge_keras.is_layer(module) or any(map(torch.nn.parameter.is_lazy, own)):
+        is_lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+        if is_lazy or gradbridge_keras.is_layer(module):
             return
         self._tables += [(table, table.copy()) for table in internals.module_tables(module)]
         for buffer in internals.own_buffers(module):
-            if not torch.nn.parameter.is_lazy(buffer):
-                self._save_values(buffer)
-                self.save_identity(buffer, known=True)
+            self._save_values(buffer)
+            self.save_identity(buffer, known=True)
         if isinstance(module, torch.jit.ScriptModule):
             for tensor in (*module.parameters(), *module.buffers()):
                 self._save_values(tensor)
@@ -105,7 +105,7 @@ class SavedState:
         return {id(storage): storage for storage in map(storage_of, tensors) if storage is not None}
 
     def _save_values(self, tensor: Any) -> None:
-        tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+        tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor
         is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
         # Copying memory rather than tensors covers every view of it, and leaves version counters alone.
         storage = storage_of(tensor) if is_ordinary else None

@@ -72,7 +72,7 @@ class _Boundaries:
         tracer = self.tracer
         if tracer.paused:
             return original(module, *args, **kwargs)
-        self._record(tracer.entering, module)
+        tracer.entering(module)
         if isinstance(module, torch.jit.ScriptModule):
             tracer.recorder.graph.blind = _SCRIPTED
         tracer.places.modules.append(module)

@@ -75,9 +75,9 @@ class Places:
 
     def here(self) -> Location | None:
         location = locator().here()
-        if location is None:
-            return None
-        key = (location, self._path_of(self.modules[-1]) or None if self.modules else None)
+        if location is None or not self.modules:
+            return location
+        key = (location, self._path_of(self.modules[-1]))
         known = self._known.get(key)
         if known is None:  # One object for each place keeps a long loop's graph small.
             known = self._known[key] = Location(*location[:4], key[1])

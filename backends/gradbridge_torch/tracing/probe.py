@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from gradbridge_torch.tracing.recorder import Recorder, Source
 from gradbridge_torch.tracing.values import UPDATE
 
 Edge = tuple[int, int]
+_REARRANGING = frozenset({"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unsqueeze"})
 
 
 def owners(history: History, roots: Sequence[Any]) -> dict[Any, int | None]:
@@ -35,12 +37,14 @@ class Probe:
         self.contributions: dict[Edge, Health] = {}
 
     def measure(self, node: int, tensor: Any) -> None:
-        if "empty" not in self._recorder.graph.ops[node]:
+        graph = self._recorder.graph
+        op, inputs = graph.ops[node], graph.inputs[node]
+        if op in _REARRANGING and len(inputs) == 1 and inputs[0] in self.values:
+            self.values[node] = self.values[inputs[0]]
+        elif "empty" not in op:
             self.values[node] = health_of(tensor)
 
-    def with_data(
-        self, inputs: Sequence[Any], known: list[Source], infinities: Sequence[float]
-    ) -> list[Source]:
+    def with_data(self, inputs: Sequence[Any], known: list[Source], arguments: Sequence[Any]) -> list[Source]:
         """The sources of a call, with nodes for the data and the infinite constants that it reads."""
         if any(source.node == UPDATE for source in known):
             return known
@@ -56,7 +60,7 @@ class Probe:
             if source.node not in self.values or source.node == values.known_leaf(tensor):
                 self.measure(source.node, tensor)
             sources.append(source)
-        for number in infinities:
+        for number in (value for value in arguments if type(value) is float and math.isinf(value)):
             sources.append(Source(None, graph.add("constant"), False))
             self.values[sources[-1].node] = Health.of(number)
         return sources

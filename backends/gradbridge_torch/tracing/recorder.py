@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from gradbridge.plugin import CutCause, Graph, Location
+from gradbridge_torch import internals
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.history import lacks_rule
 from gradbridge_torch.tracing.places import Places, called_by_torch
@@ -79,6 +80,19 @@ class Recorder:
             if node is not None:
                 found.append(Source(tensor, node, tensor.requires_grad or node in self._live_on_replay))
         return found
+
+    def add_if_recorded(self, rule: Rule, arguments: Sequence[Any], result: Any) -> bool:
+        """Record the commonest call: known inputs, and one new tensor that autograd has recorded too."""
+        function = result.grad_fn if type(result) is torch.Tensor else None
+        if function is None or lacks_rule(function) or self.replayed or internals.in_transform():
+            return False
+        if arguments and result is arguments[0]:
+            return True
+        nodes = self.values.bound_nodes(arguments)
+        if nodes is None:
+            return False
+        self.values.bind_result(result, self.graph.add(rule.op, self.places.here(), nodes, rule.role))
+        return True
 
     def operation(self, rule: Rule, sources: list[Source], outputs: Sequence[Any]) -> None:
         """Record a call that made new tensors."""

@@ -34,6 +34,8 @@ class Rule(NamedTuple):
     """It changes its first argument."""
     paired: bool = False
     """Each output is computed from the input at its own position."""
+    ordinary: bool = False
+    """Nothing is special about it."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -127,7 +129,9 @@ def _operation_rule(op: str, writes: bool) -> Rule:
         cut = "no_gradient_rule"
     reads = slice(1, None) if op in _SHAPE_OF_FIRST else slice(1) if op in _SHAPE_OF_OTHERS else None
     paired = op in _PAIRED or op.startswith("foreach_")
-    return Rule(op, Kind.OPERATION, ROLES.get(op), cut, reads, writes, paired)
+    is_special = op in NO_RULE_FOR_FIRST or op in UPDATES_STATISTICS or op == "sgn"
+    ordinary = not (cut or reads or writes or paired or is_special)
+    return Rule(op, Kind.OPERATION, ROLES.get(op), cut, reads, writes, paired, ordinary)
 
 
 def _property_rule(descriptor: Any, access: str) -> Rule:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,16 +9,14 @@ from typing import Any
 import torch
 
 from gradbridge.plugin import Nudge
-from gradbridge_torch import internals
 from gradbridge_torch.tracing import rules
+from gradbridge_torch.tracing.calls import Arguments, Call, Keywords, has_special_keyword
 from gradbridge_torch.tracing.places import Places, called_by_sample, called_by_torch
 from gradbridge_torch.tracing.recorder import SAMPLING, Reason, Recorder, Source
 from gradbridge_torch.tracing.rules import Kind, Rule
-from gradbridge_torch.tracing.values import UPDATE, tensors_in
+from gradbridge_torch.tracing.values import UPDATE, plain_tensors
 
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
-
+_METADATA = Kind.METADATA
 _MAX_RULES = 10_000
 _rules: dict[Any, Rule] = {}
 _FIRST_ORDER = Reason(
@@ -88,9 +85,24 @@ class Tracer(torch.overrides.TorchFunctionMode):
             rule = rules.rule_for(func)
             if len(_rules) < _MAX_RULES:
                 _rules[func] = rule
-        if rule.kind is Kind.METADATA or self.paused:
+        if rule.kind is _METADATA or self.paused:
             return func(*args, **kwargs) if kwargs else func(*args)
-        return getattr(self, _HANDLERS[rule.kind])(rule, func, args, kwargs or {})
+        recorder = self.recorder
+        if (
+            not rule.ordinary
+            or recorder.probe
+            or self.closed_over is not None
+            or (kwargs and has_special_keyword(kwargs))
+        ):
+            return getattr(self, _HANDLERS[rule.kind])(rule, func, args, kwargs or {})
+        # Nearly every call comes this way, which decides what a healthy diagnosis costs.
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        arguments = (*args, *kwargs.values()) if kwargs else args
+        if not recorder.add_if_recorded(rule, arguments, result) and (
+            call := self._begin(rule, args, kwargs or {})
+        ):
+            call.record(result)
+        return result
 
     def safely(self, record: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -101,97 +113,29 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
     def sources(self, values: Sequence[Any]) -> list[Source]:
         """The tensors among some values that the graph knows, less any optimizer's work."""
-        return [source for source in self.recorder.sources(_plain(values)) if source.node != UPDATE]
+        return [source for source in self.recorder.sources(plain_tensors(values)) if source.node != UPDATE]
 
     def _operation(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        before = self.safely(self._before, rule, args, kwargs)
+        call = self.safely(self._begin, rule, args, kwargs)
         result = func(*args, **kwargs)
-        if before is not None:
-            self.safely(self._after, *before, result)
+        if call is not None:
+            self.safely(call.record, result)
         return result
 
-    def _before(self, rule: Rule, args: Arguments, kwargs: Keywords) -> tuple[Any, ...] | None:
-        values = (*args, *(value for key, value in kwargs.items() if key != "out")) if kwargs else args
-        inputs = _plain(values)
-        targets: Sequence[Any] = ()
-        if kwargs or rule.writes or rule.op in rules.UPDATES_STATISTICS:
-            rule, targets = self._side_effects(rule, values, kwargs, inputs)
-        read = inputs[rule.reads] if rule.reads else inputs
-        sources = self.recorder.sources(read)
-        if self.closed_over is not None:
-            self.closed_over += [source for source in sources if source.live]
-            return None
-        probe = self.recorder.probe
-        if probe and (sources or self.follows_data()):
-            sources = probe.with_data(
-                read, sources, [v for v in values if type(v) is float and math.isinf(v)]
-            )
-        elif not sources:
-            return None
-        return rule, inputs, sources, targets
-
-    def _side_effects(
-        self, rule: Rule, values: Arguments, kwargs: Keywords, inputs: list[Any]
-    ) -> tuple[Rule, Sequence[Any]]:
-        """The rule as the keywords amend it, and the tensors that the call writes its result to."""
+    def _begin(self, rule: Rule, args: Arguments, kwargs: Keywords) -> Call | None:
+        """The call, if it belongs in the graph."""
+        call, probe = Call(self.recorder, rule, args, kwargs), self.recorder.probe
         if kwargs.get("generator") is not None:
             self.drawing(kwargs["generator"])
-        if kwargs.get("rounding_mode"):
-            rule = rule._replace(cut="non_differentiable")
-        if rule.op in rules.UPDATES_STATISTICS:
-            self.changing([tensor for tensor in inputs[1:] if not tensor.requires_grad])
-        elif kwargs.get("max_norm") is not None:
-            self.changing(inputs)
-        if kwargs.get("out") is not None:
-            targets = _plain([kwargs["out"]])
-        else:
-            targets = _plain(values[:1]) if rule.writes or kwargs.get("inplace") else []
-        if targets:
-            self.changing(targets)
-        return rule, targets
-
-    def _after(
-        self, rule: Rule, inputs: list[Any], sources: list[Source], targets: Sequence[Any], result: Any
-    ) -> None:
-        recorder = self.recorder
-        outputs = targets or _plain((result,))
-        if any(source.node == UPDATE for source in sources):
-            if not any(output.grad_fn for output in outputs):
-                recorder.mark_update(
-                    [output for output in outputs if not (targets and self._is_state(output))]
-                )
-                return
-            sources = [source for source in sources if source.node != UPDATE]
-        if rule.role == "quotient" and not (sources and sources[0].tensor is inputs[0]):
-            rule = rule._replace(role=None)
-        elif rule.op == "sgn" and not inputs[0].is_complex():
-            rule = rule._replace(cut="non_differentiable")
-        if rule.paired:
-            for position, output in enumerate(outputs):
-                own = {id(tensor) for tensor in inputs[position :: len(outputs)]}
-                shared = len(inputs) % len(outputs)
-                mine = [source for source in sources if shared or id(source.tensor) in own]
-                self._record(rule, inputs, mine, [output], bool(targets))
-        else:
-            self._record(rule, inputs, sources, outputs, bool(targets))
-
-    def _record(
-        self, rule: Rule, inputs: list[Any], sources: list[Source], outputs: Sequence[Any], in_place: bool
-    ) -> None:
-        recorder = self.recorder
-        if in_place:
-            for target in outputs:
-                recorder.write(rule, sources, target)
-            return
-        known = set(map(id, inputs))
-        outputs = [output for output in outputs if id(output) not in known]  # A no-op returns its input.
-        if outputs:
-            recorder.operation(rule, sources, outputs)
-            if rule.op in rules.NO_RULE_FOR_FIRST and sources[0].tensor is inputs[0] and sources[0].live:
-                recorder.sever(sources[0].node, len(recorder.graph) - 1, Reason("no_gradient_rule"))
-
-    def _is_state(self, tensor: Any) -> bool:
-        return self.recorder.values.known_leaf(tensor) is not None
+        if call.changes:
+            self.changing(call.changes)
+        if self.closed_over is not None:
+            self.closed_over += [source for source in call.sources if source.live]
+            return None
+        if probe and (call.sources or self.follows_data()):
+            call.sources = probe.with_data(call.read, call.sources, call.values)
+            return call
+        return call if call.sources else None
 
     def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if rule.op in rules.SHARES_MEMORY:
@@ -250,7 +194,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if self.closed_over is not None:
             return
         recorder, location = self.recorder, self.places.here()
-        for gradient in _plain(gradients):
+        for gradient in plain_tensors(gradients):
             if gradient.grad_fn is not None:
                 node = recorder.values.history.adopt(gradient, location)
             else:
@@ -262,7 +206,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
     def _collective(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         self.communicates = True
-        self.changing(_plain(args[:1]))
+        self.changing(plain_tensors(args[:1]))
         result = func(*args, **kwargs)
         if self.closed_over is None:
             self.safely(self._record_collective, rule, args)
@@ -270,14 +214,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
     def _record_collective(self, rule: Rule, args: Arguments) -> None:
         if sources := self.sources(args[1:2]):
-            for target in _plain(args[:1]):
+            for target in plain_tensors(args[:1]):
                 node = self.recorder.add(rule, self.places.here(), sources, target, _COLLECTIVE)
                 self.recorder.values.written(target, node, carries_gradient=False)
 
 
 _HANDLERS = {kind: f"_{kind.name.lower()}" for kind in Kind}
-
-
-def _plain(values: Sequence[Any]) -> list[Any]:
-    tensors = tensors_in(values)
-    return [internals.unwrapped(tensor) for tensor in tensors] if internals.in_transform() else tensors

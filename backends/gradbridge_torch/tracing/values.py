@@ -41,6 +41,12 @@ def tensors_in(values: Any, found: list[Any] | None = None) -> list[Any]:
     return found
 
 
+def plain_tensors(values: Any) -> list[Any]:
+    """The same, as autograd sees them beneath any torch.func transform."""
+    tensors = tensors_in(values)
+    return [internals.unwrapped(tensor) for tensor in tensors] if internals.in_transform() else tensors
+
+
 def storage_of(tensor: Any) -> Any:
     """The memory behind a tensor, or None for the sparse and wrapped kinds that show none."""
     try:
@@ -98,6 +104,18 @@ class Values:
         entry = self._bound.get(id(tensor))
         node = entry[1] if entry is not None and entry[0]() is tensor else self._discover(tensor)
         return self._after_writes(tensor, node) if self._writes else node
+
+    def bound_nodes(self, arguments: Any) -> list[int] | None:
+        """The nodes of arguments that are plain constants or known tensors. None if any is something else."""
+        nodes = []
+        for argument in arguments:
+            entry = self._bound.get(id(argument))
+            if entry is not None and entry[0]() is argument and entry[1] != UPDATE:
+                node = self._after_writes(argument, entry[1]) if self._writes else entry[1]
+                nodes.append(entry[1] if node is None else node)
+            elif type(argument) not in _PLAIN and (type(argument) is not tuple or tensors_in(argument)):
+                return None
+        return nodes
 
     def written(self, tensor: Any, node: int, carries_gradient: bool) -> None:
         """A tensor now holds the value `node`, and so does all that shares its memory."""

@@ -99,7 +99,8 @@ class ScriptTracer(Tracer):
         return bool(self.places.modules)
 
     def entering(self, module: Any) -> None:
-        self._module_called(module, not self.places.modules)
+        with self.pause():
+            self.safely(self._module_called, module, not self.places.modules)
         if self._first_call is None and torch.is_grad_enabled():
             self._first_call = len(self.recorder.graph)
 

@@ -13,8 +13,8 @@ class Classifier(nn.Module):
         self.head = nn.Linear(16, 2)
 
     def forward(self, input_ids, labels):
-        with torch.set_grad_enabled("faulty" not in sys.argv):
-            pooled = self.bert(input_ids).pooler_output  # culprit
+        with torch.set_grad_enabled("faulty" not in sys.argv):  # culprit
+            pooled = self.bert(input_ids).pooler_output
         return {"loss": nn.functional.cross_entropy(self.head(pooled), labels)}
 
 

@@ -1,0 +1,72 @@
+"""Taking one call of a PyTorch function apart: what it reads, what it writes and what it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradbridge_torch.tracing import rules
+from gradbridge_torch.tracing.recorder import Reason, Recorder, Source
+from gradbridge_torch.tracing.rules import Rule
+from gradbridge_torch.tracing.values import UPDATE, plain_tensors
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_SPECIAL_KEYWORDS = frozenset({"out", "inplace", "generator", "rounding_mode", "max_norm"})
+
+
+def has_special_keyword(kwargs: Keywords) -> bool:
+    return any(
+        kwargs[key] is not None and kwargs[key] is not False for key in _SPECIAL_KEYWORDS & kwargs.keys()
+    )
+
+
+class Call:
+    """Made before the function runs, because a write in place hides what its target was."""
+
+    def __init__(self, recorder: Recorder, rule: Rule, args: Arguments, kwargs: Keywords) -> None:
+        self._recorder = recorder
+        self.values = (*args, *(value for key, value in kwargs.items() if key != "out"))
+        self.inputs = plain_tensors(self.values)
+        self.read = self.inputs[rule.reads] if rule.reads else self.inputs
+        self.sources = recorder.sources(self.read)
+        is_flat = kwargs.get("rounding_mode") or (rule.op == "sgn" and not self.inputs[0].is_complex())
+        self.rule = rule._replace(cut="non_differentiable") if is_flat else rule
+        if kwargs.get("out") is not None:
+            self.targets = plain_tensors([kwargs["out"]])
+        else:
+            self.targets = plain_tensors(self.values[:1]) if rule.writes or kwargs.get("inplace") else []
+        self.changes = self.inputs if kwargs.get("max_norm") is not None else self.targets
+        """The targets, and what the function changes on the side."""
+        if rule.op in rules.UPDATES_STATISTICS:
+            self.changes = [tensor for tensor in self.inputs[1:] if not tensor.requires_grad]
+
+    def record(self, result: Any) -> None:
+        recorder, inputs = self._recorder, self.inputs
+        outputs = self.targets or plain_tensors((result,))
+        sources = [source for source in self.sources if source.node != UPDATE]
+        if len(sources) < len(self.sources) and not any(output.grad_fn for output in outputs):
+            recorder.mark_update([output for output in outputs if recorder.values.known_leaf(output) is None])
+        elif self.rule.paired and outputs and not len(inputs) % len(outputs):
+            for position, output in enumerate(outputs):
+                own = set(map(id, inputs[position :: len(outputs)]))
+                self._record([source for source in sources if id(source.tensor) in own], [output])
+        else:
+            self._record(sources, outputs)
+
+    def _record(self, sources: list[Source], outputs: Sequence[Any]) -> None:
+        recorder, rule = self._recorder, self.rule
+        first = sources[0] if sources and self.inputs and sources[0].tensor is self.inputs[0] else None
+        if rule.role == "quotient" and first is None:
+            rule = rule._replace(role=None)  # The numerator is a constant.
+        if self.targets:
+            for target in outputs:
+                recorder.write(rule, sources, target)
+            return
+        known = set(map(id, self.inputs))
+        outputs = [output for output in outputs if id(output) not in known]  # A no-op returns its input.
+        if outputs:
+            recorder.operation(rule, sources, outputs)
+            if rule.op in rules.NO_RULE_FOR_FIRST and first is not None and first.live:
+                recorder.sever(first.node, len(recorder.graph) - 1, Reason("no_gradient_rule"))
