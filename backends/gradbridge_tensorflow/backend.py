@@ -24,7 +24,7 @@ HINTS = {
     ),
     "not_recorded": "move this computation inside the `with tf.GradientTape()` block.",
     "no_gradient_rule": "express it with differentiable operations, or wrap it in tf.custom_gradient.",
-    "not_trainable": "set trainable to True if they should learn, and compile a Keras model again after that.",
+    "not_trainable": "set trainable to True if they should learn, and then compile a Keras model again.",
     "integer_dtype": "create them from floats, as tf.Variable(2.0), if they should learn.",
     "not_in_optimizer": (
         "add them to the variables given to tape.gradient and the optimizer, or set trainable to False."
@@ -84,6 +84,11 @@ class TensorFlowBackend(Backend):
         from gradbridge_tensorflow import variables
 
         return variables.trainable(model) if variables.is_model(model) else None
+
+    def all_variables(self, model: Any) -> Mapping[str, Any] | None:
+        from gradbridge_tensorflow import variables
+
+        return variables.named(model) if variables.is_model(model) else None
 
     def is_variable(self, value: Any) -> bool:
         return gradbridge_keras.is_variable(value) or _is_instance(value, "tensorflow", "Variable")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Failure, Graph, Health, describe_error
+from gradbridge.plugin import Failure, Graph, Health, Observation, Parameter, describe_error
 from gradbridge_tensorflow import internals, norms, sites
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.walk import CALLS
@@ -27,7 +27,7 @@ _UNTRACKED = "The function given to {op} returns a value that TensorFlow did not
 class Backward:
     """Notes which gradient functions raise, and, if asked, what enters and leaves each one.
 
-    A `tolerant` one lets a failing function give no gradients, so that the others still run. It does not do so
+    A `tolerant` one lets a failing function give no gradients, so that the others still run. It does not
     in a graph that is older than itself, where the result would stay cached.
     """
 
@@ -41,6 +41,7 @@ class Backward:
         self.aliases: dict[int, tuple[Any, object]] = {}
         """A tape knows an operation only by its attributes. This maps their `id` to the operation's key."""
         self._dropped: dict[object, list[int]] = {}
+        self._is_rule_missing = False
         self._start = internals.moment()
         self._originals: dict[Any, Any] = {}
 
@@ -65,32 +66,50 @@ class Backward:
         """Wrap a backward function that is put on a tape directly. `drops`: a None from it is a cut."""
         return lambda *cotangents: self._run(key, function, cotangents, inputs, drops, self.tolerant)
 
-    def settle(self, untracked: Sequence[Any] = ()) -> None:
+    def settle(self, trace: Trace, untracked: Collection[Any] = ()) -> None:
         """Put into the graph what only running the functions has shown."""
+        trace.drop_shape_reads()
         for key, positions in self._dropped.items():
-            for use in self.trace.uses.get(key, ()):
-                self.trace.sever(use, positions, "stop_gradient", _DROPPED, "return a gradient for it.")
-        for function, use in self.trace.python_functions:
-            if any(function is other for other in untracked):
-                self.trace.sever(use, range(len(use.inputs)), "left_framework", _UNTRACKED, None)
+            for use in trace.uses.get(key, ()):
+                trace.sever(use, positions, "stop_gradient", _DROPPED, "return a gradient for it.")
+        for function, use in trace.python_functions:
+            if function in untracked:
+                trace.sever(use, range(len(use.inputs)), "left_framework", _UNTRACKED, None)
+
+    def has_raised(self, error: Exception) -> bool:
+        """Whether an error comes from differentiating. TensorFlow rewords the one for a missing rule."""
+        if type(error) is LookupError and self._is_rule_missing:
+            return True
+        return any(error is failure for failure in self.failures.values())
 
     def failed(self, graph: Graph) -> dict[str, Failure]:
         """The parameters whose gradient would have come through a function that raised."""
         found: dict[str, Failure] = {}
         for key, error in self.failures.items():
             uses = [use for use in self.trace.uses.get(key, ()) if use.nodes]
-            behind = _behind(graph, [node for use in uses for node in use.inputs if node < len(graph)])
+            affected = behind(graph, [node for use in uses for node in use.inputs if node < len(graph)])
             for name, node in graph.parameters.items():
-                if node in behind:
+                if node in affected:
                     found.setdefault(name, self.explain(error))
         return found
+
+    def account(self, error: Exception, parameters: Sequence[Parameter], graph: Graph) -> Observation:
+        """What to show beside an error of the user's own backward pass. The graph names a missing rule."""
+        if type(error) is LookupError:
+            return Observation(parameters, graph)
+        failed = self.failed(graph)
+        return Observation([p for p in parameters if p.name in failed], graph, gradients=failed)
 
     def explain(self, error: Exception) -> Failure:
         """The forward operation concerned is the innermost one whose gradient function raised this."""
         key = next((key for key, raised in self.failures.items() if raised is error), None)
-        op = location = None
+        graph, op, location = self.trace.graph, None, None
         if nodes := next((use.nodes for use in self.trace.uses.get(key, ())), None):
-            op, location = self.trace.graph.ops[nodes[0]], self.trace.graph.locations[nodes[0]]
+            node = nodes[0]
+            if type(error) is LookupError:  # The key may be that of the whole call around it.
+                unruled = (n for n, cuts in graph.cuts.items() if cuts[0].cause == "no_gradient_rule")
+                node = max((n for n in unruled if n <= max(nodes)), default=node)
+            op, location = graph.ops[node], graph.locations[node]
         elif isinstance(key, tf.Operation):
             op, location = key.type, sites.location_of(key)
         if "encoded_ragged_grad" in str(error):
@@ -147,7 +166,10 @@ class Backward:
             function = original(registry, kind)
         except LookupError as missing:
             # For the call of a function, this error only tells TensorFlow to look elsewhere.
-            if not self.tolerant or kind in CALLS or internals.operation_definition(kind) is None:
+            if kind in CALLS or internals.operation_definition(kind) is None:
+                raise
+            self._is_rule_missing = True
+            if not self.tolerant:
                 raise
             function = _raising(missing)
         if function is None:
@@ -202,7 +224,7 @@ def _raising(error: Exception) -> Rule:
     return rule
 
 
-def _behind(graph: Graph, starts: Sequence[int]) -> set[int]:
+def behind(graph: Graph, starts: Sequence[int]) -> set[int]:
     found, stack = set(starts), list(starts)
     while stack:
         fresh = set(graph.inputs[stack.pop()]) - found

@@ -53,7 +53,7 @@ def _static(shape: Any) -> list[int | None] | None:
     if isinstance(shape, internals.EagerTensor):
         return list(internals.host_values(shape).tolist())
     known = internals.static_shape(tf.convert_to_tensor(shape))
-    return None if known.rank is None else list(known)
+    return None if known.rank is None else list(known.as_list())
 
 
 def _reserve(request: DenseRequest, shape: Sequence[int | None] | None, dtype: Any) -> None:
@@ -66,7 +66,7 @@ def _from_slices(gradient: Any, request: DenseRequest) -> Any:
     while isinstance(values, tf.IndexedSlices):  # The inner slices say which of the outer ones hold anything.
         values, indices = values.values, tf.gather(indices, values.indices)
     values, indices = tf.convert_to_tensor(values), tf.convert_to_tensor(indices)
-    declared = list(request.like.shape) if hasattr(request.like, "shape") else None
+    declared = tf.TensorShape(request.like.shape).as_list() if hasattr(request.like, "shape") else None
     if gradient.dense_shape is None and (not declared or declared[0] is None):
         raise request.error(_NO_SHAPE)
     shape = _static(gradient.dense_shape) if gradient.dense_shape is not None else None
@@ -99,9 +99,9 @@ def _from_ragged(gradient: Any, request: DenseRequest) -> Any:
     if isinstance(values, internals.EagerTensor) and tf.executing_eagerly():
         splits = [internals.host_values(each) for each in gradient.nested_row_splits]
         widths = [int(np.diff(each).max(initial=0)) for each in splits]
-        _reserve(request, [len(splits[0]) - 1, *widths, *values.shape[1:]], gradient.dtype)
+        _reserve(request, [len(splits[0]) - 1, *widths, *values.shape[1:].as_list()], gradient.dtype)
     elif gradient.shape.rank is not None:
-        _reserve(request, list(gradient.shape), gradient.dtype)
+        _reserve(request, gradient.shape.as_list(), gradient.dtype)
     return _on_device_of(values, gradient.to_tensor)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
 from gradbridge import UsageError
 from gradbridge.plugin import TOTAL, Experiment, Failure, Flow, Gradient, Gradients, Nudge, Problem, Run
-from gradbridge_tensorflow import internals, isolation, norms, optimizers, tapes, variables
+from gradbridge_tensorflow import exits, internals, isolation, norms, optimizers, tapes, variables
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.steps import OwnCalls
 from gradbridge_tensorflow.trace import node_of
@@ -49,6 +50,10 @@ class EagerExperiment(Experiment):
         return EagerRun(self, self.problem.args, nudge)
 
     def flow(self) -> Flow | None:
+        return self._flow
+
+    @cached_property
+    def _flow(self) -> Flow | None:
         self.saved.restore()
         try:
             return EagerRun(self, self.problem.args, observing=True).flow()
@@ -69,9 +74,9 @@ class EagerRun(Run):
         nudge: Nudge | None = None,
         observing: bool = False,
     ) -> None:
-        self._experiment, self._tape = experiment, tf.GradientTape()
+        self._experiment, self._args, self._tape = experiment, args, tf.GradientTape()
         self._recorder = recorder = Recorder(
-            observing=observing, tolerant=True, nudge=nudge, before_write=experiment.saved.save
+            experiment.saved, observing=observing, tolerant=True, nudge=nudge
         )
         with ExitStack() as stack:
             stack.enter_context(self._tape)
@@ -81,6 +86,7 @@ class EagerRun(Run):
             stack.enter_context(isolation.private_randomness())
             stack.enter_context(experiment.functions.substituted(eagerly=observing))
             stack.enter_context(recorder.recording())
+            stack.enter_context(exits.through_numpy(recorder))
             stack.enter_context(experiment.own_calls.followed(recorder))
             self._terms = self._split(experiment.problem.call(experiment.problem.params, args))
         recorder.settle()
@@ -109,6 +115,8 @@ class EagerRun(Run):
             found |= {name: gradient for name, gradient in outcome.gradients.items() if not found.get(name)}
         found |= self._own_gradients({n: v for n, v in self._experiment.trainable.items() if n not in found})
         self._recorder.settle()
+        if self._recorder.trace.has_branches and not self._recorder.observing:
+            self._drop_untaken(found)
         return found | self._recorder.backward.failed(self.graph)
 
     def flow(self) -> Flow:
@@ -116,6 +124,16 @@ class EagerRun(Run):
         if self._outcomes:
             backward.cotangents, backward.contributions = self._outcomes[0][2:]
         return self._recorder.flow(self.graph, gradients)
+
+    def _drop_untaken(self, found: dict[str, Gradient | Failure | None]) -> None:
+        """A graph gives zeros to the parameters of a branch not taken. Eager code never reads them."""
+        zeros = [
+            name for name, gradient in found.items() if isinstance(gradient, Gradient) and not gradient.norm
+        ]
+        if zeros and self._args is self._experiment.problem.args and (flow := self._experiment.flow()):
+            for name in set(zeros) - set(flow.graph.parameters):
+                found[name] = None
+                self.graph.parameters.pop(name, None)
 
     def _split(self, result: Any) -> dict[str, Any]:
         try:

@@ -31,12 +31,11 @@ _recorders: dict[int, list[Recorder]] = {}
 
 
 @contextmanager
-def watched(recorder: Recorder) -> Iterator[None]:
+def through_numpy(recorder: Recorder) -> Iterator[None]:
     thread = threading.get_ident()
     with ExitStack() as stack:
         stack.callback(_leave, thread, recorder)
         _recorders.setdefault(thread, []).append(recorder)
-        stack.enter_context(internals.hook("conversions to NumPy", partial(_to_host, recorder)))
         for name in _CONSTRUCTORS:
             stack.enter_context(intercept(np, name, partial(_construct, recorder, f"numpy.{name}")))
         stack.enter_context(internals.tensor_protocol("__array_function__", _array_function))
@@ -55,7 +54,7 @@ def _current() -> Recorder | None:
     return recorders[-1] if recorders and not recorders[-1].paused else None
 
 
-def _to_host(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> Any:
+def to_host(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> Any:
     value = original(tensor)
     if (
         recorder.paused
@@ -64,7 +63,7 @@ def _to_host(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) ->
     ):
         return value
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name in ("patched", "_to_host"):
+    while frame.f_back and frame.f_code.co_name in ("patched", "to_host"):
         frame = frame.f_back
     caller = frame.f_code.co_name
     if caller in _FOR_DISPLAY:

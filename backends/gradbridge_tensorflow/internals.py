@@ -15,6 +15,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import meta_graph, op_def_library, op_def_registry, ops, tensor_util
 from tensorflow.python.ops import resource_variable_ops, script_ops
@@ -52,6 +53,9 @@ _missing: set[str] = set()
 _lock = threading.Lock()
 _additions: dict[str, int] = {}
 
+GRADIENT_OPTIONS = ("grad_ys", "name", "colocate", "gate", "aggregation", "stop_gradients")
+"""The positional arguments of "symbolic gradients" after the targets and the sources."""
+
 EagerTensor: Any = ops.EagerTensor
 PlainVariable: Any = resource_variable_ops.ResourceVariable
 """The one type of variable that the fast path reads in C++, where no callback sees it."""
@@ -60,6 +64,7 @@ tensor_id: Callable[[Any], int] = attrgetter("_id")
 """Unique among eager tensors, and never used again."""
 dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")
 stop_recording: Callable[[], AbstractContextManager[None]] = record.stop_recording
+is_recording: Callable[[], bool] = record.could_possibly_record
 operation_definition: Callable[[str], Any] = op_def_registry.get
 
 
@@ -87,9 +92,9 @@ def caveats() -> list[str]:
     return [f"TensorFlow {tf.__version__} hides {unseen} from gradbridge, so some causes may be missed."]
 
 
-def operation_callbacks() -> list[Callable[..., None]]:
+def operation_callbacks(eager: Any) -> list[Callable[..., None]]:
     """The functions that the fast path calls after each eager operation of this thread."""
-    callbacks: list[Callable[..., None]] = context.context().op_callbacks
+    callbacks: list[Callable[..., None]] = eager.op_callbacks
     return callbacks
 
 
@@ -170,6 +175,16 @@ def is_tracked(tensor: Any) -> bool:
     return bool(record.should_record_backprop([tensor]))
 
 
+@contextmanager
+def resumed_recording() -> Iterator[None]:
+    """Inside `stop_recording`, let tapes record again."""
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
 def is_fresh(tape: Any) -> bool:
     """Whether a tape is about to start, or start over, as opposed to resuming."""
     return tape._tape is None
@@ -188,9 +203,9 @@ def eager_scope() -> str:
     return str(context.context().scope_name)
 
 
-def python_function_of(operation: Any) -> Any:
+def python_function(token: Any) -> Any:
     """The object that runs a py_function operation."""
-    return script_ops._py_funcs.get(operation.get_attr("token").decode())
+    return script_ops._py_funcs.get(tf.compat.as_str(token))
 
 
 def is_backward_function(python_function: Any) -> bool:

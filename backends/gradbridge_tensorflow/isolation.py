@@ -12,24 +12,25 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.recorder import Owner
 
 Original = Callable[..., Any]
 
 # A kernel keeps the state of its generator, and is cached by its seeds. This one is nobody else's.
-_PRIVATE_SEED = 0x67726164
+PRIVATE_SEED = 0x67726164
 _STALE = (
     "The tf.function {name} was traced again for this report, and its cached trace reads other variables. "
     "If the model changed after the first call, create the tf.function anew."
 )
 
 
-class SavedVariables:
+class SavedVariables(Owner):
     """The values of variables from before their first write."""
 
     def __init__(self) -> None:
         self._saved: dict[int, tuple[Any, Any]] = {}
 
-    def save(self, handle: Any) -> None:
+    def before_write(self, handle: Any) -> None:
         if (key := internals.tensor_id(handle)) not in self._saved and (value := read(handle)) is not None:
             self._saved[key] = (handle, value)
 
@@ -55,7 +56,7 @@ def private_randomness() -> Iterator[None]:
     counter = itertools.count()
 
     def seeds(_: Original, op_seed: Any) -> tuple[int, int]:
-        return _PRIVATE_SEED, op_seed % 2**31 if isinstance(op_seed, int) else next(counter)
+        return PRIVATE_SEED, op_seed % 2**31 if isinstance(op_seed, int) else next(counter)
 
     def draw(
         stateless: Original, names: tuple[str, ...], original: Original, *args: Any, **kwargs: Any
@@ -65,7 +66,7 @@ def private_randomness() -> Iterator[None]:
         given = dict(zip(names, args, strict=False)) | {
             name: kwargs[name] for name in names if name in kwargs
         }
-        return stateless(seed=[_PRIVATE_SEED, next(counter)], **given)
+        return stateless(seed=[PRIVATE_SEED, next(counter)], **given)
 
     draws = {
         "uniform draws": (tf.raw_ops.StatelessRandomUniform, ("shape", "dtype")),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,16 @@ def from_summary(gradient: Any, summarised: Any) -> Gradient:
     return Gradient(float(summarised[0]), form_of(gradient), bool(summarised[1]))
 
 
-def total(gradients: Sequence[Any]) -> Any:
+def across_replicas(results: Sequence[Mapping[str, Any]]) -> list[dict[str, Gradient | None]]:
+    """For each replica, wherever it has a gradient, the summary of the sum that the optimizer gets."""
+    names = list(dict.fromkeys(name for each in results for name in each))
+    totals = dict(
+        zip(names, measure([_total([each.get(n) for each in results]) for n in names]), strict=True)
+    )
+    return [{name: None if g is None else totals[name] for name, g in each.items()} for each in results]
+
+
+def _total(gradients: Sequence[Any]) -> Any:
     """The sum of one parameter's gradients from several replicas. It is sparse if all of them are."""
     present = [gradient for gradient in gradients if gradient is not None]
     if len(present) <= 1:
@@ -64,10 +73,15 @@ def total(gradients: Sequence[Any]) -> Any:
     return tf.add_n([tf.convert_to_tensor(gradient) for gradient in present])
 
 
+def stored_values(gradient: Any) -> Any:
+    while isinstance(gradient, (tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)):
+        gradient = gradient.values
+    return gradient
+
+
 def health_of(value: Any) -> Health | None:
     """What an eager tensor or gradient holds, or None if it holds no numbers."""
-    while isinstance(value, (tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)):
-        value = value.values
+    value = stored_values(value)
     if not isinstance(value, internals.EagerTensor) or not (
         value.dtype.is_floating or value.dtype.is_complex
     ):

@@ -66,7 +66,7 @@ def _result_spec(result: Any) -> Any:
             f"The function given to map_rows must return tensors of known rank, but one is {result!r}. "
             "Use tf.ensure_shape if the rank was lost."
         )
-    varying = [axis for axis, size in enumerate(result.shape) if size is None]
+    varying = [axis for axis, size in enumerate(result.shape.as_list()) if size is None]
     if not varying:
         return tf.TensorSpec(result.shape, result.dtype)
     return tf.RaggedTensorSpec(

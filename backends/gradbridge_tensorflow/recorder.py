@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -17,44 +18,59 @@ from gradbridge_tensorflow.walk import Walk
 Original = Callable[..., Any]
 
 
-class Recorder:
-    """With `observing` it also notes what each value and each gradient holds, to place zeros and NaNs.
+class Owner:
+    """How the owner of a recorder takes part in its work."""
 
-    `before_write` gets the handle of a variable that may be about to change. `guard` surrounds the recorder's
-    own work, and never TensorFlow's.
-    """
+    is_away = False
+    """Nothing should be recorded for now."""
+
+    def guard(self) -> AbstractContextManager[None]:
+        """Surrounds the recorder's own work, and never TensorFlow's."""
+        return nullcontext()
+
+    def before_write(self, handle: Any) -> None:
+        """A variable may be about to change."""
+
+    def leaves_out(self, function: Any) -> bool:
+        """Whether a call of a traced function is not worth following."""
+        return False
+
+    def call_failed(self, function: Any, error: Exception) -> None:
+        """Building the backward pass of a function raised, and the error is on its way to the user."""
+
+
+class Recorder:
+    """With `observing` it also notes what each value and each gradient holds, to place zeros and NaNs."""
 
     def __init__(
-        self,
-        *,
-        observing: bool = False,
-        tolerant: bool = False,
-        nudge: Nudge | None = None,
-        before_write: Callable[[Any], None] | None = None,
-        guard: Callable[[], AbstractContextManager[None]] | None = None,
+        self, owner: Owner | None = None, *, observing: bool, tolerant: bool, nudge: Nudge | None = None
     ) -> None:
         self.trace = Trace()
         self.backward = Backward(self.trace, tolerant=tolerant, observing=observing)
         self.observing, self.nudge = observing, nudge
-        self.paused = False
         self.site: sites.Site | None = None
         """Takes the place of the running line while a graph is replayed."""
-        self._before_write, self._guard = before_write, guard
+        self._owner, self._pauses = owner or Owner(), 0
         self._values: dict[int, Value] = {}
         self._health: dict[int, Health] = {}
-        self._untracked: list[Any] = []
+        self._is_tracked: dict[Any, bool] = {}
+        """For each py_function, whether a tape could differentiate any of its results."""
         self._latest: tuple[Any, ...] | None = None
         self._call_key: object = None
         self._custom_depth = 0
-        self._callbacks = internals.operation_callbacks()
+
+    @property
+    def paused(self) -> bool:
+        return self._pauses > 0 or self._owner.is_away
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        hooks = {
+        hooks: dict[str, Original] = {
             "fast operations": self._fast,
             "slow operations": self._slow,
             "custom operations": self._custom,
             "custom gradients": self._custom_body,
+            "conversions to NumPy": partial(exits.to_host, self),
             "graph calls": self._call,
             "numpy_function calls": self._numpy_function,
         }
@@ -62,17 +78,16 @@ class Recorder:
             for what, around in hooks.items():
                 stack.enter_context(internals.hook(what, around))
             stack.enter_context(internals.hook("py_function results", self._py_result, all_threads=True))
-            stack.enter_context(exits.watched(self))
             stack.enter_context(self.backward.observed())
             yield
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
-        was, self.paused = self.paused, True
+        self._pauses += 1
         try:
             yield
         finally:
-            self.paused = was
+            self._pauses -= 1
 
     def position(self) -> int:
         return len(self.trace.graph)
@@ -109,8 +124,10 @@ class Recorder:
                 return self.nudge(number, value) if self.nudge else value
         return value
 
-    def settle(self) -> None:
-        self.backward.settle(self._untracked)
+    def settle(self, trace: Trace | None = None) -> None:
+        self.backward.settle(
+            trace or self.trace, [function for function, tracked in self._is_tracked.items() if not tracked]
+        )
 
     def flow(self, graph: Graph, gradients: Gradients) -> Flow:
         cotangents = self.backward.with_parameters(graph, gradients)
@@ -118,11 +135,12 @@ class Recorder:
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
-        with self.pausing(), self._guard() if self._guard else nullcontext():
+        with self.pausing(), self._owner.guard():
             yield
 
-    def _callback(self, kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        self._latest = (inputs, attributes, outputs)
+    def _callback(self, kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **more: Any) -> None:
+        if more.get("graph") is None:
+            self._latest = (inputs, attributes, outputs)
 
     def _fast(self, original: Original, eager: Any, kind: str, name: Any, *arguments: Any) -> Any:
         if self.paused:
@@ -131,15 +149,16 @@ class Recorder:
             if type(argument) in _MAY_HIDE_READS:
                 arguments = tuple(map(_with_visible_reads, arguments))
                 break
-        if self._before_write and rules.writes_variable(kind):
+        if rules.writes_variable(kind):
             self._save(arguments)
         self._latest = None
         # Only the callback learns the converted inputs. Left in place, it would see graphs being built too.
-        self._callbacks.append(self._callback)
+        callbacks = internals.operation_callbacks(eager)
+        callbacks.append(self._callback)
         try:
             result = original(eager, kind, name, *arguments)
         finally:
-            self._callbacks.remove(self._callback)
+            callbacks.remove(self._callback)
         if (latest := self._latest) is not None:
             self._latest = None
             self._add(kind, *latest)
@@ -151,7 +170,7 @@ class Recorder:
         if self.paused:
             return original(eager, device, kind, inputs, attributes, count)
         name = kind.decode() if isinstance(kind, bytes) else kind
-        if self._before_write and rules.writes_variable(name):
+        if rules.writes_variable(name):
             self._save(inputs)
         outputs = original(eager, device, kind, inputs, attributes, count)
         self._add(name, inputs, attributes, outputs)
@@ -160,19 +179,16 @@ class Recorder:
     def _save(self, arguments: Sequence[Any]) -> None:
         with self.pausing():
             for argument in arguments:
-                if self._before_write and getattr(argument, "dtype", None) is tf.resource:
-                    self._before_write(argument)
+                if getattr(argument, "dtype", None) is tf.resource:
+                    self._owner.before_write(argument)
 
     def _add(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
-        if self._guard is None:
-            self.paused = True
-            try:
+        self._pauses += 1
+        try:
+            with self._owner.guard():
                 self._add_operation(kind, inputs, attributes, outputs or ())
-            finally:
-                self.paused = False
-        else:
-            with self._own_work():
-                self._add_operation(kind, inputs, attributes, outputs or ())
+        finally:
+            self._pauses -= 1
 
     def _add_operation(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
         rule = rules.of_eager(kind, inputs, attributes, outputs)
@@ -186,6 +202,8 @@ class Recorder:
         for tensor, node in zip(outputs, nodes, strict=True):
             is_handle = kind == "Identity" and isinstance(values[0], Cell)
             self._values[internals.tensor_id(tensor)] = values[0] if is_handle else node
+        if kind == "EagerPyFunc":
+            self.trace.note_python(attributes[attributes.index("token") + 1], nodes, values)
         if self.observing:
             is_read = kind == "ReadVariableOp"
             self._observe(
@@ -258,13 +276,13 @@ class Recorder:
 
     def _py_result(self, original: Original, function: Any, value: Any, *rest: Any, **more: Any) -> Any:
         result = original(function, value, *rest, **more)
-        is_forward = not internals.is_backward_function(function)
-        if is_forward and not isinstance(value, tf.Tensor) and function not in self._untracked:
-            self._untracked.append(function)
+        if internals.is_recording() and not internals.is_backward_function(function):
+            is_tracked = isinstance(value, tf.Tensor) and internals.is_tracked(value)
+            self._is_tracked[function] = self._is_tracked.get(function, False) or is_tracked
         return result
 
     def _call(self, original: Original, function: Any, *parts: Any, **named: Any) -> Any:
-        if self.paused or not tf.executing_eagerly():
+        if self.paused or not tf.executing_eagerly() or self._owner.leaves_out(function):
             return original(function, *parts, **named)
         arguments = [variables.storage_of(each) for part in (*parts, *named.values()) for each in part]
         self._save(arguments)
@@ -273,7 +291,7 @@ class Recorder:
             values = [self.value(tensor) for tensor in arguments]
             results = self._inline(function, values)
             self.trace.note(key, [result for result in results if isinstance(result, int)], values)
-        outputs = self._run_call(key, lambda: original(function, *parts, **named))
+        outputs = self._run_call(function, key, lambda: original(function, *parts, **named))
         with self._own_work():
             flat = tf.nest.flatten(outputs, expand_composites=True)
             self._bind([each for each in flat if isinstance(each, internals.EagerTensor)], results)
@@ -288,17 +306,18 @@ class Recorder:
         label, graph = f"the tf.function {function.graph.name}", self.trace.graph
         return [graph.add(label, location, [r], "scale") if isinstance(r, int) else r for r in results]
 
-    def _run_call(self, key: object, call: Callable[[], Any]) -> Any:
+    def _run_call(self, function: Any, key: object, call: Callable[[], Any]) -> Any:
         """Under a tape, TensorFlow builds a function's backward pass before it runs the forward one."""
         with self.pausing():
             self._call_key = key
             try:
                 return call()
             except Exception as error:
-                if not any(error is failure for failure in self.backward.failures.values()):
+                if not self.backward.has_raised(error):
                     raise
                 self.backward.failures[key] = error
                 if not self.backward.tolerant:
+                    self._owner.call_failed(function, error)
                     raise
             finally:
                 self._call_key = None

@@ -29,7 +29,7 @@ def distributed(experiment: EagerExperiment) -> Experiment:
     layers = [leaf for _, leaf in leaves(experiment.problem.params) if gradbridge_keras.is_layer(leaf)]
     for value in (*experiment.variables.values(), *gradbridge_keras.state_variables(layers)):
         for part in strategy.experimental_local_results(variables.unwrapped(value)):
-            experiment.saved.save(variables.storage_of(part))
+            experiment.saved.before_write(variables.storage_of(part))
     context = tf.distribute.get_replica_context()
     is_inside = context is not None and context.strategy is strategy
     return _CallingReplica(experiment, context) if is_inside else _AllReplicas(experiment, strategy)
@@ -50,13 +50,8 @@ class _Finished(Run):
 
 
 def _make_global(runs: Sequence[_Finished]) -> None:
-    """Give each replica that has a gradient the norm of the sum, which is what the optimizer gets."""
-    names = list(dict.fromkeys(name for run in runs for name in run.raw))
-    totals = norms.measure([norms.total([run.raw.get(name) for run in runs]) for name in names])
-    for run in runs:
-        run.measured |= {
-            n: t for n, t in zip(names, totals, strict=True) if isinstance(run.measured.get(n), Gradient)
-        }
+    for run, totals in zip(runs, norms.across_replicas([run.raw for run in runs]), strict=True):
+        run.measured |= {name: g for name, g in totals.items() if isinstance(run.measured[name], Gradient)}
 
 
 class _Part(Experiment):

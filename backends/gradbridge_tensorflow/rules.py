@@ -18,6 +18,7 @@ from gradbridge_tensorflow import internals
 
 Edge = Literal["passes", "unread"] | CutCause
 
+READ = "read_value"
 SHAPE_READERS = frozenset(
     {
         *("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"),
@@ -32,7 +33,8 @@ _NAMED_CUTS: dict[str, CutCause] = {
     "PyFuncStateless": "left_framework",
 }
 ROLES: dict[str, Role] = {
-    **dict.fromkeys(("Add", "AddV2", "AddN", "Sub", "Pack"), "sum"),
+    **dict.fromkeys(("Add", "AddV2", "AddN", "Sub"), "sum"),
+    "Pack": "stack",
     **dict.fromkeys(
         ("Mul", "MulNoNan", "Neg", "Cast", "Identity", "Reshape", "Squeeze", "ExpandDims"), "scale"
     ),
@@ -62,7 +64,7 @@ _LABELS = {
     "Mul": "multiply",
     "Multinomial": "categorical",
     "Pack": "stack",
-    "ReadVariableOp": "read_value",
+    "ReadVariableOp": READ,
     "ResourceGather": "gather",
     "StridedSlice": "indexing",
     "Sub": "subtract",

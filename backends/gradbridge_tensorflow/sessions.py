@@ -5,7 +5,7 @@ Differentiating a loop or a branch changes its operation, which would break a se
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,15 @@ def all_variables(graph: Any) -> list[Any]:
     ]
 
 
+def variables_among(graph: Any, operations: Collection[Any]) -> list[Any]:
+    return [variable for variable in all_variables(graph) if variables.storage_of(variable).op in operations]
+
+
+def is_tied(operations: Iterable[Any]) -> bool:
+    """The function of a custom gradient holds on to tensors of the user's graph, so it works only there."""
+    return any(rules.gradient_override(operation).startswith("CustomGradient") for operation in operations)
+
+
 def current_values(session: Any, wanted: Sequence[Any]) -> dict[str, Any]:
     """The values of those variables that the user's session has initialised, by name."""
     try:
@@ -95,20 +104,16 @@ class Shadow:
         self.original = next(iter(terms.values())).graph
         self._needed = ancestors(terms.values())
         self._backward = Backward(trace, tolerant=True, observing=True)
-        # The function of a custom gradient holds on to tensors of the user's graph, so it works only there.
-        is_tied = any(rules.gradient_override(op).startswith("CustomGradient") for op in self._needed)
-        self._graph = self.original if is_tied else _copy_of(self.original)
-        self._is_refused = is_tied and any(op.type in LOOPS + BRANCHES for op in self._needed)
+        self._graph = self.original if is_tied(self._needed) else _copy_of(self.original)
+        self._is_refused = self._graph is self.original and any(
+            op.type in LOOPS + BRANCHES for op in self._needed
+        )
         self.gradients: dict[str, Any] = {}
         self._failed: dict[str, Failure] = {}
         self._summaries: dict[str, Any] = {}
         if not self._is_refused:
             with self._graph.as_default(), internals.writable(self._graph):
                 self._differentiate(trainable)
-
-    def variables(self) -> list[Any]:
-        """The user's variables that the loss needs."""
-        return [v for v in all_variables(self.original) if variables.storage_of(v).op in self._needed]
 
     def evaluate(
         self, feed: Mapping[Any, Any], session: Any, values: Mapping[str, Any] | None = None
@@ -117,7 +122,11 @@ class Shadow:
         if missing := missing_inputs(self._terms.values(), named_feed):
             raise UsageError(f"feed has no value for {', '.join(map(repr, missing))}, which the loss needs.")
         if values is None:
-            values = current_values(session, self.variables()) if session is not None else {}
+            values = (
+                current_values(session, variables_among(self.original, self._needed))
+                if session is not None
+                else {}
+            )
 
         def run(fetches: Any) -> Any:
             with v1.Session(graph=self._graph) as own:
@@ -155,7 +164,7 @@ class Shadow:
             read = self._trace.graph.parameters
             self._failed = {name: self._backward.explain(error) for name in trainable if name in read}
             return
-        self._backward.settle()
+        self._backward.settle(self._trace)
         self._failed = self._backward.failed(self._trace.graph)
         self.gradients = dict(zip(trainable, results, strict=False))
         with tf.name_scope("gradients"):
@@ -171,7 +180,9 @@ class Shadow:
                 session.run(
                     variable.initializer.name, {variable.initializer.inputs[1].name: values[variable.name]}
                 )
-        for variable in _in_order_of_need(self.variables(), all_variables(self.original)):
+        for variable in _in_order_of_need(
+            variables_among(self.original, self._needed), all_variables(self.original)
+        ):
             if variable.name not in values:
                 session.run(variable.initializer.name, feed)
         session.run([op.name for op in self.original.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
@@ -183,7 +194,7 @@ class Shadow:
             for node, tensors in self._trace.tensors.items()
         }
         reads = self._reads()
-        seen = [_stored(each) for _, given, sent in backward.passes for each in (*given, *sent)]
+        seen = [norms.stored_values(each) for _, given, sent in backward.passes for each in (*given, *sent)]
         tensors = [*seen, *(tensor for group in (*forward.values(), *reads.values()) for tensor in group)]
         fetches = {t.name: t for t in tensors if self._can_fetch(t)}
         try:
@@ -192,7 +203,7 @@ class Shadow:
             return None
 
         def health(value: Any) -> Health | None:
-            tensor = _stored(value)
+            tensor = norms.stored_values(value)
             return Health.of(arrays[tensor.name]) if self._can_fetch(tensor) else None
 
         backward.restart()
@@ -218,10 +229,6 @@ class Shadow:
         return bool(
             is_number and tensor.op.type not in ("Switch", "RefSwitch") and internals.is_fetchable(tensor.op)
         )
-
-
-def _stored(gradient: Any) -> Any:
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 
 
 def _in_order_of_need(needed: Sequence[Any], everything: Sequence[Any]) -> list[Any]:

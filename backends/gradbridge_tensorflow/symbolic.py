@@ -49,15 +49,16 @@ def described(params: Any, named: Mapping[str, Any]) -> list[Parameter]:
     ]
 
 
-def traced(terms: Mapping[str, Any], named: Mapping[str, Any]) -> Trace:
+def traced(terms: Mapping[str, Any], named: Mapping[str, Any], trace: Trace | None = None) -> Trace:
     """The neutral graph of a loss, and of whatever else in its graph reads the parameters."""
-    trace = Trace()
+    trace = trace or Trace()
     graph = next(iter(terms.values())).graph
     walk = Walk(trace, graph)
     needed = ancestors(terms.values())
     walk.add(operation for operation in graph.get_operations() if operation in needed)
     storage = {name: variables.storage_of(value) for name, value in named.items()}
     walk.add(_beside_the_loss(graph, {tensor.op for tensor in storage.values()}))
+    trace.drop_shape_reads()
     trace.graph.terms = {name: node_of(walk.value(term)) for name, term in terms.items()}
     trace.graph.parameters = {n: node_of(walk.value(t)) for n, t in storage.items() if t.op in walk.values}
     trace.tensors = {

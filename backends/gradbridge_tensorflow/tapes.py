@@ -55,6 +55,14 @@ class Call:
     watched: Sequence[Any] = ()
     """The variables that the tape watched, whether they are sources or not."""
     replica: int = 0
+    is_plain: bool = True
+    """It has no option that changes which gradient is computed."""
+    note: Any = None
+    """What the observer of the call wants to find again."""
+    storage: dict[int, Any] = field(default_factory=dict)
+    """In a graph, the handle of each variable by its `id`. It depends on the replica that is running."""
+    captures: Sequence[tuple[Any, Any]] = ()
+    """A function's graph forgets those of the variables among its arguments once it is finished."""
 
     def watched_from(self, source: Any) -> int:
         """The position from which the tape watched a source, which is the call's own if it never did."""
@@ -86,7 +94,7 @@ def calls_in(graph: Any) -> list[Call]:
 def placed_in_graph(call: Call, walk: Walk) -> TracedCall:
     numbers = [index for index, op in enumerate(walk.graph.get_operations()) if op in walk.nodes]
     stops = [walk.nodes[op].stop for op in walk.graph.get_operations() if op in walk.nodes]
-    inside = {id(outer): inner for outer, inner in captures_of(walk.graph)}
+    inside = {id(outer): inner for outer, inner in call.captures}
     first = min((nodes.start for nodes in walk.nodes.values()), default=len(walk.trace.graph))
 
     def place(position: int) -> int:
@@ -94,7 +102,7 @@ def placed_in_graph(call: Call, walk: Walk) -> TracedCall:
         return stops[index - 1] if index else first
 
     def find(value: Any) -> int | None:
-        tensor = variables.storage_of(value)
+        tensor = call.storage[id(value)] if id(value) in call.storage else variables.storage_of(value)
         tensor = inside.get(id(tensor), tensor)
         known = tf.is_symbolic_tensor(tensor) and tensor.op in walk.values
         return node_of(walk.value(tensor)) if known else None
@@ -102,7 +110,7 @@ def placed_in_graph(call: Call, walk: Walk) -> TracedCall:
     return TracedCall(call, find, place)
 
 
-def captures_of(graph: Any) -> list[tuple[Any, Any]]:
+def _captures_of(graph: Any) -> list[tuple[Any, Any]]:
     """Each tensor that a function's graph takes from outside, at every level out, with its stand-in."""
     pairs = list(getattr(graph, "captures", ()))
     while graph.building_function and (graph := graph.outer_graph).building_function:
@@ -129,11 +137,9 @@ class Tapes:
                 stack.enter_context(internals.hook(what, around, all_threads=all_threads))
             yield
 
-    def log_of(self, tape: Any) -> TapeLog | None:
-        return self._logs.get(tape)
-
-    def is_any_open(self) -> bool:
-        return any(len(log.switches) % 2 and log.graph is None for log in list(self._logs.values()))
+    def is_any_open(self, besides: Any = None) -> bool:
+        logs = [log for tape, log in list(self._logs.items()) if tape is not besides]
+        return any(len(log.switches) % 2 and log.graph is None for log in logs)
 
     def forget_eager(self) -> None:
         for tape in [tape for tape, log in list(self._logs.items()) if log.graph is None]:
@@ -150,12 +156,18 @@ class Tapes:
     def keep(self, call: Call) -> None:
         """Attach a call to the graph that is being built."""
         graph = tf.compat.v1.get_default_graph()
+        call.storage = {id(source): variables.storage_of(source) for source in call.sources}
+        call.captures = _captures_of(graph)
         self._graphs.add(graph)
         setattr(graph, _CALLS, [*calls_in(graph), call])
 
+    def has_calls(self) -> bool:
+        return bool(self._graphs)
+
     def forget_calls(self) -> None:
         for graph in list(self._graphs):
-            vars(graph).pop(_CALLS, None)
+            if calls_in(graph):
+                delattr(graph, _CALLS)
 
     def _now(self) -> int | None:
         return (

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradbridge.plugin import CutCause, Graph, Location
-from gradbridge_tensorflow.rules import Edge, Rule
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.rules import READ, SHAPE_READERS, Edge, Rule
 from gradbridge_tensorflow.sites import Site
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Cell:
 
     base: int
     written: int | None = None
+    is_changed: bool = False
     gathers: bool = False
     """The order of reads and writes is open, as in a loop, so `written` gathers all writes."""
 
@@ -52,6 +54,8 @@ class Trace:
         self.python_functions: list[tuple[Any, Use]] = []
         self.calls: list[TracedCall] = []
         """The gradient calls that the traced code made itself."""
+        self.has_branches = False
+        self._shape_reads: set[int] = set()
         self.tensors: dict[int, Sequence[Any]] = {}
         """In a TF1 graph, the tensors that each node stands for."""
 
@@ -84,14 +88,27 @@ class Trace:
             other = site._replace(internal=True) if node >= 0 and "Variant" in rule.kind else site
             discrete = -1 if all(rule.continuous) else self._add(rule, rule.discrete_edges, inputs, other)
             outputs = [node if continuous else discrete for continuous in rule.continuous]
-        if node >= 0:
+        if rule.kind in SHAPE_READERS:
+            self._shape_reads.update(v for v in inputs if isinstance(v, int) and self.graph.ops[v] == READ)
+        elif node >= 0:
             self.note(key, [node], inputs)
-        if rule.kind == "EagerPyFunc":
-            self.graph.blind = _PY_FUNCTION_BLIND
         return outputs
+
+    def drop_shape_reads(self) -> None:
+        """TensorFlow reads a variable to take its shape, which is no use of its values."""
+        graph, unused = self.graph, self._shape_reads
+        for node in range(min(unused, default=len(graph)), len(graph)):
+            unused.difference_update(graph.sources(node))
+        while unused:
+            graph.inputs[unused.pop()] = ()
 
     def note(self, key: object, nodes: Sequence[int], inputs: Sequence[Value]) -> None:
         self.uses.setdefault(key, []).append(Use(nodes, [node_of(value) for value in inputs]))
+
+    def note_python(self, token: Any, nodes: Sequence[int], inputs: Sequence[Value]) -> None:
+        """Whether a py_function passes gradient shows only when it has run."""
+        self.python_functions.append((internals.python_function(token), Use(nodes, self.sources(inputs))))
+        self.graph.blind = _PY_FUNCTION_BLIND
 
     def custom(
         self, label: str, location: Location | None, inputs: Sequence[Value], results: Sequence[int]
@@ -101,9 +118,9 @@ class Trace:
         detail = (
             f"{label} has a custom gradient, which reaches only its arguments and the variables it reads."
         )
-        for result in results:
+        for source in self._read_outside(results, self.graph.inputs[node]):
             hint = "pass the value to the function as an argument."
-            self.graph.cut(result, node, "stop_gradient", internal=True, detail=detail, hint=hint)
+            self.graph.cut(source, node, "stop_gradient", internal=True, detail=detail, hint=hint)
         return node
 
     def sever(
@@ -117,6 +134,17 @@ class Trace:
             graph.inputs[node] = [source for source in graph.inputs[node] if source not in lost]
             for source in lost:
                 graph.cut(source, node, cause, detail=detail.format(op=graph.ops[node]), hint=hint)
+
+    def _read_outside(self, results: Sequence[int], arguments: Sequence[int]) -> set[int]:
+        """What a function's body read besides its arguments. The body's own steps do not matter."""
+        start = max((node for node in arguments if node < min(results, default=0)), default=-1)
+        found, stack = set(results), list(results)
+        while stack:
+            if (node := stack.pop()) > start:
+                fresh = set(self.graph.sources(node)) - found
+                found |= fresh
+                stack += fresh
+        return {node for node in found if node <= start or not self.graph.sources(node)} - set(arguments)
 
     def _add(self, rule: Rule, edges: Sequence[Edge], inputs: Sequence[Value], site: Site) -> int:
         passing = [value for value, edge in zip(inputs, edges, strict=True) if edge == "passes"]
@@ -133,7 +161,9 @@ class Trace:
         node = self._add(rule, rule.edges[1:], inputs[1:], site)
         if not isinstance(target, Cell):
             self.graph.connect(target, node)
-        elif target.written is not None and target.gathers:
+            return node
+        target.is_changed = True
+        if target.written is not None and target.gathers:
             self.graph.connect(node, target.written)
             if rule.continuous:  # A TF1 assignment returns the whole variable.
                 self.graph.connect(target.written, node)

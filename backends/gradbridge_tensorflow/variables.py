@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -55,7 +56,8 @@ def shape_of(value: Any) -> Sequence[int | None] | None:
     """The shape of what may be a loss, and None for anything else. An unknown rank passes as a scalar."""
     if not isinstance(value, tf.Tensor) and not is_variable(value):
         return None
-    return () if getattr(value.shape, "rank", 0) is None else tuple(value.shape)
+    shape = tf.TensorShape(value.shape)
+    return () if shape.rank is None else tuple(shape.as_list())
 
 
 def own_name(variable: Any) -> str | None:
@@ -63,7 +65,7 @@ def own_name(variable: Any) -> str | None:
     if gradbridge_keras.is_variable(variable):
         return str(variable.path)
     name = str(variable.name).removesuffix(":0") if isinstance(variable, tf.Variable) else _NAMELESS
-    return None if name == _NAMELESS else name
+    return None if re.fullmatch(rf"{_NAMELESS}(_\d+)?", name) else name
 
 
 def named(params: Any) -> dict[str, Any]:
@@ -80,7 +82,7 @@ def describe(name: str, value: Any, frozen: bool = False, location: Location | N
         cause = "integer_dtype"
     elif frozen or not getattr(value, "trainable", True):
         cause = "not_trainable"
-    shape = tuple(value.shape) if value.shape.rank is not None else (None,)
+    shape = tuple(value.shape.as_list()) if value.shape.rank is not None else (None,)
     return Parameter(name, shape, dtype.name, cause, location)
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradbridge.plugin import Location
 from gradbridge_tensorflow import internals, rules, sites, tapes
-from gradbridge_tensorflow.trace import Cell, Trace, Use, Value, node_of
+from gradbridge_tensorflow.trace import Cell, Trace, Value, node_of
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
@@ -131,8 +131,7 @@ class Walk:
             rule, values, site._replace(location=site.location or self.caller), operation
         )
         if rule.kind == "EagerPyFunc" and nodes:
-            use = Use(nodes, self.trace.sources(values))
-            self.trace.python_functions.append((internals.python_function_of(operation), use))
+            self.trace.note_python(operation.get_attr("token"), nodes, values)
         return [*nodes]
 
     def _identities(self, operation: Any, values: list[Value]) -> list[Value]:
@@ -179,6 +178,7 @@ class Walk:
         return carried
 
     def _branches(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
+        self.trace.has_branches = True
         with self._in_any_order(values):
             outcomes = [self._inline(body, values[1:], location) for body in bodies]
         return [

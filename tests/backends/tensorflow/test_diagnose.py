@@ -168,8 +168,8 @@ NUMERICAL = {
     "dead_relu": (lambda h: 1 + tf.nn.relu(h - 100), "zero", "zeroed"),
     "cancelling": (lambda h: 1 + (h - h), "zero", "zeroed"),
     "softmax_of_one": (lambda h: tf.nn.softmax(h[..., None])[..., 0], "zero", "zeroed"),
-    "norm_at_zero": (lambda h: 1 + tf.norm(h * 0), "nonfinite", "backward"),
-    "masked_root": (lambda h: tf.where(h > 0, tf.sqrt(h), 1.0), "nonfinite", "forward"),
+    "root_at_zero": (lambda h: tf.sqrt(h + 0.9375), "nonfinite", "backward"),
+    "masked_log": (lambda h: tf.where(h > 0, h * tf.math.log(h), 1.0), "nonfinite", "forward"),
 }
 
 
@@ -238,6 +238,13 @@ def test_variables_given_straight_to_operations(wrap):
 
     report = gradbridge.diagnose(wrap(loss), params)
     assert [verdict.status for verdict in report.parameters] == ["ok", "ok", "ok", "blocked"]
+
+
+@both_modes
+def test_a_shape_is_no_read(wrap):
+    params = {"used": tf.Variable(1.0), "sized": tf.Variable([1.0], shape=[None])}
+    loss = wrap(lambda p: p["used"] * tf.cast(tf.shape(p["sized"])[0], tf.float32))
+    assert gradbridge.diagnose(loss, params)["sized"].cause == "never_read"
 
 
 def test_tiny_and_huge_gradients_keep_their_norms():

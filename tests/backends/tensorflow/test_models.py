@@ -57,7 +57,7 @@ def test_an_application():
 
     def loss(model, between):
         predicted = between(model(images, training=True))
-        return tf.reduce_mean(keras.losses.sparse_categorical_crossentropy([0, 1, 2, 0], predicted))
+        return tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(np.arange(4) % 3, predicted))
 
     report = gradbridge.diagnose(loss, model, tf.identity)
     assert [finding.kind for finding in report.findings] == ["not_trainable"]

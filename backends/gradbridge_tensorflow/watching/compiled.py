@@ -1,0 +1,155 @@
+"""Watching tf.functions that hold gradient calls, Keras' training function among them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradbridge.plugin import TOTAL, Flow, Gradients, Graph, Observation
+from gradbridge_tensorflow import internals, isolation, norms, tapes, variables
+from gradbridge_tensorflow.recorder import Recorder
+from gradbridge_tensorflow.trace import Cell, Trace
+from gradbridge_tensorflow.walk import Walk, bodies_of
+from gradbridge_tensorflow.watching.deferred import DeferredStep
+from gradbridge_tensorflow.watching.observations import Request
+from gradbridge_tensorflow.watching.replay import Replay, Saved
+
+if TYPE_CHECKING:
+    from gradbridge_tensorflow.watching.observer import Observer
+
+
+def views_in(graph: Any, observer: Observer, trace: Trace | None = None) -> dict[int, Graph]:
+    """The neutral graph of each request that was made in a function's own graph, by the request's `id`."""
+    trace = trace or Trace()
+    walk = Walk(trace, graph)
+    walk.call([])
+    observer.settle(trace)
+    own = [traced for traced in trace.calls if any(traced.call is call for call in tapes.calls_in(graph))]
+    written = {
+        value.base
+        for values in walk.values.values()
+        for value in values
+        if isinstance(value, Cell) and value.is_changed
+    }
+    views = {}
+    for traced in own:
+        request: Request = traced.call.note
+        view = views[id(request)] = request.view(trace.graph, traced)
+        observer.hold([name for name, node in view.parameters.items() if node in written], by_hand=True)
+    return views
+
+
+class CompiledSteps:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._steps: weakref.WeakKeyDictionary[Any, _FunctionStep | None] = weakref.WeakKeyDictionary()
+
+    def is_step(self, function: Any) -> bool:
+        return self._step_of(function) is not None and not internals.is_recording()
+
+    def call(self, original: Callable[..., Any], function: Any, *parts: Any, **named: Any) -> Any:
+        step = self._step_of(function) if tf.executing_eagerly() else None
+        if step is None or self._observer.monitor.paused:
+            return original(function, *parts, **named)
+
+        def save() -> list[Any]:
+            arguments = [variables.storage_of(each) for part in (*parts, *named.values()) for each in part]
+            return [Saved.of(argument) for argument in arguments]
+
+        return step.run(lambda: original(function, *parts, **named), save)
+
+    def _step_of(self, function: Any) -> _FunctionStep | None:
+        try:
+            return self._steps[function]
+        except KeyError:
+            step = None
+        if self._observer.tapes.has_calls():
+            with self._observer.monitor.guard():
+                holders = _graphs_with_calls(function.graph)
+                step = _FunctionStep(self._observer, function.graph, holders) if holders else None
+        self._steps[function] = step
+        return step
+
+
+def _graphs_with_calls(root: Any) -> list[Any]:
+    graphs = [root]
+    for graph in graphs:
+        bodies = (body for operation in graph.get_operations() for body in bodies_of(operation))
+        graphs += [body for body in dict.fromkeys(bodies) if body is not None and body not in graphs]
+    return [graph for graph in graphs if tapes.calls_in(graph)]
+
+
+class _FunctionStep(DeferredStep):
+    def __init__(self, observer: Observer, graph: Any, holders: Sequence[Any]) -> None:
+        super().__init__(observer, [call.note for holder in holders for call in tapes.calls_in(holder)])
+        self._graph, self._holders = graph, holders
+
+    def describe(self) -> list[Graph]:
+        views = {
+            key: view for holder in self._holders for key, view in views_in(holder, self.observer).items()
+        }
+        return [views[id(request)] for request in self.requests]
+
+    def weights(self) -> Mapping[str, float]:
+        values = {
+            name: isolation.read(variables.storage_of(v)) for name, v in self._eager_variables().items()
+        }
+        measured = zip(values, norms.measure(list(values.values())), strict=True)
+        return {name: summary.norm for name, summary in measured if summary}
+
+    def measure(self, saved: Any, graphs: Sequence[Graph]) -> list[Observation | None] | None:
+        tensors = [tensor for request in self.requests for tensor in _tensors_of(request)]
+        replay = Replay(tensors)
+        replay.run(self._graph, saved)
+        if replay.has_gaps:
+            return None
+        found: dict[int, Observation] = {}
+        graph_of = {id(request): graph for request, graph in zip(self.requests, graphs, strict=True)}
+        for turn in self.turns:
+            reached = [request for request in turn if replay.has(_tensors_of(request))]
+            totals = norms.across_replicas([replay.filled(request.results) for request in reached])
+            for request, gradients in zip(reached, totals, strict=True):
+                targets = replay.filled(request.call.targets)
+                loss = sum(float(np.sum(internals.host_values(target)).real) for target in targets)
+                flow = partial(self._flow, saved, request, gradients)
+                found[id(request)] = request.measured(graph_of[id(request)], loss, gradients, flow)
+        return [found.get(id(request)) for request in self.requests]
+
+    def _eager_variables(self) -> dict[str, Any]:
+        storage = {name: variables.storage_of(value) for name, value in self.variables.items()}
+        return {name: self.variables[name] for name, s in storage.items() if not tf.is_symbolic_tensor(s)}
+
+    def _flow(self, saved: Any, request: Request, gradients: Gradients) -> Flow | None:
+        """Replay the forward pass under a tape, which unrolls loops and shows each gradient function."""
+        recorder = Recorder(observing=True, tolerant=True)
+        replay = Replay(request.call.targets, recorder)
+        with internals.resumed_recording():
+            with tf.GradientTape() as tape, recorder.recording():
+                replay.run(self._graph, saved)
+            if not replay.has(request.call.targets):
+                return None
+            handles = {name: request.call.storage[id(source)] for name, source in request.sources.items()}
+            copies = {
+                name: copy for name, handle in handles.items() if (copy := replay.copy_of(handle)) is not None
+            }
+            targets = replay.filled(request.call.targets)
+            with recorder.backward.observed():
+                tape.gradient(targets, list(copies.values()))
+        graph = recorder.trace.graph
+        graph.parameters = {
+            name: node for name, c in copies.items() if (node := recorder.find(c)) is not None
+        }
+        graph.terms = {
+            f"{TOTAL}{i}": node for i, t in enumerate(targets) if (node := recorder.find(t)) is not None
+        }
+        return recorder.flow(graph, gradients)
+
+
+def _tensors_of(request: Request) -> list[Any]:
+    flat = tf.nest.flatten([request.call.targets, request.results], expand_composites=True)
+    return [tensor for tensor in flat if tf.is_symbolic_tensor(tensor)]

@@ -1,0 +1,99 @@
+"""Names for the variables of a script, which stay the same for the whole run."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+import gradbridge_keras
+from gradbridge.plugin import container_items, join_name
+from gradbridge_tensorflow import sites, variables
+
+_MAX_MEMBERS = 200
+_MAX_VISITS = 20_000
+
+
+class Names:
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def get(self, value: Any) -> str | None:
+        """The name of a variable that has one already."""
+        inner = variables.unwrapped(value)
+        reference, name = self._known.get(id(inner), (None, None))
+        return name if reference is not None and reference() is inner else None
+
+    def of(self, values: Sequence[Any]) -> list[str]:
+        """A variable keeps its own name if that tells it apart, or else gets the script's name for it."""
+        with self._lock:
+            new = [value for value in values if self.get(value) is None]
+            own = [variables.own_name(value) for value in new]
+            repeats = Counter(own) + self._counts
+            vague = [
+                value
+                for value, name in zip(new, own, strict=True)
+                if name is None or (repeats[name] > 1 and not gradbridge_keras.is_variable(value))
+            ]
+            paths = _paths_in_script(vague) if vague else {}
+            tensors = {}
+            for value, name in zip(new, own, strict=True):
+                if variables.is_variable(value):
+                    self._add(value, paths.get(id(value)) or name or "Variable")
+                else:  # A script makes such a tensor anew on each step.
+                    tensors[id(value)] = paths.get(id(value), "tensor")
+            return [self.get(value) or tensors[id(value)] for value in values]
+
+    def _add(self, value: Any, name: str) -> None:
+        if self.get(value) is None:
+            self._counts[name] += 1
+            count, inner = self._counts[name], variables.unwrapped(value)
+            key = id(inner)
+            reference = weakref.ref(inner, lambda _: self._known.pop(key, None))
+            self._known[key] = (reference, name if count == 1 else f"{name}#{count}")
+
+
+def _paths_in_script(wanted: Iterable[Any]) -> dict[int, str]:
+    """Search the running script's own variables, breadth first, for the shortest path to each value."""
+    missing, found = {id(value) for value in wanted}, {}
+    queue = [item for scope in _scopes() for item in list(scope.items()) if not item[0].startswith("__")]
+    seen = set()
+    for path, value in itertools.islice(queue, _MAX_VISITS):
+        if id(value) in missing and id(value) not in found:
+            found[id(value)] = path
+        elif id(value) not in seen and len(found) < len(missing):
+            seen.add(id(value))
+            queue += [(join_name(path, key), member) for key, member in _members(value)]
+    return found
+
+
+def _scopes() -> Iterator[dict[str, Any]]:
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if sites.LOCATOR.is_user_file(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    for each in reversed(frames):
+        yield each.f_globals
+        yield dict(each.f_locals)
+
+
+def _members(value: Any) -> Iterable[tuple[object, Any]]:
+    """Only plain containers, modules and the script's own objects are opened, so no code of theirs runs."""
+    if isinstance(value, (dict, list, tuple)):
+        return itertools.islice(container_items(value) or (), _MAX_MEMBERS)
+    source = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+    is_own = not isinstance(value, (type, ModuleType)) and source and sites.LOCATOR.is_user_file(source)
+    if isinstance(value, tf.Module) or is_own:
+        return [item for item in getattr(value, "__dict__", {}).items() if not item[0].startswith("_self_")]
+    return ()
