@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from gradbridge.analysis.links import Escapes, trainable_nodes
-from gradbridge.analysis.reach import Reach, ancestors
+from gradbridge.analysis.reach import Reach
 from gradbridge.backend import Nudge, Run
 from gradbridge.evidence import Gradient, Gradients, Parameter
-from gradbridge.graph import Graph
+from gradbridge.graph import Graph, ancestors
 from gradbridge.locations import site_of
 
 MAX_RERUNS = 40

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from gradbridge.errors import GraphTooLargeError, UsageError
@@ -39,7 +39,7 @@ class Cut(NamedTuple):
     """A sentence that replaces the catalogue's explanation."""
     hint: str | None = None
     raises: bool = False
-    """The backward pass raises here, so other paths are of no use. Implied by "no_gradient_rule"."""
+    """The backward pass always raises here, so other paths are of no use."""
 
 
 class Graph:
@@ -110,9 +110,7 @@ class Graph:
         raises: bool = False,
     ) -> None:
         """Add an edge that passes no gradient. The operation and location of `target` take the blame."""
-        edge = Cut(
-            source, target, cause, internal, scope, detail, hint, raises or cause == "no_gradient_rule"
-        )
+        edge = Cut(source, target, cause, internal, scope, detail, hint, raises)
         self.cuts.setdefault(target, []).append(edge)
 
     def escape(self, source: int, op: str, location: Location | None) -> int:
@@ -129,6 +127,18 @@ class Graph:
         """Every node whose value `node` reads, cut or not."""
         cuts = self.cuts.get(node)
         return self.inputs[node] if cuts is None else [*self.inputs[node], *(cut.source for cut in cuts)]
+
+
+def ancestors(starts: Iterable[int], sources: Callable[[int], Sequence[int]]) -> set[int]:
+    """The starts, and all nodes behind them."""
+    seen = set(starts)
+    stack = list(seen)
+    while stack:
+        for source in sources(stack.pop()):
+            if source not in seen:
+                seen.add(source)
+                stack.append(source)
+    return seen
 
 
 def _operation_limit() -> int:

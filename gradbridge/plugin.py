@@ -14,7 +14,7 @@ from gradbridge.evidence import (
     exact_norm,
     isolate_failures,
 )
-from gradbridge.graph import Cut, Graph, Role
+from gradbridge.graph import Cut, Graph, Role, ancestors
 from gradbridge.hookspecs import hookimpl
 from gradbridge.locations import Frame, Location, Locator
 from gradbridge.naming import container_items, join_name, leaves, name_uniquely, replace_leaves, unique_names
@@ -50,6 +50,7 @@ __all__ = [
     "Problem",
     "Role",
     "Run",
+    "ancestors",
     "container_items",
     "describe_error",
     "describe_type",

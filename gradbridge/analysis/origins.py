@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from gradbridge.analysis.fault import Fault, sourced
-from gradbridge.analysis.reach import ancestors
 from gradbridge.evidence import Flow, Health
+from gradbridge.graph import ancestors
 
 _ZERO_FACTOR = (
     "{op} multiplies it by a zero-initialised parameter, which gets a gradient itself. "

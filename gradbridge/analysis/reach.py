@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from gradbridge.analysis.fault import Fault, sourced
-from gradbridge.graph import Cut, Graph
+from gradbridge.graph import Cut, Graph, ancestors
 from gradbridge.locations import site_of
 from gradbridge.report import Step
 
 MAX_PATH_STEPS = 12
 MAX_RELATED = 8
 ELISION = "..."
-
-
-def ancestors(starts: Iterable[int], sources: Callable[[int], Sequence[int]]) -> set[int]:
-    """The starts, and all nodes behind them."""
-    seen = set(starts)
-    stack = list(seen)
-    while stack:
-        for source in sources(stack.pop()):
-            if source not in seen:
-                seen.add(source)
-                stack.append(source)
-    return seen
 
 
 class Reach:
@@ -82,7 +70,7 @@ class Reach:
         """Nodes whose backward pass meets a cut that raises, whatever other paths they have."""
         found: dict[int, Cut] = {}
         for cut in self.crossed:
-            if cut.raises and self.gives_gradient(cut.target):
+            if cut.raises or (cut.cause == "no_gradient_rule" and self.gives_gradient(cut.target)):
                 behind = ancestors(
                     [cut.source], lambda node: () if node in found else self.graph.inputs[node]
                 )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gradbridge.analysis.fault import Fault
 from gradbridge.analysis.links import Escapes, Row
-from gradbridge.analysis.reach import Reach, ancestors
-from gradbridge.graph import Cut, Graph
+from gradbridge.analysis.reach import Reach
+from gradbridge.graph import Cut, Graph, ancestors
 from gradbridge.locations import site_of
 from gradbridge.vocabulary import TOTAL
 
