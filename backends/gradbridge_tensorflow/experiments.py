@@ -13,6 +13,7 @@ from gradbridge.plugin import Experiment, Problem, leaves
 from gradbridge_tensorflow import replicas, variables
 from gradbridge_tensorflow.eager import EagerExperiment
 from gradbridge_tensorflow.symbolic import SymbolicExperiment
+from gradbridge_tensorflow.tracing import TracingExperiment
 
 
 def graph_of(problem: Problem, parameters: Any) -> Any:
@@ -44,7 +45,8 @@ def opened(problem: Problem) -> Iterator[Experiment]:
         yield SymbolicExperiment(problem, graph)
         return
     if not tf.executing_eagerly():
-        raise UsageError("A diagnosis cannot run while a graph is built. Call it outside the tf.function.")
+        yield TracingExperiment(problem, parameters)
+        return
     experiment = EagerExperiment(problem, parameters)
     with experiment.restoring():
         yield replicas.distributed(experiment)

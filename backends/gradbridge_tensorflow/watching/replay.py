@@ -6,6 +6,7 @@ and whatever depends on it stays unknown.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from gradbridge_tensorflow import internals, isolation, rules, sites
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.walk import CALLS, LOOPS, bodies_of, in_order
 
+_ON_VARIABLES = re.compile(".*VariableOp|Resource.*|VariableShape|Rng.*")
 _CHECKS = ("CheckNumerics", "CheckNumericsV2", "IdentityN")
 
 
@@ -147,7 +149,8 @@ class Replay:
             return False
         handles = [internals.tensor_id(value) for value in inputs if value.dtype == tf.resource]
         if handles and kind != "Identity":
-            return self._own_handles.issuperset(handles) or kind.startswith("LookupTableFind")
+            is_own = self._own_handles.issuperset(handles) and _ON_VARIABLES.fullmatch(kind)
+            return bool(is_own) or kind.startswith("LookupTableFind")
         return not definition.is_stateful or "seed2" in operation.node_def.attr
 
     def _spoil(self, operation: Any, inputs: Sequence[Any]) -> None:

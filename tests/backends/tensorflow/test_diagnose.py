@@ -314,7 +314,6 @@ def test_xla():
         (lambda w: gradbridge.diagnose(lambda p: w, [w], feed={}), "for TF1 graphs"),
         (lambda w: gradbridge.diagnose(lambda p: w, tf.Module()), "holds no parameters"),
         (lambda w: gradbridge.diagnose(lambda p: w, [w], optimizer="adam"), "Pass a Keras optimizer"),
-        (lambda w: tf.function(lambda: gradbridge.diagnose(lambda p: w, [w]), autograph=False)(), "outside"),
     ],
 )
 def test_bad_input(call, advice):

@@ -71,7 +71,7 @@ def test_the_shapes_of_results():
     assert map_rows(tf.transpose, batch).to_list() == [[[1], [1]], [[1, 1], [1, 1]]]
     assert map_rows(tf.size, batch).numpy().tolist() == [2, 4]
     assert map_rows(tf.reduce_sum, batch[:0]).shape == (0,)
-    with pytest.raises(gradbridge.UsageError, match="needs a tf.RaggedTensor"):
+    with pytest.raises(gradbridge.UsageError, match=r"needs a tf.RaggedTensor"):
         map_rows(tf.size, tf.ones((2, 2)))
 
 
