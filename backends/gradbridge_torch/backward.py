@@ -15,7 +15,9 @@ from gradbridge_torch.tracing.history import History, functions_behind, leaf_of,
 from gradbridge_torch.tracing.probe import owners
 from gradbridge_torch.tracing.values import tensors_in
 
-_NO_RULE = re.compile(r"derivative for .* is not implemented|must implement either the backward or vjp")
+_NO_RULE = re.compile(
+    r"derivative for .* is not implemented|implement either the backward|no autograd formula"
+)
 _FREED = "a second time"
 _OVERWRITTEN = "modified by an inplace operation"
 

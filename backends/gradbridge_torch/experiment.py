@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from gradbridge import UsageError
 from gradbridge.plugin import Experiment, Failure, Flow, Gradients, Nudge, Problem, Run, describe_type
-from gradbridge_torch import internals
+from gradbridge_torch import hidden, internals
 from gradbridge_torch.backward import FailureFinder, gradients_of, has_custom_functions
+from gradbridge_torch.compiler import run_eagerly
 from gradbridge_torch.distributed.job import Job, joined
 from gradbridge_torch.inventory import Inventory, tensors_held_by
 from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import is_dtensor, summarise
 from gradbridge_torch.state import SavedState
-from gradbridge_torch.tracing.boundaries import traced
+from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.calls import Arguments, Keywords
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import Places
@@ -58,11 +59,10 @@ def open_experiment(problem: Problem) -> Iterator[Experiment]:
             caveats.append(_SWITCHED_OFF)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-        if internals.compiler_is_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         job = stack.enter_context(joined(inventory, callable(problem.loss)))
         experiment = _Experiment(problem, inventory, job, caveats)
         stack.callback(experiment.state.restore)
+        stack.enter_context(run_eagerly(experiment.untraced))
         yield experiment
 
 
@@ -80,6 +80,7 @@ class _Experiment(Experiment):
         ]
         self.repeatable = callable(problem.loss)
         self._has_run = False
+        self.attachment: Attachment | None = None
         self.observed: Flow | None = None
         if not self.repeatable:
             self.notes.append(_HOW_TO_LEARN_MORE)
@@ -109,6 +110,17 @@ class _Experiment(Experiment):
 
     def exchange(self) -> Callable[[str], Sequence[str]] | None:
         return self.job.exchange
+
+    def untraced(self) -> AbstractContextManager[object]:
+        return self.attachment.lifted() if self.attachment else nullcontext()
+
+    def losses_after_shift(self, names: Sequence[str]) -> Mapping[str, float]:
+        self.state.restore()
+        tensors = [self.tensors[name] for name in names]
+        self.state.save_if_kept(tensors)
+        for tensor in tensors:
+            hidden.shift(tensor)
+        return _Run(self, _Tracer(self, None), probed=False, first=False).losses()
 
     def note(self, caveat: str) -> None:
         if caveat not in self.notes:
@@ -176,8 +188,12 @@ class _Run(Run):
         recorder.probe = Probe(recorder) if probed else None
         tracer.inlines_checkpoints = probed and not first
         self._add_inputs()
-        with traced(tracer):
+        attachment = experiment.attachment = Attachment(tracer)
+        try:
+            attachment.attach()
             result = experiment.problem.call(experiment.problem.params)
+        finally:
+            attachment.detach()
         self._terms = terms_of(experiment.problem, result)[0]
         self._roots = list(self._terms.values())
         for name, term in self._terms.items():
@@ -208,7 +224,16 @@ class _Run(Run):
         found = {**(experiment.job.summarise(tensors) if self._first else summarise(tensors)), **failures}
         if probe:
             experiment.observed = probe.flow(self.graph.parameters, found)
+        if self._first and experiment.repeatable and not self.graph.blind:
+            self._check_unused([name for name, gradient in found.items() if gradient is None])
         return found
+
+    def _check_unused(self, names: Sequence[str]) -> None:
+        unused = hidden.without_path(self.graph, names)
+        if unused and hidden.changes_with_shift(
+            self.losses(), lambda shifted: self._experiment.losses_after_shift(unused if shifted else [])
+        ):
+            self.graph.blind = hidden.HIDDEN_USE
 
     def _add_inputs(self) -> None:
         recorder = self._tracer.recorder

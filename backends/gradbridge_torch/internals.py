@@ -179,6 +179,13 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_operator_wrapper(function: Any) -> bool:
+    """Whether PyTorch compiles this itself, to find the tensors that a branch or a score function reads."""
+    return str(getattr(function, "__module__", "")).startswith(
+        ("torch._higher_order_ops", "torch.nn.attention")
+    )
+
+
 def intercept_compiler_switch(around: Around) -> AbstractContextManager[object]:
     """Route the call with which a compiled callable switches the compiler on, and back as it returns.
 

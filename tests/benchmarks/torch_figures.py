@@ -84,8 +84,11 @@ def torchlens(model, loss):
 
     def step():
         model.zero_grad()
-        trace = torchlens.trace(whole, torch.ones(()), backward_ready=True, save_grads="all")
+        trace = torchlens.trace(
+            whole, torch.ones(()), capture=torchlens.options.CaptureOptions(save_grads=True)
+        )
         trace.log_backward(trace[trace.output_layers[0]].out)
+        trace.audit()
         trace.cleanup()
 
     return step

@@ -42,11 +42,16 @@ _RETURNS_NONE = Reason(
 )
 
 
-@contextmanager
-def traced(tracer: Tracer) -> Iterator[None]:
-    """Show the tracer all that this thread does with tensors."""
-    hooks = _Boundaries(tracer)
-    with ExitStack() as stack:
+class Attachment:
+    """Shows a tracer all that this thread does with tensors, between `attach` and `detach`."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.patches = ExitStack()
+
+    def attach(self) -> None:
+        tracer, stack = self._tracer, self.patches
+        hooks = _Boundaries(tracer)
         stack.enter_context(internals.intercept_module_calls(hooks.call_module))
         stack.enter_context(intercept(torch.autograd.Function, "apply", hooks.apply_function))
         stack.enter_context(intercept(torch.nn.Parameter, "__new__", hooks.wrap))
@@ -54,7 +59,20 @@ def traced(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(intercept(torch.inference_mode, "__enter__", hooks.enter_inference_mode))
         stack.callback(internals.set_mode, tracer, False)
         internals.set_mode(tracer, True)
-        yield
+
+    def detach(self) -> None:
+        self.patches.close()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        if not internals.has_mode(self._tracer):
+            yield
+            return
+        self.detach()
+        try:
+            yield
+        finally:
+            self.attach()
 
 
 class _Boundaries:

@@ -10,14 +10,36 @@ from typing import Any
 from gradbridge.plugin import CutCause, Graph, Location
 from gradbridge_torch.tracing.rules import FLAT, ROLES
 
+_SAFE_DEPTH = 2000
 _RENAMED = {"to_copy": "to", "not_implemented": "an operation without a derivative", "error": "an operation"}
+
+
+def _make_safe_to_free(function: Any) -> None:
+    """Once Python has seen its nodes, PyTorch frees a graph recursively, and a deep one overflows the stack.
+
+    Python's containers are freed without deep recursion, so the last reference to each input is put in one.
+    """
+    function.metadata["gradbridge.inputs"] = function.next_functions
+
+
+def behind(graph: Graph, starts: Iterable[int]) -> set[int]:
+    """The starts, and every node whose value they read."""
+    found = set(starts)
+    stack = list(found)
+    while stack:
+        fresh = set(graph.sources(stack.pop())) - found
+        found |= fresh
+        stack += fresh
+    return found
 
 
 def functions_behind(roots: Iterable[Any]) -> Iterator[Any]:
     """Each autograd node that the roots lead to, once, and never before the node that first led to it."""
     found = [root for root in dict.fromkeys(roots) if root is not None]
     seen = set(found)
-    for function in found:
+    for count, function in enumerate(found):
+        if count > _SAFE_DEPTH:
+            _make_safe_to_free(function)
         yield function
         for earlier, _ in function.next_functions:
             if earlier is not None and earlier not in seen:
@@ -67,6 +89,8 @@ class History:
 
     def mark(self, function: Any, output: int, node: int) -> None:
         function.metadata.setdefault(self._key, {})[output] = node
+        if node > _SAFE_DEPTH:
+            _make_safe_to_free(function)
 
     def marks(self, function: Any) -> dict[int, int]:
         """The graph's node for each output of an autograd node."""

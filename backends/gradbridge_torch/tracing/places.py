@@ -23,6 +23,8 @@ _RELAYS = tuple(
         "_ops.py",
         "_jit_internal.py",
         "functional.py",
+        os.path.join("nn", "modules", "module.py"),
+        os.path.join("nn", "parameter.py"),
         "autograd",
         "utils",
     )

@@ -156,7 +156,8 @@ class Recorder:
             if self.replayed and any(source.live for source in sources):
                 self._live_on_replay.add(node)
         else:
-            node = graph.add(rule.op, location, [source.node for source in sources if not source.live])
+            op = "sample" if reason is SAMPLING else rule.op
+            node = graph.add(op, location, [source.node for source in sources if not source.live])
             for source in sources:
                 if source.live:
                     self.cut(source.node, node, reason)
@@ -167,10 +168,7 @@ class Recorder:
     def cut(self, source: int, target: int, reason: Reason) -> None:
         cause, detail, hint, scope = reason
         internal = reason is not SAMPLING and called_by_torch(sys._getframe(1))
-        raises = self.graph.ops[target] in rules.FLAT_AND_RAISING
-        self.graph.cut(
-            source, target, cause, internal=internal, scope=scope, detail=detail, hint=hint, raises=raises
-        )
+        self.graph.cut(source, target, cause, internal=internal, scope=scope, detail=detail, hint=hint)
 
     def sever(self, source: int, target: int, reason: Reason) -> None:
         """Turn an edge that was taken to carry gradient into a cut."""

@@ -44,7 +44,6 @@ def _names(text: str) -> frozenset[str]:
 
 # Autograd records these, and then sends back zeros or raises.
 FLAT = _names("round floor ceil trunc fix sign floor_divide heaviside bernoulli poisson normal")
-FLAT_AND_RAISING = _names("floor_divide heaviside")
 COPIES = _names("tensor new_tensor new as_tensor asarray deepcopy nested_tensor")
 DETACHING = _names("detach data detach_copy")
 NO_RULE_FOR_FIRST = _names("igamma igammac gammainc gammaincc zeta")

@@ -9,17 +9,6 @@ from gradbridge.plugin import Flow, Graph, Location
 Relocate = Callable[[Location | None], Location | None]
 
 
-def behind(graph: Graph, starts: Iterable[int]) -> set[int]:
-    """The starts, and every node whose value they read."""
-    found = set(starts)
-    stack = list(found)
-    while stack:
-        fresh = set(graph.sources(stack.pop())) - found
-        found |= fresh
-        stack += fresh
-    return found
-
-
 class Excerpt:
     """A graph of its own with some nodes of a trace, in which no node reads one that is left out."""
 

@@ -12,8 +12,7 @@ from gradbridge_torch import internals
 from gradbridge_torch.backward import FailureFinder
 from gradbridge_torch.inventory import describe
 from gradbridge_torch.measuring import is_dtensor, summarise
-from gradbridge_torch.tracing.history import leaves_behind
-from gradbridge_torch.watching.excerpt import behind
+from gradbridge_torch.tracing.history import behind, leaves_behind
 from gradbridge_torch.watching.roster import Roster
 from gradbridge_torch.watching.trace import ScriptTracer
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,15 +14,18 @@ from gradbridge import GraphTooLargeError
 from gradbridge.plugin import Location, Monitor, intercept
 from gradbridge_torch import internals
 from gradbridge_torch.inventory import Inventory
-from gradbridge_torch.tracing.boundaries import traced
+from gradbridge_torch.tracing.boundaries import Attachment
+from gradbridge_torch.tracing.history import behind
 from gradbridge_torch.tracing.places import Places
 from gradbridge_torch.tracing.probe import Probe
 from gradbridge_torch.tracing.recorder import Recorder
 from gradbridge_torch.tracing.tracer import Tracer
-from gradbridge_torch.watching.excerpt import Excerpt, behind
+from gradbridge_torch.watching.excerpt import Excerpt
 
 # A script may run a model for hours before its first gradient call. The trace then starts afresh.
 MAX_NODES = 500_000
+# Beyond this, work on data outside any module is taken for preprocessing, and is not followed.
+MAX_DATA_NODES = 20_000
 _COMPILED = "Part of the forward pass is compiled, and a watch does not look into compiled code."
 _RESTARTED = "The forward pass is too long for a watch to trace whole."
 _FUSED_FOR_INFERENCE = (
@@ -44,7 +47,7 @@ class ScriptTracer(Tracer):
         self._monitor, self._module_called = monitor, module_called
         self._process = os.getpid()
         self._pauses = 0
-        self._patches: ExitStack | None = None
+        self._attachment: Attachment | None = None
         self._restart()
 
     @property
@@ -66,10 +69,11 @@ class ScriptTracer(Tracer):
             self._pauses -= 1
 
     def attach(self) -> None:
-        if self._patches is not None:
+        if self._attachment is not None:
             return
-        self._patches = patches = ExitStack()
-        patches.enter_context(traced(self))
+        self._attachment = Attachment(self)
+        self._attachment.attach()
+        patches = self._attachment.patches
         # Copying, moving and saving a model read every parameter, and are no part of a forward pass.
         patches.enter_context(internals.intercept_module_conversion(self._untraced))
         patches.enter_context(intercept(torch.nn.Module, "state_dict", self._untraced))
@@ -78,9 +82,9 @@ class ScriptTracer(Tracer):
         patches.enter_context(intercept(torch.utils, "swap_tensors", self._swap))
 
     def detach(self) -> None:
-        patches, self._patches = self._patches, None
-        if patches is not None:
-            patches.close()
+        attachment, self._attachment = self._attachment, None
+        if attachment is not None:
+            attachment.detach()
 
     def leave_to_compiler(self) -> None:
         """A function mode or a patched module call would change what gets compiled."""
@@ -96,7 +100,7 @@ class ScriptTracer(Tracer):
             raise error
 
     def follows_data(self) -> bool:
-        return bool(self.places.modules)
+        return bool(self.places.modules) or len(self.recorder.graph) - self._step_start < MAX_DATA_NODES
 
     def entering(self, module: Any) -> None:
         with self.pause():
@@ -122,7 +126,10 @@ class ScriptTracer(Tracer):
         """The nodes of this step's forward pass, and its escapes. Set-up and logging lie before it."""
         graph = self.recorder.graph
         needed = behind(graph, ends)
-        computed = (node for node in needed if node >= self._step_start and graph.locations[node])
+        leaves = {node for _, node in self.recorder.values.leaves.values()}
+        computed = (
+            node for node in needed if node >= self._step_start and not leaves.isdisjoint(graph.inputs[node])
+        )
         start = min(computed, default=len(graph))
         start = start if self._first_call is None else min(start, self._first_call)
         escapes = graph.escapes[bisect_left(graph.escapes, self._step_start) :]

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -185,6 +186,23 @@ def test_torchscript_is_judged_by_its_gradients():
     assert not any(buffer.any() for name, buffer in model.named_buffers() if "var" not in name)
 
 
+def test_use_that_no_trace_sees_is_not_called_unused():
+    def loss(model):
+        with ThreadPoolExecutor() as pool:
+            return model[2](pool.submit(lambda: model[0](X).detach()).result()).sum()
+
+    model = network()
+    assert gradbridge.diagnose(loss, model)["0.weight"].status == "unknown"
+    assert torch.equal(model[0].weight, network()[0].weight)
+
+
+def test_penalty_read_from_the_state_dict_is_a_dead_term():
+    report = gradbridge.diagnose(
+        lambda m: plain(m) + sum(p.norm() for p in m.state_dict().values()), network()
+    )
+    assert [finding.kind for finding in problems(report)] == ["dead_term"]
+
+
 def test_called_with_gradients_off():
     model = network()
     with torch.no_grad():
@@ -278,15 +296,15 @@ def test_another_thread_trains_undisturbed():
     assert torch.equal(other[0].weight.grad, expected[0].weight.grad)
 
 
-def test_long_chain_does_not_recurse():
-    def loss(p):
-        h = p["w"]
-        for _ in range(5000):
-            h = h + 1
-        return h.sum()
+@pytest.mark.parametrize("computed", [False, True])
+def test_long_chain_is_examined_and_freed_without_recursion(computed):
+    def loss(w):
+        for _ in range(100_000):
+            w = w.neg()
+        return w
 
-    params = {"w": torch.ones(1, requires_grad=True)}
-    assert gradbridge.diagnose(loss, params).ok and gradbridge.diagnose(loss(params), params).ok
+    w = torch.ones((), requires_grad=True)
+    assert gradbridge.diagnose(loss(w) if computed else loss, w).ok
 
 
 def test_too_many_operations(monkeypatch):

@@ -199,6 +199,7 @@ HEALTHY = {
     "packed": lambda h: nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(h, [6, 6, 6, 6]))[
         0
     ],
+    "cond": lambda h: torch.cond(ONES.sum() > 0, lambda x: x * h, lambda x: x + h, (ONES,)),
     "tiny": lambda h: h * 1e-30,
     "huge": lambda h: h + (h - h.detach()) * 1e25,
     "logged": lambda h: (f"{h.sum():.3f} {h}", h.sum().item(), h)[2],
@@ -337,7 +338,7 @@ def test_reading_only_a_shape_is_no_use(block):
 @pytest.mark.parametrize("name", sorted(rules.FLAT | rules.NO_RULE | rules.NO_RULE_FOR_FIRST))
 def test_tables_agree_with_autograd(name):
     x = torch.tensor([0.3, 0.6]).add(name == "zeta").requires_grad_()
-    takes_two = name in rules.FLAT_AND_RAISING | rules.NO_RULE_FOR_FIRST
+    takes_two = name in {"floor_divide", "heaviside"} | rules.NO_RULE_FOR_FIRST
     function = getattr(torch, name, None) or getattr(torch.special, name)
     y = function(x, torch.ones(2)) if takes_two else function(x)
     if takes_two or name in rules.NO_RULE:

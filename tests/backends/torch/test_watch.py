@@ -282,6 +282,16 @@ def late_nan():
         loss(step).backward()
 
 
+def nan_in_the_data():
+    model = mlp()
+
+    def loss(step):
+        x = batch().log()  # culprit
+        return model(x).mean()
+
+    train(model, loss)
+
+
 def late_cut():
     model = mlp()
 
@@ -373,6 +383,7 @@ def left_in_no_grad():
     ("program", "kind"),
     [
         (late_nan, "forward"),
+        (nan_in_the_data, "forward"),
         (late_cut, "stop_gradient"),
         (root_of_zero, "backward"),
         (dead_layer, "zeroed"),
