@@ -63,6 +63,7 @@ PlainVariable: Any = resource_variable_ops.ResourceVariable
 tensor_id: Callable[[Any], int] = attrgetter("_id")
 """Unique among eager tensors, and never used again."""
 dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")
+rank: Callable[[Any], int] = methodcaller("_rank")
 stop_recording: Callable[[], AbstractContextManager[None]] = record.stop_recording
 is_recording: Callable[[], bool] = record.could_possibly_record
 operation_definition: Callable[[str], Any] = op_def_registry.get
@@ -164,6 +165,11 @@ def is_trainable_type(dtype: Any) -> bool:
 def is_reference(tensor: Any) -> bool:
     """Whether it is a TF1 ref variable, as opposed to its value."""
     return bool(tensor.dtype._is_ref_dtype)
+
+
+def inner_variable(keras_variable: Any) -> Any:
+    """Its public `value` is a cast copy under mixed precision."""
+    return keras_variable._value
 
 
 def reference_of(variable: Any) -> Any:

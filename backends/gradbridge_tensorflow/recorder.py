@@ -17,6 +17,8 @@ from gradbridge_tensorflow.walk import Walk
 
 Original = Callable[..., Any]
 
+_RESOURCE = tf.resource.as_datatype_enum
+
 
 class Owner:
     """How the owner of a recorder takes part in its work."""
@@ -102,11 +104,12 @@ class Recorder:
     def value(self, tensor: Any) -> Value:
         found = self._values.get(key := internals.tensor_id(tensor))
         if found is None:
-            if tensor.dtype == tf.resource:
+            if internals.dtype_number(tensor) == _RESOURCE:
                 found = self.trace.cell()
             else:
-                found = self.trace.graph.add("input", role="input" if tensor.shape.rank else None)
-                self._observe([found], [tensor])
+                found = self.trace.graph.add("input", role="input" if internals.rank(tensor) else None)
+                if self.observing:
+                    self._observe([found], [tensor])
             self._values[key] = found
         return found
 

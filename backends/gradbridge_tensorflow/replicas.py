@@ -79,7 +79,7 @@ class _AllReplicas(_Part):
     def run_of(self, index: int, nudge: Nudge | None) -> Run:
         if nudge is None and self._first:
             return self._first[index]
-        runs = self.on_each(
+        runs: list[_Finished] = self.on_each(
             lambda i, args: _Finished(EagerRun(self.whole, args, nudge if i == index else None))
         )
         _make_global(runs)

@@ -139,13 +139,16 @@ def _ask(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[An
     if kind in SHAPE_READERS:
         unread: tuple[Edge, ...] = ("unread",) * len(inputs)
         return Rule(kind, label_of(kind), None, continuous, unread, unread, False, False)
-    cut = "state_write" if writes else _NAMED_CUTS.get(kind)
+    cut: CutCause | None = "state_write" if writes else _NAMED_CUTS.get(kind)
     answers: Sequence[Edge] = [cut or "passes"] * len(inputs)
     is_known = cut or _UNASKED.fullmatch(kind) or (kind in ROLES and "_gradient_op_type" not in attributes)
     if any(carriers) and any(continuous) and not is_known:
         answers = probe(kind, inputs, attributes, outputs) or answers
-    edges = tuple(answer if carries else "passes" for answer, carries in zip(answers, carriers, strict=True))
-    discrete: tuple[Edge, ...] = tuple(cut or "non_differentiable" if c else "passes" for c in carriers)
+    edges: tuple[Edge, ...] = tuple(
+        answer if carries else "passes" for answer, carries in zip(answers, carriers, strict=True)
+    )
+    lost: Edge = cut or "non_differentiable"
+    discrete: tuple[Edge, ...] = tuple(lost if c else "passes" for c in carriers)
     used = (edges if any(continuous) else ()) + (discrete if not all(continuous) else ())
     is_plain = not writes and len(set(continuous)) == 1 and set(used) <= {"passes"}
     label = label_of(kind)

@@ -45,7 +45,7 @@ def ancestors(tensors: Iterable[Any], fed: Iterable[Any] = ()) -> set[Any]:
 
 def flat_feed(graph: Any, feed: Mapping[Any, Any]) -> dict[str, Any]:
     """A feed by tensor name, with nested and sparse keys taken apart."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in feed.items():
         key = key.deref() if hasattr(key, "deref") else key
         if isinstance(key, (tuple, list)):

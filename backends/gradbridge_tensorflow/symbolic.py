@@ -69,7 +69,8 @@ def traced(terms: Mapping[str, Any], named: Mapping[str, Any], trace: Trace | No
 
 def _beside_the_loss(graph: Any, parameters: Collection[Any]) -> list[Any]:
     """Forward operations that the loss does not need: discarded results, and writes that are run apart."""
-    found, backward = [], set()
+    found = []
+    backward: set[Any] = set()
     for operation in graph.get_operations():
         inputs = [tensor.op for tensor in operation.inputs]
         if internals.is_backward_operation(operation) or not backward.isdisjoint(inputs):

@@ -131,7 +131,11 @@ class Tapes:
 
     @contextmanager
     def followed(self, *, all_threads: bool = False) -> Iterator[None]:
-        hooks = {"tape starts": self._start, "tape stops": self._stop, "tape watches": self._watch}
+        hooks: dict[str, Callable[..., Any]] = {
+            "tape starts": self._start,
+            "tape stops": self._stop,
+            "tape watches": self._watch,
+        }
         with ExitStack() as stack:
             for what, around in hooks.items():
                 stack.enter_context(internals.hook(what, around, all_threads=all_threads))

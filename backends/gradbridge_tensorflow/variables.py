@@ -36,10 +36,7 @@ def is_variable(value: Any) -> bool:
 
 def unwrapped(value: Any) -> Any:
     """The tf.Variable inside a Keras 3 variable. Anything else is returned as it is."""
-    if not gradbridge_keras.is_variable(value):
-        return value
-    # Under mixed precision `value` is a cast copy, and only then is the private name needed.
-    return value.value if isinstance(value.value, tf.Variable) else value._value
+    return internals.inner_variable(value) if gradbridge_keras.is_variable(value) else value
 
 
 def storage_of(value: Any) -> Any:

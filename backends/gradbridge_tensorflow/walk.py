@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Location
+from gradbridge.plugin import Location, Role
 from gradbridge_tensorflow import internals, rules, sites, tapes
 from gradbridge_tensorflow.trace import Cell, Trace, Value, node_of
 
@@ -63,7 +63,7 @@ class Walk:
         self._results = {tensor.op for tensor in getattr(graph, "outputs", ())}
 
     def value(self, tensor: Any) -> Value:
-        return self.values[tensor.op][tensor.value_index]
+        return self.values[tensor.op][int(tensor.value_index)]
 
     def call(self, arguments: Sequence[Value]) -> list[Value]:
         """Inline a function's graph, and return its results."""
@@ -91,7 +91,7 @@ class Walk:
         if kind == "Const" or kind.startswith("Placeholder"):
             location = sites.location_of(operation) if not self.graph.building_function else None
             inputs = self.trace.sources([self.value(tensor) for tensor in operation.inputs])
-            role = None if kind == "Const" else "input"
+            role: Role | None = None if kind == "Const" else "input"
             return [self.trace.graph.add("constant" if kind == "Const" else "input", location, inputs, role)]
         forward = [tensor for tensor in operation.inputs if tensor.op.type not in BACK_EDGES]
         values = [self.value(tensor) for tensor in forward]

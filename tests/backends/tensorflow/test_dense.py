@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gradbridge
 from tests.across.programs import seeded
+from tests.backends.tensorflow.helpers import both_modes
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -147,7 +148,7 @@ def test_clipping_uses_the_true_norm():
     assert float(tf.clip_by_global_norm(gradbridge.densify([repeated]), 1.0)[1]) == pytest.approx(np.sqrt(20))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
+@both_modes
 def test_training_through_value_and_grad(wrap):
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Embedding(5, 3, name="table"), keras.layers.BatchNormalization(momentum=0.0)]
@@ -170,7 +171,7 @@ def test_training_through_value_and_grad(wrap):
     assert values[-1] < 0.2 * values[0] and int(calls) == 25
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
+@both_modes
 def test_missing_gradients(wrap):
     params = {"live": tf.Variable(1.0), "cut": tf.Variable(1.0)}
 

@@ -9,10 +9,10 @@ import scipy.special
 import tensorflow as tf
 
 import gradbridge
+from tests.backends.tensorflow.helpers import both_modes
 from tests.support import assert_valid_json, blamed, problems
 
 X = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]], np.float32)
-both_modes = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
 
 
 def diagnose(step, wrap=lambda f: f):

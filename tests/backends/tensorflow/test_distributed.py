@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from tests.backends.tensorflow.test_diagnose import both_modes
+from tests.backends.tensorflow.helpers import both_modes
 from tests.support import assert_valid_json, blamed, problems
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")]

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from tensorflow.python import pywrap_tfe
 
 import gradbridge
-from tests.backends.tensorflow.test_diagnose import both_modes
+from tests.backends.tensorflow.helpers import both_modes, patchable_state
 from tests.support import blamed, problems
 
 
@@ -131,11 +130,6 @@ def test_random_state_is_kept(wrap):
         return float(first), float(noise()), float(shuffled())
 
     assert draws(True) == draws(False)
-
-
-def patchable_state():
-    owners = [pywrap_tfe, np, tf.GradientTape, *type(tf.constant(0)).__mro__, *type(tf.function(abs)).__mro__]
-    return [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])

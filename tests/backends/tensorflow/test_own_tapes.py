@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from tests.backends.tensorflow.test_diagnose import both_modes
-from tests.support import blamed, problems
+from tests.backends.tensorflow.helpers import both_modes, the_problem
+from tests.support import blamed
 
 X = np.array([[0.5, -1.0], [1.5, 0.25]], np.float32)
 
@@ -17,12 +17,6 @@ def model():
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(3, "tanh", name="hidden"), keras.layers.Dense(1, name="out")]
     return keras.Sequential([keras.Input((2,)), *layers], name="net")
-
-
-def the_problem(report, kind):
-    (finding,) = problems(report)
-    assert finding.kind == kind, report
-    return finding
 
 
 @both_modes

@@ -12,8 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 import gradbridge
-from tests.backends.tensorflow.test_diagnose import both_modes
-from tests.backends.tensorflow.test_models import patchable_state
+from tests.backends.tensorflow.helpers import both_modes, patchable_state, the_problem
 from tests.cases.expectations import FOLDER
 from tests.support import blamed, problems
 
@@ -42,11 +41,6 @@ def train(loss, variables, wrap, steps=4, window=3):
 
 def named(*names):
     return [tf.Variable([1.0, 2.0], name=name) for name in names]
-
-
-def the_problem(report, kind):
-    assert [finding.kind for finding in problems(report)] == [kind], report
-    return problems(report)[0]
 
 
 @both_modes
