@@ -66,11 +66,14 @@ class JaxBackend(Backend):
         return EXAMPLES
 
     def variables(self, model: Any) -> Mapping[str, Any] | None:
-        if recognition.is_array(model) or recognition.is_sparse(model):
-            return None
-        from gradbridge_jax.models import Model
+        from gradbridge_jax.models import variables_of
 
-        return Model(model).variables
+        return variables_of(model, with_frozen=False)
+
+    def all_variables(self, model: Any) -> Mapping[str, Any] | None:
+        from gradbridge_jax.models import variables_of
+
+        return variables_of(model, with_frozen=True)
 
     def is_variable(self, value: Any) -> bool:
         return recognition.is_keras(value)

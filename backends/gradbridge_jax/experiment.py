@@ -26,7 +26,7 @@ from gradbridge.plugin import (
 )
 from gradbridge_jax import private, recognition
 from gradbridge_jax.eager import EagerRecorder, unwrapped
-from gradbridge_jax.measuring import measure
+from gradbridge_jax.measuring import is_worth_compiling, measure
 from gradbridge_jax.models import Model
 from gradbridge_jax.optimizers import held_names
 from gradbridge_jax.places import Places
@@ -34,9 +34,6 @@ from gradbridge_jax.program import Program
 from gradbridge_jax.replay import Replay
 from gradbridge_jax.rules import CONVERSION_ERRORS, Rules
 from gradbridge_jax.structure import Structure
-
-MAX_COMPILED_OPERATIONS = 10_000
-"""XLA's compile time grows faster than the program, so a longer one is run operation by operation."""
 
 _APPROXIMATED = (
     "NumPy was called inside a vmap and was given the first example each time, so the loss and the norms "
@@ -58,7 +55,7 @@ class JaxRun(Run):
         self.graph = self.structure.graph
         self.failed: Collection[str] = ()
         self._places, self._losses = experiment.places, losses
-        self._compiled = losses is None and len(program.eqns) <= MAX_COMPILED_OPERATIONS
+        self._compiled = losses is None and is_worth_compiling(program)
         self._has_data = not private.is_transformed()
 
     def losses(self) -> Mapping[str, float] | None:

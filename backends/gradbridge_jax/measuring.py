@@ -13,6 +13,9 @@ import numpy as np
 from gradbridge.plugin import Gradient, exact_norm
 from gradbridge_jax.program import Program, nested_equations, with_copied_refs
 
+MAX_COMPILED_OPERATIONS = 10_000
+"""XLA's compile time grows faster than the program, so a longer one is run operation by operation."""
+
 
 def measure(
     program: Program, values: Sequence[Any], names: Sequence[str], compiled: bool
@@ -37,6 +40,12 @@ def measure(
     terms, norms = jax.device_get((terms, norms))
     losses = {name: float(np.asarray(term).item()) for name, term in zip(program.terms, terms, strict=True)}
     return losses, settled(names, grads, norms)
+
+
+def is_worth_compiling(program: Program) -> bool:
+    """`checkify.check` runs only outside jit."""
+    has_check = any(eqn.primitive.name == "check" for eqn in program.eqns)
+    return len(program.eqns) <= MAX_COMPILED_OPERATIONS and not has_check
 
 
 def _compiler_options(program: Program) -> dict[str, int]:

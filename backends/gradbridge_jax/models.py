@@ -27,6 +27,11 @@ class Slot(NamedTuple):
     key: Any
     """Its position among the holder's leaves, or the Keras variable."""
 
+    @property
+    def variable(self) -> Any:
+        """As an optimizer wants it."""
+        return self.key if self.holder == "keras" else self.value
+
 
 class Model:
     def __init__(self, params: Any, args: Sequence[Any] = ()) -> None:
@@ -71,7 +76,7 @@ class Model:
 
     @property
     def variables(self) -> dict[str, Any]:
-        return {name: s.key if s.holder == "keras" else s.value for name, s in self.trainable.items()}
+        return {name: slot.variable for name, slot in self.trainable.items()}
 
     def call(self, problem: Problem, values: Sequence[Any]) -> tuple[Any, Any]:
         """Run the loss on a copy that holds `values`. Returns its result, and changes for `commit`."""
@@ -131,6 +136,14 @@ class Model:
                     parameter = gradbridge_keras.describe(name, variable)
                     slots.setdefault(id(variable), Slot(parameter, variable.value, "keras", variable))
         return list(slots.values())
+
+
+def variables_of(model: Any, with_frozen: bool) -> dict[str, Any] | None:
+    """The parameters by name, or None for a lone array."""
+    if recognition.is_array(model) or recognition.is_sparse(model):
+        return None
+    opened = Model(model)
+    return {name: slot.variable for name, slot in (opened.slots if with_frozen else opened.trainable).items()}
 
 
 def describe(name: str, value: Any, is_state: bool = False) -> Parameter:

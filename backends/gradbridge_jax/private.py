@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import jax
@@ -14,7 +15,10 @@ from jax.extend import core
 from gradbridge.plugin import intercept
 
 _DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_need_to_rebuild_with_fdo", "_infer_params")
+_CACHES = ("_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes")
+_GRAD_FRAME = "value_and_grad_f"
 _MAX_HOOK_FRAMES = 8
+_PACKAGE = os.path.join(os.path.dirname(__file__), "")
 
 
 def frames(traceback: Any) -> Iterator[tuple[CodeType, int]]:
@@ -73,19 +77,43 @@ def intercept_grad(around: Callable[..., Any]) -> AbstractContextManager[None]:
 
 def grad_request() -> tuple[Any, Any, tuple[Any, ...]] | None:
     """In `intercept_grad`, the function, argnums and arguments of the call. None if it is no `grad`."""
-    frame: Any = sys._getframe(1)
+    frame = _nearby_frame(_GRAD_FRAME)
+    if frame is None:
+        return None
+    names = frame.f_locals
+    return names["fun"], names["argnums"], names["args"]
+
+
+def has_only_unhooked_grads(tracebacks: Iterable[Any]) -> bool:
+    """Whether some of a jaxpr's equations were traced by `grad`, and none of those through our hook."""
+    found = False
+    for traceback in tracebacks:
+        codes = [code for code, _ in frames(traceback)]
+        depth = next((index for index, code in enumerate(codes) if code.co_name == _GRAD_FRAME), None)
+        if depth is not None and any(code.co_filename.startswith(_PACKAGE) for code in codes[:depth]):
+            return False
+        found |= depth is not None
+    return found
+
+
+def conversion_in_progress() -> str | None:
+    """In `to_concrete_value`, the Python conversion that asks. None if JAX only peeks for itself."""
+    frame = _nearby_frame("_item", "__int__", "__bool__", "__index__")
+    return frame.f_code.co_name.strip("_") if frame else None
+
+
+def _nearby_frame(*names: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
     for _ in range(_MAX_HOOK_FRAMES):
-        if frame.f_code.co_name == "value_and_grad_f":
-            names = frame.f_locals
-            return names["fun"], names["argnums"], names["args"]
-        if (frame := frame.f_back) is None:
-            break
+        if frame is None or frame.f_code.co_name in names:
+            return frame
+        frame = frame.f_back
     return None
 
 
 def can_see_dispatch() -> bool:
     dispatch, api = sys.modules.get("jax._src.pjit"), sys.modules.get("jax._src.api")
-    return all(hasattr(dispatch, name) for name in _DISPATCH) and hasattr(api, "_post_hook_state")
+    return all(hasattr(dispatch, name) for name in _DISPATCH + _CACHES) and hasattr(api, "_post_hook_state")
 
 
 @contextmanager
@@ -111,13 +139,13 @@ class _UnfinishedProfile:
 
 
 def uncached(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The result of `execute`, marked as JAX marks a profiled run, whose next call must miss the cache too."""
+    """The result of `execute`, marked like that of a profiled run, so that the next call is slow too."""
     outputs, executable, _, constants = result
     return outputs, executable, _UnfinishedProfile(), constants
 
 
 class _SharedHook:
-    """Stands in for JAX's one slot for a hook, which it rewrites whenever a jax_debug_nans setting changes."""
+    """Stands in for JAX's one slot for a hook, which JAX rewrites whenever jax_debug_nans changes."""
 
     def __init__(self, slot: Any, hook: Callable[..., None]) -> None:
         self.slot, self.hook = slot, hook
@@ -191,6 +219,11 @@ def function_behind(jitted: Any) -> Any:
 def take_slow_path(jitted: Any) -> None:
     """Empty a jitted function's C++ cache. It is neither traced nor compiled again for that."""
     jitted._clear_cache()
+
+
+def take_slow_path_everywhere() -> None:
+    for name in _CACHES:
+        getattr(sys.modules["jax._src.pjit"], name).clear()
 
 
 def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:

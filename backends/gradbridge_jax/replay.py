@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
 from gradbridge.plugin import Flow, Graph, Health
@@ -123,14 +124,14 @@ class Replay:
         params = eqn.params
         first, count = params["num_consts"], params["num_carry"]
         constants, carries = operands[:first], operands[first : first + count]
-        sequences = [self._step(jnp.unstack, [item], place) for item in operands[first + count :]]
+        sequences = [self._step(_unstack, [item], place) for item in operands[first + count :]]
         rows: dict[int, list[_Item]] = {}
         for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
             inputs = [*constants, *carries, *(sequence[index] for sequence in sequences)]
             results = self._inline(params["jaxpr"], inputs, place)
             carries, rows[index] = results[:count], results[count:]
         columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
-        return [*carries, *(self._step(lambda *v: [jnp.stack(v)], column, place)[0] for column in columns)]
+        return [*carries, *(self._step(lambda *v: [_stack(list(v))], column, place)[0] for column in columns)]
 
     def _ref_operation(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
         """As a function from the old contents of its mutable arrays to the new."""
@@ -213,6 +214,22 @@ class Replay:
     def _item(self, value: Any, node: int, live: bool = False) -> _Item:
         self._values[node] = _health(value)
         return _Item(value, node, live and is_inexact(value))
+
+
+# These two work on the host, since XLA takes long to compile an operation with a thousand operands.
+@jax.custom_vjp
+def _stack(rows: list[Any]) -> Any:
+    are_keys = jax.dtypes.issubdtype(jax.typeof(rows[0]).dtype, jax.dtypes.prng_key)
+    return jnp.stack(rows) if are_keys else jnp.asarray(np.stack(rows))
+
+
+@jax.custom_vjp
+def _unstack(array: Any) -> list[Any]:
+    return [jax.device_put(row) for row in jax.device_get(array)]
+
+
+_stack.defvjp(lambda rows: (_stack(rows), None), lambda _, cotangent: (_unstack(cotangent),))
+_unstack.defvjp(lambda array: (_unstack(array), None), lambda _, cotangents: (_stack(cotangents),))
 
 
 def _health(value: Any) -> Health:

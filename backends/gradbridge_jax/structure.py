@@ -18,7 +18,8 @@ from gradbridge_jax.trees import is_inexact
 
 _SCALING = "mul neg convert_element_type reshape squeeze broadcast_in_dim copy pvary psum psum_invariant"
 _ROLES: dict[str, Role] = {
-    **dict.fromkeys(("add", "add_any", "sub", "concatenate", "stack"), "sum"),
+    **dict.fromkeys(("add", "add_any", "sub"), "sum"),
+    "stack": "stack",
     **dict.fromkeys(_SCALING.split(), "scale"),
     "div": "quotient",
     "reduce_sum": "reduce",
@@ -138,6 +139,8 @@ class Structure:
         role = _ROLES.get(eqn.primitive.name)
         if role == "quotient" and 0 not in sources:
             role = None
+        elif eqn.primitive.name == "concatenate" and all(var.aval.size == 1 for var in eqn.invars):
+            role = "stack"  # As in jnp.array([first, second]).
         results: list[_Value] = []
         for output in range(len(eqn.outvars)) or [None]:
             lost = {index: answer for index, answer in answers.items() if output not in answer.outputs}

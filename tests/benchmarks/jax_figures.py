@@ -55,10 +55,10 @@ def diagnosis_figures():
 
 
 def debug_nans(*problem):
-    with jax.debug_nans(True), contextlib.redirect_stdout(io.StringIO()):
-        with contextlib.suppress(FloatingPointError):
-            first_call(*problem)
-            raise AssertionError("the NaN was missed")
+    quiet = contextlib.redirect_stdout(io.StringIO())
+    with jax.debug_nans(True), quiet, contextlib.suppress(FloatingPointError):
+        first_call(*problem)
+        raise AssertionError("the NaN was missed")
 
 
 def trainer(differentiate):

@@ -142,8 +142,8 @@ class _Call:
             original(error, tracer, *rest, **named)
 
         def reveal(original: Callable[[Any], Any], tracer: Any) -> Any:
-            if recorder.variable_of(tracer) is not None:
-                recorder.note_escape(tracer, "item or int")
+            if recorder.variable_of(tracer) is not None and (op := private.conversion_in_progress()):
+                recorder.note_escape(tracer, op)
             return original(tracer)
 
         with ExitStack() as hooks:

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import math
 import threading
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 
+from gradbridge import GradbridgeWarning
 from gradbridge_jax import private, recognition
 from gradbridge_jax.measuring import quick_norm
+from gradbridge_jax.program import nested_equations
 from gradbridge_jax.trees import is_inexact
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.shadow import Shadow, taps_in
@@ -28,6 +31,10 @@ FULL_CHECK_INTERVAL = 100
 HISTORY_STEPS, HISTORY_BYTES = 32, 64 * 2**20
 """The inputs of this many steps are kept if they are this small in all, to find the step that made a NaN."""
 
+_COMPILED_EARLIER = (
+    "The jitted function {!r} was traced before the watch began, so its gradients are not seen. "
+    "Call jax.clear_caches() before the watch."
+)
 _CALLS_BACK = (
     "A jitted step holds a callback, which is not run a second time while watching, so only its structure "
     "was read."
@@ -45,10 +52,8 @@ class _Running(threading.local):
     function: Any = None
 
 
-# These outlive a watch, as the taps in JAX's caches do, so that the next watch sees the same functions.
+# It outlives a watch, as the taps in JAX's caches do, so that the next watch compiles nothing again.
 _shadows: weakref.WeakKeyDictionary[Any, Shadow | None] = weakref.WeakKeyDictionary()
-_step_functions: dict[int, _StepFunction] = {}
-_jitted: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class CompiledSteps:
@@ -56,8 +61,11 @@ class CompiledSteps:
         self._observer, self._monitor = observer, observer.monitor
         self._running = _Running()
         self._hooks = ExitStack()
-        self._is_counting = False
+        self._step_functions: dict[int, _StepFunction] = {}
+        self._jitted: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_counting = self._has_warned = False
         self._history: deque[Callable[[], tuple[Any, Sequence[Any]]]] = deque(maxlen=HISTORY_STEPS)
+        self._inspected: weakref.WeakSet[Any] = weakref.WeakSet()
         self._checked_until = -1
         self._last_full: weakref.WeakKeyDictionary[Shadow, int] = weakref.WeakKeyDictionary()
 
@@ -65,9 +73,7 @@ class CompiledSteps:
     def hooked(self) -> Iterator[None]:
         with self._hooks:
             self._hooks.enter_context(private.intercept_dispatch(self._call, self._execute))
-            if _step_functions:
-                self._count_fast_calls()
-                _slow_down()
+            private.take_slow_path_everywhere()  # Functions that were compiled earlier show themselves once.
             try:
                 yield
             finally:
@@ -87,6 +93,8 @@ class CompiledSteps:
             if not monitor.paused and (shadow := _shadow_of(jaxpr)) is not None:
                 is_observed = monitor.checking and self._check(shadow, inputs)
                 steps = sum(map(self._observer.is_step, shadow.sites))
+            elif not monitor.paused and function is not None:
+                self._warn_if_compiled_earlier(jaxpr, options["name"])
         result = original(*inputs, jaxpr=jaxpr, **options)
         if not steps:
             return result
@@ -102,26 +110,39 @@ class CompiledSteps:
         return result
 
     def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
-        known = _step_functions.get(id(private.function_behind(jitted)))
+        known = self._step_functions.get(id(private.function_behind(jitted)))
         if known is not None:
-            _jitted.add(jitted)
+            self._jitted.add(jitted)
             if known.is_small:
                 self._history.append(partial(private.flat_call, jitted, args, kwargs))
             self._end(known.steps)
+
+    def _warn_if_compiled_earlier(self, jaxpr: Any, name: str) -> None:
+        if self._has_warned or jaxpr in self._inspected:
+            return
+        self._inspected.add(jaxpr)
+        sources = [eqn.source_info for eqn in nested_equations(jaxpr.eqns)]
+        has_backward_pass = any("transpose(" in str(source.name_stack) for source in sources)
+        if has_backward_pass and private.has_only_unhooked_grads({source.traceback for source in sources}):
+            self._has_warned = True
+            self._observer.add_caveat(_COMPILED_EARLIER.format(name))
+            with suppress(GradbridgeWarning):  # A script that turns warnings into errors must go on.
+                warnings.warn(_COMPILED_EARLIER.format(name), GradbridgeWarning, stacklevel=1)
 
     def _end(self, steps: int) -> None:
         for _ in range(steps):
             self._monitor.step()
         if self._monitor.checking:
-            _slow_down()
+            for jitted in list(self._jitted):
+                private.take_slow_path(jitted)
 
     def _remember(self, function: Any, steps: int, inputs: Sequence[Any]) -> _StepFunction:
         key, size = id(function), sum(getattr(value, "nbytes", 0) for value in inputs)
-        alive = weakref.ref(function, lambda _: _step_functions.pop(key, None))
+        alive = weakref.ref(function, lambda _: self._step_functions.pop(key, None))
         is_small = size * HISTORY_STEPS <= HISTORY_BYTES and not any(map(_is_gone, inputs))
-        _step_functions[key] = _StepFunction(alive, steps, is_small)
+        self._step_functions[key] = _StepFunction(alive, steps, is_small)
         self._count_fast_calls()
-        return _step_functions[key]
+        return self._step_functions[key]
 
     def _count_fast_calls(self) -> None:
         """The hook runs after every jitted call, so eager scripts are spared it."""
@@ -173,11 +194,6 @@ def _shadow_of(jaxpr: Any) -> Shadow | None:
         taps = taps_in(jaxpr.eqns)
         _shadows[jaxpr] = Shadow(jaxpr, taps) if taps else None
     return _shadows[jaxpr]
-
-
-def _slow_down() -> None:
-    for jitted in list(_jitted):
-        private.take_slow_path(jitted)
 
 
 def _is_gone(value: Any) -> bool:

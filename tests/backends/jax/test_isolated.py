@@ -13,5 +13,6 @@ from tests.support import ROOT, python
 )
 def test_in_a_new_process(name, env):
     path = Path(__file__).parent / "isolated" / f"{name}.py"
+    env = {**env, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # Nearly all of the time goes into compiling.
     done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", path, env=env, cwd=ROOT, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -11,6 +11,8 @@ import gradbridge
 from gradbridge_jax import private
 from tests.support import blamed, problems
 
+pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
+
 X = jnp.linspace(-1.0, 1.0, 12).reshape(4, 3)
 
 
@@ -49,7 +51,7 @@ def watched(train, **options):
     with gradbridge.watch(**options) as watcher:
         train()
     (report,) = watcher.reports
-    assert not any("stopped observing" in caveat for caveat in report.caveats), report
+    assert not any("stopped observing" in c or "before the watch" in c for c in report.caveats), report
     return report
 
 
@@ -207,6 +209,16 @@ def test_a_function_compiled_in_one_watch_is_seen_by_the_next():
         assert "Judged over 6 steps." in report.caveats
 
 
+def test_a_function_compiled_before_the_watch_is_pointed_out():
+    step = jax.jit(lambda p: descend(rounded, p))
+    repeat(step)
+    with pytest.warns(gradbridge.GradbridgeWarning, match="clear_caches"), gradbridge.watch() as watcher:
+        repeat(step)
+    assert watcher.reports == []
+    step.clear_cache()
+    assert_one_problem(watched(lambda: repeat(step)), "non_differentiable", "a")
+
+
 def test_ahead_of_time_compilation_gives_the_structure():
     report = watched(lambda: repeat(jax.jit(lambda p: descend(rounded, p)).lower(start()).compile()))
     assert_one_problem(report, "non_differentiable", "a")
@@ -229,10 +241,17 @@ def test_gradients_for_inputs_are_no_steps():
         for _ in range(2):
             p = descend(physics, p)
             grad(rounded, argnums=1)(p, X)
-            grad(lambda x: 0.0 * healthy(p, x))(X)
+            grad(lambda x, p=p: 0.0 * healthy(p, x))(X)
 
     report = watched(train)
     assert report.ok and list(report) == ["a", "b"] and "Judged over 2 steps." in report.caveats
+
+
+@pytest.mark.parametrize("loop", ["eager", "jit", "scan"])
+def test_stop_leaves_the_block(loop):
+    assert (
+        "Judged over 2 steps." in watched(lambda: repeat(LOOPS[loop](healthy), 9), steps=2, stop=True).caveats
+    )
 
 
 def test_bare_arrays_are_named_after_their_arguments():
