@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Failure, Graph, Health, Observation, Parameter, describe_error
+from gradbridge.plugin import Failure, Graph, Health, Observation, Parameter, ancestors, describe_error
 from gradbridge_tensorflow import internals, norms, sites
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.walk import CALLS
@@ -87,7 +87,8 @@ class Backward:
         found: dict[str, Failure] = {}
         for key, error in self.failures.items():
             uses = [use for use in self.trace.uses.get(key, ()) if use.nodes]
-            affected = behind(graph, [node for use in uses for node in use.inputs if node < len(graph)])
+            inputs = [node for use in uses for node in use.inputs if node < len(graph)]
+            affected = ancestors(inputs, graph.inputs.__getitem__)
             for name, node in graph.parameters.items():
                 if node in affected:
                     found.setdefault(name, self.explain(error))
@@ -222,12 +223,3 @@ def _raising(error: Exception) -> Rule:
         raise error
 
     return rule
-
-
-def behind(graph: Graph, starts: Sequence[int]) -> set[int]:
-    found, stack = set(starts), list(starts)
-    while stack:
-        fresh = set(graph.inputs[stack.pop()]) - found
-        found |= fresh
-        stack += fresh
-    return found

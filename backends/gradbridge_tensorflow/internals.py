@@ -196,6 +196,10 @@ def is_fresh(tape: Any) -> bool:
     return tape._tape is None
 
 
+def watches_variables(tape: Any) -> bool:
+    return bool(tape._watch_accessed_variables)
+
+
 def current_frames() -> list[Frame]:
     """The stack, innermost frame first, with AutoGraph's generated code mapped back to its source."""
     return frames_of(tf_stack.extract_stack())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ LOCATOR = Locator("tensorflow", "keras", "tf_keras", "numpy", "gradbridge_tensor
 
 _FRAMEWORK_FILE = re.compile(r"[\\/](tensorflow[\\/]python|keras[\\/]src|tf_keras[\\/]src)[\\/]")
 _PLUMBING_FILE = re.compile(r"[\\/](util|autograph|polymorphic_function)[\\/]|traceback_utils|func_graph")
+_MODEL_FILE = re.compile(r"keras[\\/]src[\\/](models|trainers|engine)[\\/]|(function|trainer)\.py$")
 _PLUMBING_NAME = re.compile(r"^[_<]|wrapper|wrapped|handler|^(call|inner|decorated|op_func|assign)$")
 # A user who calls a function that takes one of these steps gets its result, so it is never a mere detail.
 _DECISIVE = re.compile(r"Arg(Max|Min)|TopK.*|.*Multinomial|Round|Rint|Bucketize|Histogram.*|.*PyFunc.*")
@@ -84,6 +86,7 @@ def _detailed(rule: Rule, frames: Sequence[Frame], scope: str) -> Site:
         location = location._replace(module=scope.strip("/"))
     if in_layer:
         return Site(location, rule.label, not _DECISIVE.fullmatch(rule.kind))
+    below = list(itertools.takewhile(lambda frame: not _MODEL_FILE.search(frame[0]), below))
     entry = next((name for _, _, name in reversed(below) if not _PLUMBING_NAME.search(name)), None)
     if entry is None or _resembles(entry, rule.label) or _resembles(entry, rule.kind):
         return Site(location, rule.label)

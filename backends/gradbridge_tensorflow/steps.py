@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from gradbridge.plugin import Gradient, Graph, Health
+from gradbridge.plugin import Gradient, Graph, Health, ancestors
 from gradbridge_tensorflow import internals, norms, sites, variables
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.tapes import Call, Tapes, TracedCall
@@ -122,12 +122,8 @@ def _is_write(cut: Any) -> bool:
 
 def _ancestors(graph: Graph, ends: Iterable[int]) -> set[int]:
     """All that `ends` are computed from, other than through a variable."""
-    found = set(ends)
-    stack = list(found)
-    while stack:
-        node = stack.pop()
-        cut = (cut.source for cut in graph.cuts.get(node, ()) if not _is_write(cut))
-        fresh = {*graph.inputs[node], *cut} - found
-        found |= fresh
-        stack += fresh
-    return found
+
+    def sources(node: int) -> list[int]:
+        return [*graph.inputs[node], *(cut.source for cut in graph.cuts.get(node, ()) if not _is_write(cut))]
+
+    return ancestors(ends, sources)

@@ -7,12 +7,12 @@ import copy
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import TOTAL, Graph, Location
+from gradbridge.plugin import TOTAL, Graph, Location, ancestors
 from gradbridge_tensorflow import internals, sites, variables
 from gradbridge_tensorflow.trace import node_of
 
@@ -25,7 +25,10 @@ _BEFORE = "This ran before the GradientTape was opened, so the tape did not reco
 _PAUSED = "This ran while the GradientTape was not recording."
 _AFTER = "{op} ran after the `with GradientTape()` block had ended, so the tape did not record it."
 _UNWATCHED = "The GradientTape was not watching this value when it was read."
-_WATCH_HINT = "call tape.watch on it at the start of the block. Only trainable variables are watched unasked."
+_WATCH_HINT = (
+    "call tape.watch on it at the start of the block. Only trainable variables are watched unasked, and "
+    "w = w - step turns a variable into a tensor, where w.assign_sub(step) does not."
+)
 
 
 @dataclass
@@ -34,6 +37,7 @@ class TapeLog:
 
     graph: Any
     location: Location | None
+    watches_variables: bool = True
     switches: list[int] = field(default_factory=list)
     """The positions at which recording went on, off, on and so forth."""
     watches: dict[int, int] = field(default_factory=dict)
@@ -70,8 +74,10 @@ class Call:
             return 0
         if not variables.is_variable(source):
             return self.log.watches.get(id(source), self.position)
-        watched = {internals.unique_key(variable) for variable in self.watched}
         inner = variables.unwrapped(source)
+        if self.log.watches_variables and inner.trainable:
+            return 0
+        watched = {internals.unique_key(variable) for variable in self.watched}
         parts = getattr(inner, "values", None) or [inner]
         return 0 if any(internals.unique_key(part) in watched for part in parts) else self.position
 
@@ -193,7 +199,7 @@ class Tapes:
             self._opening()
         if is_fresh and self._now() is not None:
             graph = None if is_eager else weakref.proxy(tf.compat.v1.get_default_graph())
-            self._logs[tape] = TapeLog(graph, sites.here())
+            self._logs[tape] = TapeLog(graph, sites.here(), internals.watches_variables(tape))
         self._switch(tape)
 
     def _stop(self, original: Callable[..., Any], tape: Any) -> None:
@@ -222,7 +228,7 @@ def view(graph: Graph, traced: TracedCall, parameters: Mapping[str, Any]) -> Gra
     if call.log is not None:
         starts = {n: traced.place(call.watched_from(parameters[name])) for name, n in seen.parameters.items()}
         switches = [traced.place(position) for position in call.log.switches]
-        _cut_unrecorded(seen, TapeLog(None, call.log.location, switches), starts)
+        _cut_unrecorded(seen, replace(call.log, switches=switches), starts)
     targets = [node for node in map(traced.node_of, call.targets) if node is not None and node < end]
     seen.terms = {TOTAL: targets[0] if len(targets) == 1 else seen.add("add", None, targets, "sum")}
     return seen
@@ -257,9 +263,4 @@ def _descendants(graph: Graph, starts: Collection[int]) -> set[int]:
     for node, sources in enumerate(graph.inputs):
         for source in sources:
             consumers.setdefault(source, []).append(node)
-    found, stack = set(starts), list(starts)
-    while stack:
-        fresh = set(consumers.get(stack.pop(), ())) - found
-        found |= fresh
-        stack += fresh
-    return found
+    return ancestors(starts, lambda node: consumers.get(node, ()))

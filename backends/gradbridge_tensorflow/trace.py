@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradbridge.plugin import CutCause, Graph, Location
+from gradbridge.plugin import CutCause, Graph, Location, ancestors
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.rules import READ, SHAPE_READERS, Edge, Rule
 from gradbridge_tensorflow.sites import Site
@@ -138,12 +138,7 @@ class Trace:
     def _read_outside(self, results: Sequence[int], arguments: Sequence[int]) -> set[int]:
         """What a function's body read besides its arguments. The body's own steps do not matter."""
         start = max((node for node in arguments if node < min(results, default=0)), default=-1)
-        found, stack = set(results), list(results)
-        while stack:
-            if (node := stack.pop()) > start:
-                fresh = set(self.graph.sources(node)) - found
-                found |= fresh
-                stack += fresh
+        found = ancestors(results, lambda node: self.graph.sources(node) if node > start else ())
         return {node for node in found if node <= start or not self.graph.sources(node)} - set(arguments)
 
     def _add(self, rule: Rule, edges: Sequence[Edge], inputs: Sequence[Value], site: Site) -> int:

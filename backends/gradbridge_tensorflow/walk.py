@@ -35,6 +35,12 @@ def bodies_of(operation: Any) -> list[Any]:
     return []
 
 
+def functions_of(operation: Any) -> list[Any]:
+    """As `bodies_of`, with the function of a loop over a dataset, through which no gradient passes."""
+    is_dataset_loop = operation.type in ("ReduceDataset", "ScanDataset")
+    return [internals.body_of(operation, "f")] if is_dataset_loop else bodies_of(operation)
+
+
 def in_order(operations: Iterable[Any]) -> Iterator[Any]:
     """Each operation after its inputs. TensorFlow rewires graphs, so the order of creation will not do."""
     done: set[Any] = set()

@@ -12,6 +12,9 @@ from gradbridge.plugin import Monitor, intercept
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer
 
+Hooks = list[tuple[type, str, str]]
+"""A class, its method, and the method of `Observer` that goes around it."""
+
 _observers: dict[Monitor, Observer] = {}
 
 
@@ -21,15 +24,29 @@ def watch(module: str, monitor: Monitor) -> AbstractContextManager[object]:
     keras: Any = sys.modules[module]
     if keras.backend.backend() != "tensorflow":
         return nullcontext()
-    if hasattr(keras, "Layer"):
-        scaler = keras.optimizers.LossScaleOptimizer
-        optimizers = [(keras.optimizers.Optimizer, "apply"), (scaler, "apply")]
-        return _keras(monitor, keras.Model, optimizers, [(scaler, "scale_loss")])
-    kinds = (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer)
-    scalers = [
-        (kind, "get_scaled_loss") for kind in keras.mixed_precision.LossScaleOptimizer.__subclasses__()
+    return _keras(monitor, _keras_hooks(keras) if hasattr(keras, "Layer") else _tf_keras_hooks(keras))
+
+
+def _keras_hooks(keras: Any) -> Hooks:
+    scaler = keras.optimizers.LossScaleOptimizer
+    return [
+        (keras.Model, "fit", "fit"),
+        (keras.optimizers.Optimizer, "apply", "apply"),
+        (scaler, "apply", "apply"),
+        (scaler, "scale_loss", "scale"),
+        (keras.Operation, "__new__", "define"),
+        (keras.Function, "_run_through_graph", "run_model"),
     ]
-    return _keras(monitor, keras.Model, [(kind, "apply_gradients") for kind in kinds], scalers)
+
+
+def _tf_keras_hooks(keras: Any) -> Hooks:
+    scalers = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
+    return [
+        (keras.Model, "fit", "fit"),
+        (keras.optimizers.Optimizer, "apply_gradients", "apply"),
+        (keras.optimizers.legacy.Optimizer, "apply_gradients", "apply"),
+        *((scaler, "get_scaled_loss", "scale") for scaler in scalers),
+    ]
 
 
 @contextmanager
@@ -45,9 +62,7 @@ def _tensorflow(monitor: Monitor) -> Iterator[None]:
 
 
 @contextmanager
-def _keras(
-    monitor: Monitor, model: type, optimizers: list[tuple[type, str]], scalers: list[tuple[type, str]]
-) -> Iterator[None]:
+def _keras(monitor: Monitor, hooks: Hooks) -> Iterator[None]:
     def forwarding(method: str) -> Callable[..., Any]:
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             observer = _observers.get(monitor)
@@ -57,9 +72,8 @@ def _keras(
 
         return around
 
-    hooks = {"fit": [(model, "fit")], "apply": optimizers, "scale": scalers}
     with ExitStack() as stack:
-        for method, targets in hooks.items():
-            for owner, name in targets:
+        for owner, name, method in hooks:
+            if hasattr(owner, name):
                 stack.enter_context(intercept(owner, name, forwarding(method), all_threads=True))
         yield

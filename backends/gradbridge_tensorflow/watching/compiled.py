@@ -14,7 +14,7 @@ from gradbridge.plugin import TOTAL, Flow, Gradients, Graph, Observation
 from gradbridge_tensorflow import internals, isolation, norms, tapes, variables
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.trace import Cell, Trace
-from gradbridge_tensorflow.walk import Walk, bodies_of
+from gradbridge_tensorflow.walk import Walk, functions_of
 from gradbridge_tensorflow.watching.deferred import DeferredStep
 from gradbridge_tensorflow.watching.observations import Request
 from gradbridge_tensorflow.watching.replay import Replay, Saved
@@ -79,7 +79,7 @@ class CompiledSteps:
 def _graphs_with_calls(root: Any) -> list[Any]:
     graphs = [root]
     for graph in graphs:
-        bodies = (body for operation in graph.get_operations() for body in bodies_of(operation))
+        bodies = (body for operation in graph.get_operations() for body in functions_of(operation))
         graphs += [body for body in dict.fromkeys(bodies) if body is not None and body not in graphs]
     return [graph for graph in graphs if tapes.calls_in(graph)]
 

@@ -80,7 +80,7 @@ class DeferredStep(ABC):
                 self.observer.observe(request, graph, [observation])
             elif is_first:
                 self.observer.observe(
-                    request, graph, request.structural(graph, () if measured else [_UNMEASURED])
+                    request, graph, request.structural(graph, () if any(measured or ()) else [_UNMEASURED])
                 )
         if is_first:
             self._compare(graphs)

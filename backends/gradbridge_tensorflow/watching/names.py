@@ -50,7 +50,8 @@ class Names:
                 if variables.is_variable(value):
                     self._add(value, paths.get(id(value)) or name or "Variable")
                 else:  # A script makes such a tensor anew on each step.
-                    tensors[id(value)] = paths.get(id(value), "tensor")
+                    path = paths.get(id(value), "tensor")
+                    tensors[id(value)] = f"{path} (tensor)" if path in self._counts else path
             return [self.get(value) or tensors[id(value)] for value in values]
 
     def _add(self, value: Any, name: str) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, Observation, Parameter
-from gradbridge_tensorflow import backward, internals, rules, tapes, variables
+from gradbridge.plugin import Flow, Gradients, Graph, Observation, Parameter, ancestors
+from gradbridge_tensorflow import internals, rules, tapes, variables
 from gradbridge_tensorflow.tapes import Call, TracedCall
 from gradbridge_tensorflow.watching.names import Names
 
@@ -79,7 +79,7 @@ class Request:
     def unrequested(self, graph: Graph) -> Iterator[Observation]:
         """The other variables that the loss reaches. Unless an optimizer holds them, they were forgotten."""
         if self.others:
-            reached = backward.behind(graph, list(graph.terms.values()))
+            reached = ancestors(graph.terms.values(), graph.inputs.__getitem__)
             found = {name: v for name, v in self.others.items() if graph.parameters.get(name) in reached}
             if found:
                 yield Observation([variables.describe(name, v) for name, v in found.items()], graph)

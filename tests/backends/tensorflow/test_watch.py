@@ -249,6 +249,44 @@ def test_fit_with_a_loss_scaler_that_overflows():
     assert watcher.ok, watcher.reports[0]
 
 
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_functional_model_is_blamed_where_it_was_defined(eagerly):
+    with gradbridge.watch(steps=2) as watcher, pytest.warns(UserWarning, match="Gradients do not exist"):
+        inputs = keras.Input((2,))
+        held = keras.ops.stop_gradient(keras.layers.Dense(2)(inputs))
+        saturated = keras.layers.Dense(1, "softmax")(inputs)
+        model = keras.Model(inputs, keras.layers.Dense(1)(held) + saturated)
+        model.compile("sgd", "mse", run_eagerly=eagerly)
+        model.fit(X, X[:, 0], epochs=3, verbose=0)
+    found = {finding.kind: blamed(finding).split()[0] for finding in problems(watcher.reports[0])}
+    assert found == {"stop_gradient": "held", "zeroed": "saturated"}
+
+
+def test_a_variable_that_is_rebound_to_a_tensor():
+    w = tf.Variable(1.0)
+    with gradbridge.watch() as watcher, pytest.raises(TypeError):
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                loss = tf.square(w)
+            w = w - 0.1 * tape.gradient(loss, w)
+    assert "assign_sub" in the_problem(watcher.reports[0], "not_recorded").hint
+
+
+def test_a_whole_loop_in_one_function():
+    live, held = named("live", "held")
+
+    @tf.function
+    def epoch(batches):
+        for batch in batches:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(live * batch * tf.stop_gradient(held))
+            live.assign_sub(tape.gradient(loss, [live, held], unconnected_gradients="zero")[0])
+
+    with gradbridge.watch() as watcher:
+        epoch(tf.data.Dataset.from_tensor_slices(X))
+    assert the_problem(watcher.reports[0], "stop_gradient").parameters == ("held",)
+
+
 def test_fit_with_everything_frozen():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, trainable=False)])
     model.compile("sgd", "mse")
