@@ -9,11 +9,9 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import NamedTuple
-
-from gradbridge.problem import Problem
+from typing import Any, NamedTuple
 
 Frame = tuple[str, int, str]
 """File, line and function name."""
@@ -54,8 +52,14 @@ def site_of(location: Location | None) -> tuple[object, ...] | None:
 _USER, _LIBRARY, _HIDDEN = range(3)
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
-# Frames above the call of the loss belong to whoever called gradbridge, and are never at fault.
-_BOUNDARY_CODE = Problem.call.__code__
+
+
+def call_user_code(function: Callable[..., Any], *args: Any) -> Any:
+    """Frames above this call belong to whoever started gradbridge, and are never at fault."""
+    return function(*args)
+
+
+_BOUNDARY_CODE = call_user_code.__code__
 
 
 class Locator:

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from gradbridge.errors import UsageError, describe_type
+from gradbridge.locations import call_user_code
 from gradbridge.vocabulary import TOTAL
 
 ShapeOf = Callable[[Any], "Sequence[int | None] | None"]
@@ -51,7 +52,8 @@ class Problem:
         """Run the loss on `params`, or return it as it is if it is not a function."""
         if not callable(self.loss):
             return self.loss
-        return self.loss() if self.bare else self.loss(params, *(self.args if args is None else args))
+        arguments = () if self.bare else (params, *(self.args if args is None else args))
+        return call_user_code(self.loss, *arguments)
 
     def split(self, result: Any, shape_of: ShapeOf) -> tuple[dict[str, Any], Any]:
         """Take a result of `call` apart into its checked terms and its auxiliary value.

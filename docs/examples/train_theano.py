@@ -15,7 +15,7 @@ x = theano.shared(rng.randn(64, 8), name="x")
 
 code = x.dot(encoder).argmax(-1)
 loss = ((codes[code] - x) ** 2).mean()
-grads = theano.grad(loss, [encoder, codes])
+grads = theano.grad(loss, [encoder, codes], disconnected_inputs="ignore")
 updates = [(value, value - 0.1 * gradient) for value, gradient in zip([encoder, codes], grads, strict=True)]
 step = theano.function([], loss, updates=updates, mode="FAST_COMPILE")
 

@@ -43,9 +43,7 @@ def prepare(program: Sequence[str]) -> Callable[[], object]:
 def print_failure(error: BaseException) -> None:
     """Show an uncaught exception without the frames that only started the program."""
     traceback: TracebackType | None = error.__traceback__
-    while traceback and traceback.tb_frame.f_globals.get("__name__", "").startswith(
-        ("gradbridge.cli", "runpy")
-    ):
+    while traceback and traceback.tb_frame.f_globals.get("__name__", "").startswith(("gradbridge.", "runpy")):
         traceback = traceback.tb_next
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gradbridge.cli import program
 from gradbridge.cli.output import checked_output
+from gradbridge.locations import call_user_code
 from gradbridge.render import html
 from gradbridge.report import Report
 from gradbridge.saved.encoding import encode_run
@@ -52,7 +53,7 @@ def run(
 def _run_to_the_end(start: Callable[[], object]) -> int:
     """The program's own exit status."""
     try:
-        start()
+        call_user_code(start)
     except StopWatching:
         return 0
     except SystemExit as request:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 import unicodedata
 from collections import Counter
@@ -17,6 +18,8 @@ from gradbridge.report import Finding, Report, Step
 WIDTH = 80
 NOTHING_SEEN = "gradbridge: no gradient call was seen, so nothing is known about the model."
 _PLACED_STATUSES = ("blocked", "zero", "nonfinite", "error", "unknown")
+_SHORT_ASIDE = re.compile(r"\([^()]{1,24}\)")
+_GLUE = "\0"  # Holds words together while lines are wrapped. `visible` leaves none in the text.
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
@@ -45,14 +48,14 @@ def plain(lines: Iterable[Line]) -> str:
 def wrapped(text: str, style: str = "", indent: int = 0, hanging: int = 0) -> Iterator[Line]:
     """Names and paths are never broken, so that they can be searched for and clicked."""
     for part in textwrap.wrap(
-        visible(text),
+        _SHORT_ASIDE.sub(lambda aside: aside[0].replace(" ", _GLUE), visible(text)),
         WIDTH,
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hanging),
         break_long_words=False,
         break_on_hyphens=False,
     ):
-        yield Line(part, style)
+        yield Line(part.replace(_GLUE, " "), style)
 
 
 def report_lines(report: Report) -> Iterator[Line]:

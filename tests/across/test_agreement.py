@@ -16,7 +16,7 @@ from tests.support import python
 EVERY = [TORCH, JAX, TENSORFLOW, TRACED_TENSORFLOW, PYTENSOR]
 BUGS = {
     "stop_gradient": lambda b, a: b.cuts["stop_gradient"](a),
-    "non_differentiable": lambda b, a: b.cuts["non_differentiable"](a),
+    "non_differentiable": lambda b, a: b.cuts["non_differentiable"](4.0 * a),  # Whole, however it rounds.
     "zeroed": lambda b, a: 1.0 + b.relu(-1.0 * a),
     "backward": lambda b, a: b.sqrt(a - 1.25),
     "forward": lambda b, a: b.log(-1.0 * a),

@@ -13,8 +13,14 @@ from tests.support import ROOT, python
 
 ENV = {"PYTHONPATH": str(ROOT)}
 # The plugin has to be there before the script starts, as an installed one would be.
-LAUNCH = "import sys, gradbridge.cli, tests.core.sketches as s; gradbridge.register(s); sys.exit(gradbridge.cli.main())"
-PRELUDE = "import os, sys\nfrom tests.core.sketches import *\nGOOD, CUT = healthy('a', 'b'), with_cut(['a'], ['b'])\n"
+LAUNCH = """import sys, gradbridge.cli, tests.core.sketches
+gradbridge.register(tests.core.sketches)
+sys.exit(gradbridge.cli.main())
+"""
+PRELUDE = """import os, sys
+from tests.core.sketches import *
+GOOD, CUT = healthy("a", "b"), with_cut(["a"], ["b"])
+"""
 
 
 @pytest.fixture

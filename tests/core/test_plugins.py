@@ -6,7 +6,8 @@ import pytest
 
 import gradbridge
 from gradbridge import Finding, hookimpl
-from gradbridge.plugin import Locator, Problem, intercept
+from gradbridge.locations import call_user_code
+from gradbridge.plugin import Locator, intercept
 from gradbridge.testing import assert_gradients_flow
 from tests.core.sketches import SketchBackend, healthy, summary, with_cut
 from tests.support import python
@@ -128,7 +129,7 @@ def test_patches_overlap_spare_other_threads_and_come_off():
 def test_a_location_is_the_innermost_user_frame_with_the_library_frame():
     framework, library = (pluggy.__file__, 1, "call"), ("/env/site-packages/zoo/net.py", 2, "forward")
     user, caller = ("train.py", 3, "loss"), ("main.py", 4, "main")
-    boundary = (Problem.call.__code__.co_filename, 0, "call")
+    boundary = (call_user_code.__code__.co_filename, 0, "call_user_code")
     locator = Locator("pluggy")
     found = locator.in_frames([framework, library, framework, user, boundary, caller])
     assert (found[:3], found.library[:3]) == (user, library)
