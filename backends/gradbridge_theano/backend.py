@@ -16,7 +16,6 @@ from gradbridge_theano.classes import is_free, is_shared, is_sparse, library_of
 from gradbridge_theano.library import Library, library_named
 
 _HINTS = {
-    "stop_gradient": "remove it, or apply it only to the branch that should stay fixed.",
     "non_differentiable": (
         "pass the continuous values on, use a sigmoid or a softmax, or pass the gradient straight through "
         "with x + disconnected_grad(hard(x) - x)."

@@ -55,11 +55,11 @@ def is_generator(variable: Any) -> bool:
 
 
 def is_numeric(variable: Any) -> bool:
-    return hasattr(variable.type, "dtype")
+    return hasattr(variable.type, "dtype") and not is_a(variable.type, "TypedListType")
 
 
 def is_continuous(variable: Any) -> bool:
-    return str(getattr(variable.type, "dtype", "")).startswith(("float", "complex"))
+    return is_numeric(variable) and str(variable.type.dtype).startswith(("float", "complex"))
 
 
 def is_null(gradient: Any) -> bool:

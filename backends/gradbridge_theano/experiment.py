@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from gradbridge import UsageError
-from gradbridge.plugin import Experiment, Flow, Gradients, Graph, Nudge, Problem, Run, describe_type
+from gradbridge.plugin import (
+    Experiment,
+    Flow,
+    Gradients,
+    Graph,
+    Nudge,
+    Parameter,
+    Problem,
+    Run,
+    describe_type,
+)
 from gradbridge_theano.calling import Caller
 from gradbridge_theano.classes import is_a, is_free, is_shared
 from gradbridge_theano.interpreter import Interpreter
@@ -47,13 +58,19 @@ class _Experiment(Experiment):
         self._variables = named_variables(library, problem.params)
         self._first: tuple[Structure, Measurement | None] | None = None
         self._latest: Measurement | None = None
-        self._is_nudged = False
+        self._is_nudged = self._has_bad_values = False
         fed = fed_values(library, problem.feed, list(self._variables.values()), ())
         self.parameters = Objective({}, self._variables).parameters(library, fed)
 
     @property
     def caveats(self) -> Sequence[str]:  # type: ignore[override]
-        return [caveat for part in self._first or () if part for caveat in part.caveats]
+        if self._first is None:
+            return ()
+        structure, measurement = self._first
+        caveats = [*structure.caveats(self._has_bad_values), *(measurement.caveats if measurement else ())]
+        if structure.graph.cuts or self._has_bad_values:  # Those findings name the fault's line, not theirs.
+            caveats += _origins_of_unnamed(self.parameters)
+        return caveats
 
     def run(self, nudge: Nudge | None = None) -> Run:
         objective, escapes = self._objective(nudge)
@@ -69,6 +86,7 @@ class _Experiment(Experiment):
         return _Run(structure.graph, self._latest)
 
     def flow(self) -> Flow | None:
+        self._has_bad_values = True
         if self._is_nudged:
             self.run()
         return self._latest.flow() if self._latest else None
@@ -82,6 +100,19 @@ class _Experiment(Experiment):
         with self._caller.observing(nudge) if callable(self._problem.loss) else nullcontext(()) as escapes:
             terms, _ = terms_of(self._library, self._problem)
         return Objective(terms, self._variables), escapes
+
+
+def _origins_of_unnamed(parameters: Sequence[Parameter]) -> list[str]:
+    positions: dict[str, list[str]] = {}
+    for parameter in parameters:
+        if parameter.name.isdigit() and parameter.location:
+            place = f"{os.path.basename(parameter.location.file)}:{parameter.location.line}"
+            positions.setdefault(place, []).append(parameter.name)
+    shown = [
+        f"{', '.join(names if len(names) < 5 else [*names[:2], '...', names[-1]])} at {place}"
+        for place, names in positions.items()
+    ]
+    return [f"Unnamed parameters are called by position, and were made: {'; '.join(shown)}."] if shown else []
 
 
 def _updated_by(optimizer: Any) -> Iterator[Any]:

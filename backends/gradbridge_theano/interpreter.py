@@ -54,9 +54,10 @@ class Interpreter:
         with np.errstate(all="ignore"), self.library.without_compiler():
             yield
 
-    def program(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Program:
+    def program(self, inputs: Sequence[Any], outputs: Sequence[Any], *, is_wrapped: bool = False) -> Program:
+        """`is_wrapped` says that it is the body of an OpFromGraph."""
         if self._rewrite:
-            inputs, outputs = self.library.rewritten(inputs, outputs)
+            inputs, outputs = self.library.rewritten(inputs, outputs, is_wrapped=is_wrapped)
         order = ordered(outputs, inputs)
         return Program(inputs, outputs, order.leaves, [(node, self._kernel(node)) for node in order.nodes])
 
@@ -102,8 +103,8 @@ class Interpreter:
         return _thunk_kernel(stand_in(self.library, node))
 
     def _body_kernel(self, body: Body) -> Kernel:
-        step = partial(self._call, self.program(body.inputs, body.outputs))
         loop = body.loop
+        step = partial(self._call, self.program(body.inputs, body.outputs, is_wrapped=loop is None))
         return partial(run_loop, loop, step, body.outputs, rows=PlainRows()) if loop else step
 
 

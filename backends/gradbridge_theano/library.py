@@ -66,8 +66,15 @@ class Library:
         grad = self.module.grad if watched else self._grad
         spelling = "Disconnected" if self.is_theano else "disconnected"
         options |= {"disconnected_inputs": "ignore", "return_disconnected": spelling}
-        with self.without_test_values():
+        # The user builds on watched gradients, and may need their test values for that.
+        with nullcontext() if watched else self.without_test_values():
             return list(grad(cost, list(wrt), null_gradients="return", add_names=False, **options))
+
+    def pull_back(self, node: Any, cotangents: list[Any]) -> list[Any]:
+        """An op's rule, without the checks of `grad`."""
+        rule = getattr(node.op, "pullback", None) or node.op.L_op
+        with self.without_test_values():
+            return list(rule(node.inputs, node.outputs, cotangents))
 
     def without_test_values(self) -> AbstractContextManager[object]:
         """Test values would be missing from stand-in variables, and are computed by compiled code."""
@@ -77,10 +84,14 @@ class Library:
     def dense_from_sparse(self, variable: Any) -> Any:
         return self._import("sparse").dense_from_sparse(variable)
 
-    def rewritten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def rewritten(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], *, is_wrapped: bool
+    ) -> tuple[list[Any], list[Any]]:
         """A copy of a graph after those rewrites of the default mode that can change its values."""
         modes = self._import("compile.mode")
         mode = modes.Mode("py", modes.get_default_mode().provided_optimizer).excluding(*_SKIPPED_REWRITES)
+        if is_wrapped:  # The body of PyTensor's softmax would be recognised as a softmax, without end.
+            mode = mode.excluding("symbolic_op_recognition")
         with self.without_test_values(), self.without_compiler():
             graph = self._import("graph.fg").FunctionGraph(list(inputs), list(outputs), clone=True)
             mode.optimizer(graph)
@@ -155,6 +166,12 @@ def wrapped_function(op: Any) -> Any:
 
 def trace_of(variable: Any) -> Any:
     return getattr(variable.tag, "trace", None)
+
+
+def drawn_by_mrg(variable: Any) -> str | None:
+    """The distribution of Theano's MRG stream whose code made a variable. It has no op for each."""
+    frames = (frame for stack in trace_of(variable) or () for frame in stack)
+    return next((function for file, _, function, _ in frames if file.endswith("rng_mrg.py")), None)
 
 
 def default_update_of(variable: Any) -> Any:

@@ -16,7 +16,15 @@ from gradbridge.plugin import (
     leaves,
     name_uniquely,
 )
-from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_free, is_shared, library_of
+from gradbridge_theano.classes import (
+    is_a,
+    is_constant,
+    is_continuous,
+    is_free,
+    is_numeric,
+    is_shared,
+    library_of,
+)
 from gradbridge_theano.library import Library
 from gradbridge_theano.places import Places
 
@@ -87,7 +95,7 @@ def named_variables(library: Library, params: Any) -> dict[str, Any]:
     for path, variable in leaves(params):
         if variable is None:
             continue
-        if library_of(variable) != library.name or not hasattr(variable.type, "dtype"):
+        if library_of(variable) != library.name or not is_numeric(variable):
             raise UsageError(
                 f"{f'params.{path}'.rstrip('.')} is a {describe_type(variable)}, not a numeric "
                 f"{library.name} variable. Pass the shared or symbolic variables that the loss is built from."
@@ -105,7 +113,7 @@ def terms_of(library: Library, problem: Problem) -> tuple[dict[str, Any], Any]:
         )
 
     def shape(term: Any) -> tuple[int | None, ...] | None:
-        if library_of(term) != library.name or not hasattr(term.type, "dtype"):
+        if library_of(term) != library.name or not is_numeric(term):
             return None
         if None in (sizes := shape_of(term, {})):
             raise UsageError(
@@ -156,7 +164,11 @@ def converted(variable: Any, value: Any) -> Any:
 
 def _variables_for(library: Library, key: Any, inputs: Sequence[Any]) -> list[Any]:
     if isinstance(key, str):
-        found = [variable for variable in inputs if variable.name == key and not is_constant(variable)]
+        found = [
+            variable
+            for variable in inputs
+            if variable.name == key and (is_free(variable) or is_shared(variable))
+        ]
         found = list(dict.fromkeys(filter(is_free, found))) or list(dict.fromkeys(found))
         if len(found) > 1:
             raise UsageError(f"{len(found)} inputs are named {key!r}. Use the variables as the keys of feed.")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradbridge.plugin import CutCause, Role
-from gradbridge_theano.classes import LIBRARIES, is_a, is_constant, is_continuous, package_of
-from gradbridge_theano.library import wrapped_function
+from gradbridge_theano.classes import LIBRARIES, is_a, is_constant, is_continuous, is_numeric, package_of
+from gradbridge_theano.library import drawn_by_mrg, wrapped_function
 
 _NAMES = {
     "RoundHalfToEven": "round",
@@ -30,7 +30,8 @@ _NAMES = {
     "OpFromGraph": "OpFromGraph",
 }
 _ROLES: dict[Role, tuple[str, ...]] = {
-    "sum": ("Add", "Sub", "MakeVector", "Join"),
+    "sum": ("Add", "Sub"),
+    "stack": ("MakeVector",),
     "quotient": ("TrueDiv",),
     "reduce": ("Sum", "Mean"),
     "scale": (
@@ -64,11 +65,18 @@ def is_sampler(op: Any) -> bool:
     return is_a(core_of(op), *_SAMPLERS)
 
 
+def has_custom_rule(op: Any) -> bool:
+    core = core_of(op)
+    return is_a(core, "OpFromGraph") or package_of(type(core)) not in LIBRARIES
+
+
 def name_of(op: Any, output: Any) -> str:
     core = core_of(op)
     kind = type(core).__name__
     if is_a(core, "MaxAndArgmax"):
         return "argmax" if output.index else "max"
+    if is_a(core, "UndefinedGrad") and (distribution := drawn_by_mrg(output)):
+        return distribution
     if is_a(core, "Cast"):
         return f"cast to {output.type.dtype}"
     if is_a(core, "FromFunctionOp"):
@@ -119,7 +127,7 @@ def cause_of_silence(op: Any, output: Any) -> tuple[CutCause, str | None]:
         return "stop_gradient", None
     if is_sampler(op):
         return "non_differentiable", _sampling(op, output)
-    if is_continuous(output) and (is_a(core, "OpFromGraph") or package_of(type(core)) not in LIBRARIES):
+    if is_continuous(output) and has_custom_rule(op):
         return "stop_gradient", f"The gradient rule of {name_of(op, output)} gives this input nothing."
     return "non_differentiable", None
 
@@ -129,7 +137,7 @@ def cause_of_refusal(op: Any, output: Any, error: str | None) -> tuple[CutCause,
     name = name_of(op, output)
     if error:
         return "no_gradient_rule", f"Differentiating {name} raises {error}", None
-    if is_sampler(op):
+    if is_sampler(op) or drawn_by_mrg(output):
         hint = (
             "reparameterise (mean + scale * noise), or wrap the draw in disconnected_grad and use a "
             "score-function estimator."
@@ -138,7 +146,7 @@ def cause_of_refusal(op: Any, output: Any, error: str | None) -> tuple[CutCause,
     if is_a(core_of(op), "FromFunctionOp"):
         detail = f"as_op runs {name} in Python and gives it no gradient, so grad raises there."
         return "left_framework", detail, "write it with tensor operations, or as an Op with a gradient rule."
-    if not is_continuous(output):
+    if is_numeric(output) and not is_continuous(output):
         return "non_differentiable", None, None
     return "no_gradient_rule", f"The gradient of {name} is undefined or not implemented for this input.", None
 

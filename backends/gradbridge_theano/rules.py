@@ -7,13 +7,17 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gradbridge.plugin import describe_error
-from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_disconnected, is_null
+from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_disconnected, is_null, is_sparse
 from gradbridge_theano.library import Library, body_of
-from gradbridge_theano.operations import core_of, identity_of, read_positions
+from gradbridge_theano.operations import core_of, has_custom_rule, identity_of, read_positions
 from gradbridge_theano.traversal import ordered
 
 Positions = tuple[int, ...]
 _RULE_METHODS = ("grad", "L_op", "pullback")
+# The time that `grad` takes grows with the square of an op's inputs, and a loss may sum thousands.
+_WIDE = 64
+_OTHER = -1
+"""Marks a value that is no cotangent."""
 
 
 class Edge(NamedTuple):
@@ -65,19 +69,28 @@ class Rules:
             return Rule(_declared_edges(node, inputs, outputs, Edge("gradient", frozenset(outputs))))
         copy = stand_in(self.library, node, keep_settings)
         cotangents = {index: self._cotangent(copy.outputs[index]) for index in outputs}
-        known = OrderedDict((copy.outputs[index], cotangent) for index, cotangent in cotangents.items())
         try:
-            wrt = [copy.inputs[index] for index in inputs]
-            gradients = self.library.grad(None, wrt, known_grads=known, consider_constant=copy.inputs)
+            gradients = self._differentiate(copy, inputs, cotangents)
         except Exception as error:
             edge = (
                 Edge("undefined") if _means_no_rule(error) else Edge("failing", error=describe_error(error))
             )
             return Rule(_declared_edges(node, inputs, outputs, edge))
+        marks = dict.fromkeys([*copy.inputs, *copy.outputs], frozenset([_OTHER]))
+        marks |= {cotangent: frozenset([index]) for index, cotangent in cotangents.items()}
+        found = zip(inputs, gradients, _sources(gradients, marks), strict=True)
         edges = {
-            index: _edge(gradient, cotangents) for index, gradient in zip(inputs, gradients, strict=True)
+            index: _edge(each, sources, outputs, has_custom_rule(node.op)) for index, each, sources in found
         }
         return Rule(edges, [*copy.inputs, *copy.outputs, *cotangents.values()])
+
+    def _differentiate(self, node: Any, inputs: Positions, cotangents: dict[int, Any]) -> list[Any]:
+        if len(node.inputs) > _WIDE and is_a(core_of(node.op), "Add", "MakeVector", "Join"):
+            gradients = self.library.pull_back(node, list(cotangents.values()))
+            return [gradients[index] for index in inputs]
+        known = OrderedDict((node.outputs[index], cotangent) for index, cotangent in cotangents.items())
+        wrt = [node.inputs[index] for index in inputs]
+        return self.library.grad(None, wrt, known_grads=known, consider_constant=node.inputs)
 
     def _cotangent(self, output: Any) -> Any:
         if is_continuous(output):
@@ -123,27 +136,28 @@ def _declared_edges(node: Any, inputs: Positions, outputs: Positions, edge: Edge
     return {index: edge if index in connected else Edge("disconnected") for index in inputs}
 
 
-def _edge(gradient: Any, cotangents: dict[int, Any]) -> Edge:
+def _edge(gradient: Any, sources: frozenset[int], outputs: Positions, is_custom: bool) -> Edge:
     if is_null(gradient):
         return Edge("undefined")
     if is_disconnected(gradient):
         return Edge("disconnected")
-    read = _values_behind([gradient])
-    outputs = frozenset(index for index, cotangent in cotangents.items() if cotangent in read)
-    return Edge("gradient", outputs, gradient) if outputs else Edge("zeros")
+    if sources == {_OTHER} and is_custom:  # A rule that forgets its cotangent still gives something.
+        return Edge("gradient", frozenset(outputs), gradient)
+    return Edge("gradient", sources - {_OTHER}, gradient) if sources - {_OTHER} else Edge("zeros")
 
 
-def _values_behind(results: Sequence[Any]) -> set[Any]:
-    """The variables whose values go into `results`. The argument of zeros_like is not among them."""
-    read = set(results)
-    for node in reversed(ordered(results).nodes):
-        if wanted := [output.index for output in node.outputs if output in read]:
-            body = body_of(node.op)
-            if body is None or body.loop:
-                read.update(node.inputs[index] for index in read_positions(node))
-            else:
-                inner = _values_behind([body.outputs[index] for index in wanted])
-                read.update(
-                    outer for outer, own in zip(node.inputs, body.inputs, strict=True) if own in inner
-                )
-    return read
+def _sources(results: Sequence[Any], known: dict[Any, frozenset[int]]) -> list[frozenset[int]]:
+    """The union of `known` over the variables whose values go into each result. zeros_like(x) has none."""
+    order = ordered(results, known)
+    for leaf in order.leaves:
+        has_value = is_continuous(leaf) and (not is_constant(leaf) or is_sparse(leaf) or leaf.data.any())
+        known[leaf] = frozenset([_OTHER] if has_value else [])
+    for node in order.nodes:
+        body = body_of(node.op)
+        if body is None or body.loop:
+            union = frozenset[int]().union(*(known[node.inputs[index]] for index in read_positions(node)))
+            known.update(dict.fromkeys(node.outputs, union))
+        else:
+            inner = {own: known[outer] for own, outer in zip(body.inputs, node.inputs, strict=True)}
+            known.update(zip(node.outputs, _sources(body.outputs, inner), strict=True))
+    return [known[result] for result in results]

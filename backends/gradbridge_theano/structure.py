@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import Graph, Location
+from gradbridge.plugin import Graph, Location, ancestors
 from gradbridge_theano import operations
 from gradbridge_theano.classes import is_constant, is_continuous, is_generator, is_numeric
 from gradbridge_theano.library import Body, Loop, body_of, is_transparent
@@ -40,15 +40,19 @@ class Structure:
         """Unless gradients are `measured` too, a rule that raises counts as a missing one."""
         self._measured = measured
         self.graph = Graph()
-        self.caveats: list[str] = []
+        self._has_lost_lines = False
         self._rules, self._objective = rules, objective
         self._names = {variable: name for name, variable in objective.variables.items()}
         self._active: set[int] = set()
         """The nodes that may depend on a parameter. Only their rules are looked up."""
         self._severed: set[tuple[int, int]] = set()
-        """Edges out of integers along which `grad` does not even look, such as those of an index."""
+        """Edges along which `grad` does not even look, unlike those that it sends zeros along."""
         self._refusals: list[tuple[int, int, Any, str | None]] = []
         self._build(escapes)
+
+    def caveats(self, has_bad_values: bool = False) -> list[str]:
+        """They concern places, so a report with nothing to place has none."""
+        return [NO_INNER_LINES] if self._has_lost_lines and (self.graph.cuts or has_bad_values) else []
 
     def _build(self, escapes: Sequence[Escape]) -> None:
         graph, terms = self.graph, self._objective.terms
@@ -64,6 +68,7 @@ class Structure:
                 write = graph.add("default_update", scope.places.of(update))
                 graph.cut(scope.nodes[update], write, "state_write", detail=_UPDATE_DETAIL)
                 graph.connect(write, scope.nodes[variable])
+                self._severed.add((scope.nodes[update], write))
         for variables, op, location in escapes:
             graph.escape(graph.add(op, location, [scope.nodes[each] for each in variables]), op, location)
         self._add_refusals()
@@ -77,6 +82,7 @@ class Structure:
         if variable in self._objective.held and variable.owner is not None:
             held = self.graph.add("consider_constant", self._objective.held[variable])
             self.graph.cut(node, held, "stop_gradient")
+            self._severed.add((node, held))
             node = held
         if variable in self._names:
             self.graph.parameters[self._names[variable]] = node
@@ -128,7 +134,7 @@ class Structure:
     ) -> None:
         if edge is None or not is_continuous(variable):
             self.graph.connect(source, target)
-            if edge is not None and edge.kind == "disconnected":
+            if not is_numeric(variable) or (edge is not None and edge.kind == "disconnected"):
                 self._severed.add((source, target))
         elif edge.kind == "undefined" or (edge.kind == "failing" and not self._measured):
             self._refusals.append((source, target, output, edge.error))
@@ -138,17 +144,16 @@ class Structure:
             cause, detail = operations.cause_of_silence(output.owner.op, output)
             is_mask = by_library and output.type.dtype == "bool"
             self.graph.cut(source, target, cause, internal=is_mask, detail=detail)
+            if edge.kind == "disconnected":
+                self._severed.add((source, target))
 
     def _add_refusals(self) -> None:
         """A draw that is only used as an index is never differentiated, so `grad` does not raise on it."""
-        visited = set(self.graph.terms.values())
-        stack = list(visited) if self._refusals else []
-        while stack:
-            target = stack.pop()
-            for source in self.graph.inputs[target]:
-                if source not in visited and (source, target) not in self._severed:
-                    visited.add(source)
-                    stack.append(source)
+
+        def looked_at(target: int) -> list[int]:
+            return [source for source in self.graph.sources(target) if (source, target) not in self._severed]
+
+        visited = ancestors(self.graph.terms.values(), looked_at) if self._refusals else set()
         for source, target, output, error in self._refusals:
             cause, detail, hint = operations.cause_of_refusal(output.owner.op, output, error)
             self.graph.cut(source, target, cause, detail=detail, hint=hint, raises=target in visited)
@@ -157,8 +162,7 @@ class Structure:
         self, body: Body, node: Any, sources: list[int], outputs: list[Any], places: Places
     ) -> list[int]:
         scope = _Scope({}, ordered(body.outputs, body.inputs), places.inside(outputs[0], body))
-        if scope.places.are_lost and NO_INNER_LINES not in self.caveats:
-            self.caveats.append(NO_INNER_LINES)
+        self._has_lost_lines |= scope.places.are_lost
         self._add_leaves(scope)
         name, location = operations.name_of(node.op, outputs[0]), places.of(outputs[0])
         if body.loop is None:

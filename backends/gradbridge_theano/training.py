@@ -79,7 +79,7 @@ def differentiate(library: Library, problem: Problem) -> Differentiation:
         zeros = {n: _dense(library, v).zeros_like() for n, v in objective.variables.items() if n not in found}
         return _result(total, aux, found, zeros, objective)
 
-    values = fed_values(library, problem.feed, graph.order.leaves, graph.free)
+    values = fed_values(library, problem.feed, [*graph.order.leaves, *variables.values()], graph.free)
     step = _step_for(library, graph, values, callable(problem.loss))
     total, extras, found = step.run(graph, values)
     if problem.has_aux:

@@ -32,29 +32,40 @@ def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
     hooks = _Hooks(library, monitor)
     with ExitStack() as stack:
         stack.enter_context(library.keeping_traces(deep=False))
-        targets = [
-            (library.Function, "__call__", hooks.call),
-            (library.SharedVariable, "set_value", hooks.set_value),
-            *((module, name, hooks.grad) for module, name in _aliases(library.module.grad)),
-            *((module, name, hooks.function) for module, name in _aliases(library.module.function)),
-        ]
-        for owner, name, around in targets:
-            stack.enter_context(intercept(owner, name, around, all_threads=True))
+        stack.enter_context(intercept(library.Function, "__call__", hooks.call, all_threads=True))
+        stack.enter_context(intercept(library.SharedVariable, "set_value", hooks.set_value, all_threads=True))
+        stack.enter_context(_intercepted_everywhere(library.module.grad, hooks.grad))
+        stack.enter_context(_intercepted_everywhere(library.module.function, hooks.function))
         yield
 
 
-def _aliases(function: Any) -> list[tuple[Any, str]]:
-    """Every global that holds a function, so that one which was imported by name is hooked too."""
+@contextmanager
+def _intercepted_everywhere(function: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """Hook a function in every module that has imported it by name. It stays one object, as pickle needs."""
     original = inspect.unwrap(function)
-    modules = {id(module): module for module in list(sys.modules.values()) if type(module) is ModuleType}
-    return [
-        (module, name)
-        for module in modules.values()
-        for name, value in list(vars(module).items())
-        if type(value) is FunctionType
-        and value.__name__ == original.__name__
-        and inspect.unwrap(value) is original
-    ]
+    home, name = sys.modules[original.__module__], original.__name__
+    before = getattr(home, name)
+    with intercept(home, name, around, all_threads=True):
+        aliases = [(space, alias) for space, alias in _aliases(original) if space is not vars(home)]
+        try:
+            for space, alias in aliases:
+                space[alias] = getattr(home, name)
+            yield
+        finally:
+            for space, alias in aliases:
+                if space.get(alias) is getattr(home, name):
+                    space[alias] = before
+
+
+def _aliases(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
+    """The globals that hold a function, or the hook that an earlier watch has left in its place."""
+    spaces = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    hook_code = getattr(sys.modules[function.__module__], function.__name__).__code__
+    for space in spaces:
+        for name, value in list(space.items()):
+            is_hook = type(value) is FunctionType and value.__code__ is hook_code
+            if value is function or (is_hook and inspect.unwrap(value) is function):
+                yield space, name
 
 
 class _Hooks:
@@ -151,7 +162,7 @@ class _Hooks:
             Rules(self._library, spare_user_code=not failed), objective, measured=not failed
         )
         return Observation(
-            objective.parameters(self._library, {}), structure.graph, caveats=structure.caveats
+            objective.parameters(self._library, {}), structure.graph, caveats=structure.caveats()
         )
 
     def _remember(self, objective: Objective, wrt: Sequence[Any], gradients: Sequence[Any]) -> None:

@@ -26,9 +26,8 @@ def many_distributions(pm):
 
 
 def correlated(pm):
-    scales = pm.Exponential.dist(1.0, shape=2)
-    factor, _, _ = pm.LKJCholeskyCov("factor", n=2, eta=2, sd_dist=scales, compute_corr=True)
-    pm.MvNormal("pairs", pm.Normal("centre", 0, 1, shape=2), chol=factor, observed=MEASURED.reshape(5, 2))
+    covariance = tt.diag(pm.Exponential("own", 1, shape=2)) + pm.Exponential("common", 1)
+    pm.MvNormal("pairs", pm.Normal("centre", 0, 1, shape=2), cov=covariance, observed=MEASURED.reshape(5, 2))
 
 
 def mixture(pm):
@@ -44,6 +43,12 @@ def gaussian_process(pm):
 
 
 HEALTHY = [many_distributions, correlated, mixture, gaussian_process]
+
+
+def built(pm, build):
+    with pm.Model() as model:
+        build(pm)
+    return model
 
 
 def jittered(point):

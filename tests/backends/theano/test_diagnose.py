@@ -1,5 +1,6 @@
 """Names, feeds, values, loss functions, state and bad input."""
 
+import importlib
 import os
 import sys
 import threading
@@ -44,6 +45,27 @@ def test_unnamed_variable_gets_its_position_and_its_line():
     report = gradbridge.diagnose(used.sum(), [used, forgotten])
     assert verdicts(report) == {"0": "ok", "1": "unused/never_read"}
     assert blamed(report["1"]) == "forgotten = library.shared(np.ones(2))"
+
+
+def test_unnamed_variable_behind_a_cut_gets_its_line_too():
+    rounded = library.shared(np.ones(2))
+    line = sys._getframe().f_lineno - 1
+    assert (
+        f"0 at test_diagnose.py:{line}" in gradbridge.diagnose(tt.floor(rounded).sum(), [rounded]).caveats[0]
+    )
+
+
+def test_zero_that_is_checked_again_through_a_softmax(capfd):
+    w = shared("w", 2, 1)
+    report = gradbridge.diagnose(tt.sum(softmax(tt.concatenate([w, w], axis=1))[:, 0]), [w], feed={})
+    assert (report["w"].status, report.caveats, capfd.readouterr().err) == ("zero", (), "")
+
+
+def test_typed_list_has_no_rule():
+    w = shared("w", 2)
+    first = importlib.import_module(f"{NAME}.typed_list").make_list([w, w])[0]
+    for feed in (None, {}):
+        assert verdicts(gradbridge.diagnose(first.sum(), [w], feed=feed)) == {"w": "blocked/no_gradient_rule"}
 
 
 def test_names():

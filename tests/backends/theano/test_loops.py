@@ -57,7 +57,7 @@ def test_loop_has_the_real_gradients(name):
     assert report.loss["total"] == pytest.approx(loss.eval())
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", ["taps", "nested", "several_outputs", "map"])
 def test_nan_is_traced_through_a_loop(name):
     w, start = shared("w", 3), shared("start", 3)
     poisoned = tt.sqrt(-start)

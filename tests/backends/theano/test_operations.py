@@ -71,6 +71,7 @@ SMOOTH = {
     "grad_scale": lambda w: gradient.grad_scale(w, -2.0),
     "second_order": lambda w: library.grad(tt.sum(tt.tanh(w)), w),
     "own_rule": lambda w: DoubleWithRule(lambda x, cotangent: 3 * cotangent)(w),
+    "rule_without_cotangent": lambda w: DoubleWithRule(lambda x, cotangent: x.ones_like())(w),
     "noise_of_its_shape": lambda w: w + stream().normal(size=(w.shape[0], w.shape[1])),
 }
 
@@ -143,6 +144,15 @@ def test_draw_that_only_picks_an_index_is_no_fault():
     assert_matches_grad(-tt.sum(tt.log(chances[tt.arange(4), action])), [logits])
 
 
+@pytest.mark.parametrize("feed", [None, {}])
+def test_draw_behind_a_comparison_still_makes_grad_raise(feed):
+    w = shared("w", 3)
+    loss = tt.sum(w * (stream().normal(w, 1.0) > 0))
+    assert verdicts(gradbridge.diagnose(loss, [w], feed=feed)) == {"w": "blocked/non_differentiable"}
+    with pytest.raises(gradient.NullTypeGradError):
+        library.grad(loss, w)
+
+
 def test_op_without_a_rule_is_no_fault_on_data_or_behind_a_stop():
     w, x = shared("w", 3), tt.dvector("x")
     loss = tt.sum(w * Double()(x) * gradient.disconnected_grad(Double()(w)))
@@ -156,10 +166,18 @@ def test_reading_only_a_shape_is_no_use(read):
     assert verdicts(report) == {"w": "unused/never_read", "b": "ok"}
 
 
-def test_sum_of_more_terms_than_numpy_takes_arguments():
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda terms: tt.add(*terms),
+        tt.sum,
+        lambda terms: tt.concatenate([term[None] for term in terms]).sum(),
+    ],
+)
+def test_sum_of_very_many_terms(total):
     params = [shared(f"w{index}") for index in range(70)]
-    report = gradbridge.diagnose(tt.add(*params), params, feed={})
-    assert {verdict.gradient.norm for verdict in report.parameters} == {1.0}
+    report = gradbridge.diagnose(total([(1 + n) * w for n, w in enumerate(params)]), params, feed={})
+    assert [verdict.gradient.norm for verdict in report.parameters] == list(range(1, 71))
 
 
 @pytest.mark.parametrize(

@@ -11,19 +11,11 @@ import gradbridge
 from tests.backends.theano.helpers import assert_matches_grad, shared, verdicts
 from tests.support import python
 
-
-def batched_scan(w):
-    row = pt.dvector()
-    states = pytensor.scan(lambda x, total: pt.sin(x + total), row, row[0])[0]
-    return vectorize_graph(states, {row: w})
-
-
 OPERATIONS = {
     "einsum": lambda w: pt.einsum("ij,jk,kl->il", w, w, w),
     "pad": lambda w: pt.pad(w, 1, mode="edge"),
     "log_softmax": lambda w: pt.special.log_softmax(w, axis=1) + pt.logsumexp(w, axis=0),
     "batched_linear_algebra": lambda w: pt.linalg.cholesky(pt.stack([w @ w.T + np.eye(3)] * 2)),
-    "batched_scan": batched_scan,
     "kron": lambda w: pt.linalg.kron(w, w),
     "betainc": lambda w: pt.betainc(w[0], w[1], 0.4),
     "interp": lambda w: pt.interp(w[0], np.arange(3.0), w[1]),
@@ -34,6 +26,14 @@ OPERATIONS = {
 def test_op_has_the_real_gradient(name):
     w = shared("w", 3, 3)
     assert_matches_grad(pt.sum(pt.sin(OPERATIONS[name](w))), [w])
+
+
+def test_batched_scan():
+    w, row = shared("w", 2, 3), pt.dvector()
+    sums = pytensor.scan(lambda x, total: x + total, row, pt.zeros((), "float64"))[0]
+    report = gradbridge.diagnose(vectorize_graph(sums, {row: w}).sum(), [w], feed={})
+    assert report.loss["total"] == pytest.approx(w.get_value().cumsum(axis=1).sum())
+    assert report["w"].gradient.norm == pytest.approx(np.linalg.norm([[3, 2, 1]] * 2))
 
 
 def test_minimize_has_a_path_from_its_arguments():

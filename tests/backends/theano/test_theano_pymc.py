@@ -5,7 +5,7 @@ import pytest
 import theano
 import theano.tensor as tt
 from theano.sandbox.rng_mrg import MRG_RandomStream
-from theano.tensor.nnet import batchnorm, conv2d
+from theano.tensor.nnet import bn, conv2d
 from theano.tensor.signal.pool import pool_2d
 
 import gradbridge
@@ -22,7 +22,7 @@ def test_convolutional_network_with_batch_norm_and_dropout():
     )
     images, labels = tt.dtensor4("images"), tt.ivector("labels")
     features = pool_2d(tt.nnet.relu(conv2d(images, filters)), (2, 2), ignore_border=True).flatten(2)
-    normal = batchnorm.batch_normalization_train(features, gain, shift)[0]
+    normal = bn.batch_normalization_train(features, gain, shift)[0]
     kept = normal * MRG_RandomStream(1).binomial(size=normal.shape, p=0.8, dtype="float64")
     loss = tt.nnet.categorical_crossentropy(tt.nnet.softmax(kept.dot(head)), labels).mean()
     feed = {images: np.random.RandomState(0).randn(4, 1, 6, 6), labels: [0, 1, 2, 1]}
@@ -41,10 +41,16 @@ def test_convolutional_network_with_batch_norm_and_dropout():
 def test_draw_from_the_mrg_stream(feed):
     w, noise = shared("w", 2, 3), MRG_RandomStream(1)
     chances = tt.nnet.softmax(w)
-    for draw in (noise.binomial(size=(2, 3), p=chances), noise.multinomial(pvals=chances)):
-        report = gradbridge.diagnose(tt.sum(draw * np.arange(3.0)), [w], feed=feed)
-        assert verdicts(report) == {"w": "blocked/non_differentiable"}
-    assert gradbridge.diagnose(noise.normal(size=(2, 3), avg=w).sum(), [w], feed=feed).ok
+    for name, draw in {
+        "binomial": noise.binomial(size=(2, 3), p=chances),
+        "multinomial": noise.multinomial(pvals=chances),
+        "normal": noise.normal(size=(2, 3), avg=w),
+    }.items():
+        loss = tt.sum(draw * np.arange(3.0))
+        report = gradbridge.diagnose(loss, [w], feed=feed)
+        assert (report["w"].cause, report["w"].op) == ("non_differentiable", name)
+        with pytest.raises(theano.gradient.NullTypeGradError):
+            theano.grad(loss, w)
 
 
 def test_mrg_stream_is_left_as_it_was():
@@ -74,6 +80,7 @@ def test_with_test_values_switched_on():
         loss = tt.sum(tt.log(1 + tt.exp(2000 * w * x)))
         assert gradbridge.diagnose(loss, [w], feed={x: np.ones(2)})["w"].status == "ok"
         assert gradbridge.value_and_grad(lambda p, data: tt.sum(w * data), [w], np.ones(2))[1]["w"].all()
+        assert gradbridge.value_and_grad(tt.sum(w * x), [w])[1]["w"].tag.test_value.tolist() == [1, 1]
         assert theano.config.compute_test_value == "raise"
 
 

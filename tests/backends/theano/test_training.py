@@ -47,6 +47,14 @@ def test_with_feed_it_compiles_once_and_applies_default_updates_once(compiled):
     assert len(compiled) == 1
 
 
+def test_plain_parameters_fed_by_name():
+    read, unread = tt.dvector("read"), tt.dvector("unread")
+    feed = {"read": [1, 2], "unread": [3]}
+    terms = {"square": tt.sum(read**2), "first": read[0]}
+    value, grads = gradbridge.value_and_grad(terms, [read, unread], feed=feed, missing="zeros")
+    assert (value, grads["read"].tolist(), grads["unread"].tolist()) == (6, [3, 4], [0])
+
+
 def test_function_on_new_batches_is_not_compiled_again(compiled):
     w, mean = shared("w", 2), library.shared(np.zeros(2))
 

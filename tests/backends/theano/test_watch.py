@@ -1,6 +1,7 @@
 """watch and gradbridge run."""
 
 import gc
+import pickle
 import weakref
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def only_report(watcher):
 def test_healthy_script(tmp_path):
     (report,) = assert_healthy_script(tmp_path, SCRIPT, NAME).reports
     assert len(report.parameters) == 4 and all(verdict.gradient for verdict in report.parameters)
-    assert "Judged over 40 steps." in report.caveats
+    assert "Judged over 20 steps." in report.caveats
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("rounded", "non_differentiable"), ("saturated", "zeroed")])
@@ -84,7 +85,7 @@ def test_every_spelling_of_grad_is_hooked_and_unhooked():
     with gradbridge.watch() as watcher:
         for number, grad in enumerate(hooks()[:4]):
             w = shared(f"w{number}", 2)
-            grad(cost=w.sum(), wrt=w)
+            pickle.loads(pickle.dumps(grad))(cost=w.sum(), wrt=w)
     assert list(only_report(watcher)) == ["w0", "w1", "w2", "w3"] and hooks() == before
 
 

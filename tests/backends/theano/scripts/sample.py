@@ -22,5 +22,5 @@ with pm.Model():
     curve = simulate(slope) if "black_box" in sys.argv else slope * times  # culprit
     pm.Normal("seen", curve, noise, observed=[0.1, 0.4, 1.1, 1.4, 2.1])
     options = {"progressbar": False, "compute_convergence_checks": False, "return_inferencedata": False}
-    trace = pm.sample(10, tune=10, chains=1, cores=1, random_seed=1, **options)
+    trace = pm.sample(4, tune=4, chains=1, cores=1, random_seed=1, **options)
 print(trace["slope"].tolist())

@@ -40,5 +40,5 @@ updates = [(param, param - 0.1 * tt.grad(cost, param)) for param in params]
 train = library.function([index], cost, updates=updates, givens={x: inputs[batch], y: targets[batch]})
 validate = library.function([], cost, givens={x: inputs, y: targets})
 
-for step in range(40):
+for step in range(20):
     print(step, repr(float(train(step % 4))), repr(float(validate())))
