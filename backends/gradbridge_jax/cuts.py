@@ -13,13 +13,14 @@ from gradbridge_jax.trees import is_inexact
 class Reason(NamedTuple):
     cause: CutCause
     raises: bool = False
+    """JAX raises even if no gradient arrives here."""
     detail: str | None = None
     hint: str | None = None
 
 
 WHILE_LOOP = Reason(
     "no_gradient_rule",
-    True,
+    False,
     "A while_loop, or a fori_loop with traced bounds, cannot be differentiated in reverse mode.",
     "use lax.scan or a fori_loop with Python bounds, or give the solver an implicit gradient with "
     "lax.custom_root or jax.custom_vjp.",
@@ -65,7 +66,7 @@ def reason_for(eqn: Any, op: str | None, answer: Answer, source: int, output: in
     name = eqn.primitive.name
     if answer.refusal:
         detail = f"JAX cannot differentiate {op} in reverse mode ({answer.refusal})"
-        return _CALLBACK if name in CALLBACKS else Reason("no_gradient_rule", True, detail)
+        return _CALLBACK if name in CALLBACKS else Reason("no_gradient_rule", False, detail)
     if output is None:
         return None
     is_float = is_inexact(eqn.outvars[output].aval)

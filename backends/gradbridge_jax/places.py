@@ -46,6 +46,8 @@ class Place(NamedTuple):
     op: str | None = None
     call: object = None
     """Equal for all equations that one call in the user's code gave rise to."""
+    is_final: bool = False
+    """It is a jitted function of JAX's, whose cached equations may carry the lines of an earlier caller."""
 
 
 class Places:
@@ -57,10 +59,12 @@ class Places:
 
     def of(self, eqn: Any, outer: Place) -> Place:
         """`outer` is the place of the enclosing equation. JAX cuts a traceback off where that begins."""
+        if outer.is_final:
+            return outer
         traceback = eqn.source_info.traceback
         if traceback not in self._stacks:
             self._stacks[traceback] = self._read(traceback)
-        location, op, call = self._stacks[traceback]
+        location, op, call, _ = self._stacks[traceback]
         if location is None and outer.op:
             return outer
         op = op or _own_name(eqn)
@@ -69,7 +73,7 @@ class Places:
             location, call = outer.location._replace(library=library), outer.call
         if location and (module := _module_path(eqn, outer)):
             location = location._replace(module=module)
-        return Place(location, op, call)
+        return Place(location, op, call, _is_jitted_operation(eqn))
 
     def is_users_rule(self, eqn: Any) -> bool:
         """Whether differentiating an equation runs a custom rule that the user wrote."""
@@ -102,6 +106,11 @@ class Places:
 
 def is_in_jax(file: str | None) -> bool:
     return file is not None and file.startswith(_JAX)
+
+
+def _is_jitted_operation(eqn: Any) -> bool:
+    file = eqn.params["jaxpr"].jaxpr.debug_info.func_filename if eqn.primitive.name == "jit" else None
+    return file is not None and file.startswith(_OPERATIONS)
 
 
 def _familiar(name: str) -> str:

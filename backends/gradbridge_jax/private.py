@@ -51,6 +51,14 @@ def bind_params(eqn: Any) -> Any:
     return eqn.params
 
 
+def scan_layout(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carries."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carries, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
 def custom_function(eqn: Any) -> Any:
     """The name and file of the function that a custom_jvp or custom_vjp equation calls."""
     params = eqn.params

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Primitive, jaxprs_in_params
 
 from gradbridge_jax import private, recognition
 
@@ -16,7 +16,7 @@ ESCAPE = Primitive("escape")
 
 CALLBACKS = ("pure_callback", "io_callback")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_BODY_OF_CALL = {"jit": "jaxpr", "remat2": "jaxpr", "call": "call_jaxpr", "closed_call": "call_jaxpr"}
+_CALLS = ("jit", "remat2", "call", "closed_call", "eval_jaxpr")
 
 
 class Program(NamedTuple):
@@ -73,8 +73,7 @@ def is_mutable(atom: Any) -> bool:
 
 def called_body(eqn: Any) -> Any:
     """The jaxpr that an equation merely calls, or None if it does more than that."""
-    key = _BODY_OF_CALL.get(eqn.primitive.name)
-    return eqn.params[key] if key else None
+    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if eqn.primitive.name in _CALLS else None
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -108,8 +107,8 @@ def _only_logs(eqn: Any) -> bool:
 
 
 def _silenced_setting(value: Any) -> Any:
-    if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=_silenced_setting(value.jaxpr))
     if isinstance(value, Jaxpr):
         return value.replace(eqns=[quiet for eqn in value.eqns if (quiet := silenced(eqn)) is not None])
+    if hasattr(value, "jaxpr") and hasattr(value, "consts"):
+        return value.replace(jaxpr=_silenced_setting(value.jaxpr))
     return tuple(map(_silenced_setting, value)) if type(value) is tuple else value

@@ -122,7 +122,7 @@ class Replay:
 
     def _scan(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
         params = eqn.params
-        first, count = params["num_consts"], params["num_carry"]
+        first, count = private.scan_layout(eqn)
         constants, carries = operands[:first], operands[first : first + count]
         sequences = [self._step(_unstack, [item], place) for item in operands[first + count :]]
         rows: dict[int, list[_Item]] = {}

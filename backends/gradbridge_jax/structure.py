@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from gradbridge.plugin import Failure, Graph, Role
+from gradbridge.plugin import Failure, Graph, Role, ancestors
 from gradbridge_jax import cuts, private
 from gradbridge_jax.cuts import Reason
 from gradbridge_jax.places import Place, Places
@@ -57,6 +57,7 @@ class Structure:
         for name, var in zip(program.names, program.inputs, strict=False):
             node = self._env[var] = self.graph.add_parameter(name)
             self._live.add(node)
+        self._names = {node: name for name, node in self.graph.parameters.items()}
         self._walk(program.eqns, self._env, Place())
         self._end_call()
         for term, end in zip(program.terms, _read(self._env, program.terms.values()), strict=True):
@@ -95,13 +96,10 @@ class Structure:
         }
 
     def _parameters_behind(self, starts: Iterable[int], seen: set[int]) -> list[str]:
-        found, stack = set(), list(starts)
-        while stack:
-            if (node := stack.pop()) not in seen:
-                seen.add(node)
-                found.add(node)
-                stack += self.graph.inputs[node]
-        return [name for name, node in self.graph.parameters.items() if node in found] if found else []
+        """Leaves out what lies behind `seen`, and adds to that, so that many calls stay linear in all."""
+        found = ancestors(starts, lambda node: () if node in seen else self.graph.inputs[node]) - seen
+        seen |= found
+        return [self._names[node] for node in sorted(found) if node in self._names]
 
     def _walk(self, eqns: Iterable[Any], env: dict[Any, _Value], outer: Place) -> None:
         for eqn in eqns:
@@ -161,7 +159,7 @@ class Structure:
         return results[: len(eqn.outvars)]
 
     def _scan(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
-        first, count = eqn.params["num_consts"], eqn.params["num_carry"]
+        first, count = private.scan_layout(eqn)
         return self._loop(eqn.params["jaxpr"], operands, slice(first, first + count), place)[1]
 
     def _while(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
@@ -239,7 +237,7 @@ class Structure:
 
     def _cut(self, source: int, target: int, reason: Reason) -> None:
         self._pending.append((source, target, reason))
-        if reason.raises:
+        if reason.raises or reason.cause == "no_gradient_rule":
             op, location = self.graph.ops[target], self.graph.locations[target]
             self._obstacles.append((source, target, Failure(reason.cause, op, location, *reason[2:])))
 
@@ -247,7 +245,7 @@ class Structure:
         """A cut inside a library call whose result still passes a gradient is that library's own affair."""
         last_is_live = len(self.graph) - 1 in self._live
         for source, target, (cause, raises, detail, hint) in self._pending:
-            internal = last_is_live and not raises
+            internal = last_is_live and not raises and cause != "no_gradient_rule"
             self.graph.cut(source, target, cause, internal=internal, detail=detail, hint=hint, raises=raises)
         self._pending.clear()
 

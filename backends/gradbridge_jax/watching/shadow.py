@@ -32,6 +32,13 @@ MAX_ITERATIONS = 10
 _Extract = Callable[[Reading], Sequence[Any]]
 
 
+class _Body(NamedTuple):
+    constvars: Sequence[Any]
+    invars: Sequence[Any]
+    outvars: Sequence[Any]
+    eqns: Sequence[Any]
+
+
 class _Rows(NamedTuple):
     """What was extracted at one tap, with a leading axis for the iterations and devices that reach it."""
 
@@ -63,10 +70,12 @@ class Shadow:
         self._taps = taps
         self.sites: list[Site] = [tap.params["site"] for tap, _ in taps]
         self.can_run = not calls_user_code(list(nested_equations(closed.jaxpr.eqns)))
-        # Only the open jaxpr is held: the closed one is the weak key under which this is kept.
+        # The jaxpr itself is not held, since it is the weak key under which this is kept.
+        jaxpr = closed.jaxpr
+        body = _Body((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
         self._constants = closed.consts
-        self._summaries = jax.jit(partial(_collect, closed.jaxpr, lambda r: [jnp.stack(r.summary())]))
-        self._operands = jax.jit(partial(_collect, closed.jaxpr, lambda r: r.operands))
+        self._summaries = jax.jit(partial(_collect, body, lambda r: [jnp.stack(r.summary())]))
+        self._operands = jax.jit(partial(_collect, body, lambda r: r.operands))
 
     def summaries(self, inputs: Sequence[Any]) -> list[Any]:
         """For each site the mean loss and each norm's root mean square, or None if it was not reached."""
@@ -92,11 +101,11 @@ class Shadow:
 
     def _run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         with private.without_nan_checks():
-            return function(with_copied_refs(self._constants), with_copied_refs(inputs))
+            return function(with_copied_refs([*self._constants, *inputs]))
 
 
-def _collect(jaxpr: Any, extract: _Extract, constants: Sequence[Any], inputs: Sequence[Any]) -> list[_Rows]:
-    return _Collector(extract, MAX_ITERATIONS).run(jaxpr, inputs, constants)[1]
+def _collect(body: _Body, extract: _Extract, inputs: Sequence[Any]) -> list[_Rows]:
+    return _Collector(extract, MAX_ITERATIONS).run(body, inputs)[1]
 
 
 class _Collector:
@@ -105,11 +114,9 @@ class _Collector:
     def __init__(self, extract: _Extract, iterations: int) -> None:
         self._extract, self._iterations = extract, iterations
 
-    def run(
-        self, body: Any, inputs: Sequence[Any], constants: Sequence[Any] = ()
-    ) -> tuple[list[Any], list[_Rows]]:
-        jaxpr, own_constants = opened(body)
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *own_constants, *inputs], strict=True))
+    def run(self, body: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[_Rows]]:
+        jaxpr, constants = opened(body)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
         found: list[_Rows] = []
         for eqn in jaxpr.eqns:
             operands = read(env, eqn.invars)
@@ -131,7 +138,7 @@ class _Collector:
 
     def _scan(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
         params, inner = eqn.params, _Collector(self._extract, 1)
-        first, count = params["num_consts"], params["num_carry"]
+        first, count = private.scan_layout(eqn)
         length = min(params["length"], self._iterations)
         start = params["length"] - length if params["reverse"] else 0
         sequences = [jax.lax.slice_in_dim(each, start, start + length) for each in operands[first + count :]]

@@ -202,6 +202,13 @@ def test_a_cached_function_is_blamed_on_each_call_site():
     assert (blamed(row["a"]).split()[0], blamed(row["b"]).split()[0]) == ("first", "second")
 
 
+def test_a_function_that_was_first_traced_in_a_backward_pass():
+    clips = with_backward(lambda x, cotangent: jnp.clip(cotangent, -1, 1))
+    jax.grad(lambda x: clips(x).sum())(jnp.ones(7))
+    report = gradbridge.diagnose(lambda x: jnp.clip(x, 5, 6).sum(), jnp.ones(7))
+    assert report["param"].op == "clip" and "jnp.clip(x, 5, 6)" in blamed(report["param"])
+
+
 def test_a_python_branch_under_jit_is_the_users_error():
     with pytest.raises(jax.errors.TracerBoolConversionError):
         gradbridge.diagnose(jax.jit(lambda p: p["a"].sum() if p["b"][0] > 0 else 0.0), start())
