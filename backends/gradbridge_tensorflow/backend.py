@@ -11,6 +11,9 @@ from typing import Any
 import gradbridge_keras
 from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem
 
+HIDDEN_PACKAGES = ("tensorflow", "keras", "tf_keras", "numpy", "gradbridge_tensorflow", "gradbridge_keras")
+"""Their frames are never the place of a fault."""
+
 HINTS = {
     "stop_gradient": "remove tf.stop_gradient, or apply it only to the branch that should stay fixed.",
     "non_differentiable": (

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from gradbridge.plugin import Frame, Location, Locator
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.backend import HIDDEN_PACKAGES
 from gradbridge_tensorflow.rules import Rule
 
-LOCATOR = Locator("tensorflow", "keras", "tf_keras", "numpy", "gradbridge_tensorflow", "gradbridge_keras")
+LOCATOR = Locator(*HIDDEN_PACKAGES)
 
 _FRAMEWORK_FILE = re.compile(r"[\\/](tensorflow[\\/]python|keras[\\/]src|tf_keras[\\/]src)[\\/]")
 _PLUMBING_FILE = re.compile(r"[\\/](util|autograph|polymorphic_function)[\\/]|traceback_utils|func_graph")

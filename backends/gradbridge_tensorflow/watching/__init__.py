@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from gradbridge.plugin import Monitor, intercept
+from gradbridge.plugin import Locator, Monitor, intercept
+from gradbridge_keras.definitions import placed_definitions
+from gradbridge_tensorflow.backend import HIDDEN_PACKAGES
 
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer
@@ -24,7 +26,8 @@ def watch(module: str, monitor: Monitor) -> AbstractContextManager[object]:
     keras: Any = sys.modules[module]
     if keras.backend.backend() != "tensorflow":
         return nullcontext()
-    return _keras(monitor, _keras_hooks(keras) if hasattr(keras, "Layer") else _tf_keras_hooks(keras))
+    is_modern = hasattr(keras, "Layer")
+    return _keras(monitor, _keras_hooks(keras) if is_modern else _tf_keras_hooks(keras), is_modern)
 
 
 def _keras_hooks(keras: Any) -> Hooks:
@@ -34,8 +37,6 @@ def _keras_hooks(keras: Any) -> Hooks:
         (keras.optimizers.Optimizer, "apply", "apply"),
         (scaler, "apply", "apply"),
         (scaler, "scale_loss", "scale"),
-        (keras.Operation, "__new__", "define"),
-        (keras.Function, "_run_through_graph", "run_model"),
     ]
 
 
@@ -62,7 +63,7 @@ def _tensorflow(monitor: Monitor) -> Iterator[None]:
 
 
 @contextmanager
-def _keras(monitor: Monitor, hooks: Hooks) -> Iterator[None]:
+def _keras(monitor: Monitor, hooks: Hooks, defines: bool) -> Iterator[None]:
     def forwarding(method: str) -> Callable[..., Any]:
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             observer = _observers.get(monitor)
@@ -73,7 +74,8 @@ def _keras(monitor: Monitor, hooks: Hooks) -> Iterator[None]:
         return around
 
     with ExitStack() as stack:
+        if defines:
+            stack.enter_context(placed_definitions("tensorflow", Locator(*HIDDEN_PACKAGES)))
         for owner, name, method in hooks:
-            if hasattr(owner, name):
-                stack.enter_context(intercept(owner, name, forwarding(method), all_threads=True))
+            stack.enter_context(intercept(owner, name, forwarding(method), all_threads=True))
         yield

@@ -15,7 +15,6 @@ from gradbridge_tensorflow.backward import Backward
 from gradbridge_tensorflow.tapes import Call, Tapes
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.watching import compiled, graphs
-from gradbridge_tensorflow.watching.definitions import Definitions
 from gradbridge_tensorflow.watching.eager import EagerSteps
 from gradbridge_tensorflow.watching.names import Names
 from gradbridge_tensorflow.watching.observations import Request
@@ -34,7 +33,7 @@ class Observer:
         self.eager = EagerSteps(self)
         self.compiled = compiled.CompiledSteps(self)
         self.tapes = Tapes(self.eager.position, self.eager.opening)
-        self._thread, self._definitions = _Depth(), Definitions()
+        self._thread = _Depth()
         self._is_scaled = self._has_optimizer = self._is_tracing = False
         self._optimizers: set[int] = set()
         self._by_hand: set[str] = set()
@@ -126,17 +125,6 @@ class Observer:
                     Observation([variables.describe(n, v, True) for n, v in named], gradients={})
                 )
         return original(model, *args, **kwargs)
-
-    def define(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        operation = original(*args, **kwargs)
-        with self.monitor.guard():
-            self._definitions.note(operation)
-        return operation
-
-    def run_model(self, original: Original, model: Any, inputs: Any, *rest: Any, **more: Any) -> Any:
-        if (self.monitor.tracing or not tf.executing_eagerly()) and not rest and not more.get("call_fn"):
-            more["operation_fn"] = self._definitions.placing(more.get("operation_fn", lambda step: step))
-        return original(model, inputs, *rest, **more)
 
     def _follow_tracing(self) -> None:
         self._is_tracing = self.monitor.tracing

@@ -1,0 +1,65 @@
+"""The line that defined a layer or an operation of a functional Keras model.
+
+Such a model runs with no frame of the user's between `fit` and the operation. So each step of it is called
+through a frame that bears the file and line of its definition, and the stack then names that line.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from gradbridge.plugin import Location, Locator, intercept
+
+Call = Callable[..., Any]
+
+_FORWARD = (lambda call, /, *args, **kwargs: call(*args, **kwargs)).__code__
+
+
+@contextmanager
+def placed_definitions(engine: str, locator: Locator) -> Iterator[None]:
+    """Until exit, if Keras 3 is imported and runs on `engine`."""
+    keras: Any = sys.modules.get("keras")
+    if (
+        not hasattr(getattr(keras, "Function", None), "_run_through_graph")
+        or keras.backend.backend() != engine
+    ):
+        yield
+        return
+    frames: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+
+    # Not `__init__`, whose signature Keras reads in a way that no wrapper survives.
+    def define(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+        operation, place = original(*args, **kwargs), locator.here()
+        if place is not None and place.library is None and _has_plain_hash(operation):
+            frames[operation] = _frame_at(place)
+        return operation
+
+    def placed(prepare: Call, operation: Any) -> Any:
+        frame = frames.get(operation) if _has_plain_hash(operation) else None
+        return partial(frame, prepare(operation)) if frame else prepare(operation)
+
+    def run(original: Call, model: Any, inputs: Any, *rest: Any, **more: Any) -> Any:
+        if not rest and not more.get("call_fn"):
+            more["operation_fn"] = partial(placed, more.get("operation_fn", lambda operation: operation))
+        return original(model, inputs, *rest, **more)
+
+    with (
+        intercept(keras.Operation, "__new__", define, all_threads=True),
+        intercept(keras.Function, "_run_through_graph", run, all_threads=True),
+    ):
+        yield
+
+
+def _has_plain_hash(operation: Any) -> bool:
+    return bool(type(operation).__hash__ is object.__hash__)
+
+
+def _frame_at(place: Location) -> Call:
+    name = place.function or "<module>"
+    return FunctionType(_FORWARD.replace(co_filename=place.file, co_firstlineno=place.line, co_name=name), {})
