@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -88,6 +88,14 @@ class Health(enum.IntFlag):
         if lowest == -math.inf:
             health |= cls.NEGATIVE_INF
         return health
+
+    @classmethod
+    def joint(cls, healths: Iterable[Health]) -> Health:
+        """Read several tensors as one value."""
+        joint, found = cls.FINE, list(healths)
+        for health in found:
+            joint |= health & cls.NONFINITE
+        return cls.ZERO if found and all(health == cls.ZERO for health in found) else joint
 
 
 @dataclass(frozen=True)

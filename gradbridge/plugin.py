@@ -16,6 +16,7 @@ from gradbridge.evidence import (
 )
 from gradbridge.graph import Cut, Graph, Role, ancestors
 from gradbridge.hookspecs import hookimpl
+from gradbridge.loaded import is_instance
 from gradbridge.locations import Frame, Location, Locator
 from gradbridge.naming import container_items, join_name, leaves, name_uniquely, replace_leaves, unique_names
 from gradbridge.patching import intercept
@@ -57,6 +58,7 @@ __all__ = [
     "exact_norm",
     "hookimpl",
     "intercept",
+    "is_instance",
     "isolate_failures",
     "join_name",
     "leaves",

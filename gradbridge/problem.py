@@ -48,6 +48,13 @@ class Problem:
         bare = callable(loss) and _is_bare(loss, len(args))
         return cls(loss, _materialised(params), args, feed, session, has_aux, bare)
 
+    def refuse_feed(self, subject: str) -> None:
+        """For a loss that is not symbolic. `subject` starts the message, as in "An eager loss"."""
+        if self.feed is not None or self.session is not None:
+            raise UsageError(
+                f"{subject} has no symbolic inputs for feed= or session=. Pass the data as arguments."
+            )
+
     def call(self, params: Any, args: Sequence[Any] | None = None) -> Any:
         """Run the loss on `params`, or return it as it is if it is not a function."""
         if not callable(self.loss):

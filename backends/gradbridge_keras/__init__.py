@@ -9,25 +9,26 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gradbridge.plugin import FrozenCause, Parameter, join_name
+from gradbridge.plugin import FrozenCause, Parameter, is_instance, join_name
 
-__all__ = ["describe", "engine_of", "is_layer", "is_variable", "named_weights", "state_variables"]
-
-
-def _is_keras(value: Any, *path: str) -> bool:
-    found: Any = sys.modules.get("keras")
-    for name in path:
-        found = getattr(found, name, None)
-    return isinstance(found, type) and isinstance(value, found)
+__all__ = [
+    "describe",
+    "engine_of",
+    "is_layer",
+    "is_variable",
+    "named_weights",
+    "optimizer_variables",
+    "state_variables",
+]
 
 
 def is_layer(value: Any) -> bool:
     """Whether it is a Keras 3 layer or model. Only Keras 3 has `keras.Layer`."""
-    return _is_keras(value, "Layer")
+    return is_instance(value, "keras", "Layer")
 
 
 def is_variable(value: Any) -> bool:
-    return _is_keras(value, "Variable") or _is_keras(value, "src", "backend", "Variable")
+    return is_instance(value, "keras", "Variable", "src.backend.Variable")
 
 
 def engine_of(value: Any) -> str | None:
@@ -56,3 +57,11 @@ def state_variables(layers: Iterable[Any]) -> list[Any]:
     """Every variable that a forward pass may change: weights, seeds and metrics."""
     found = [variable for layer in layers for variable in (*layer.variables, *layer.metrics_variables)]
     return list({id(variable): variable for variable in found}.values())
+
+
+def optimizer_variables(optimizer: Any) -> list[Any] | None:
+    """The variables that a Keras 3 optimizer was built for. None if it is something else."""
+    if not is_instance(optimizer, "keras", "Optimizer"):
+        return None
+    # A wrapper that scales the loss knows them through its inner optimizer.
+    return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", ()))

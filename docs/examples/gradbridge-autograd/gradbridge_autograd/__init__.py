@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.plugin import Backend, DenseRequest, Experiment, Problem, hookimpl, leaves
+from gradbridge.plugin import Backend, DenseRequest, Experiment, Problem, hookimpl, is_instance, leaves
 
 
 class AutogradBackend(Backend):
@@ -35,8 +35,7 @@ def gradbridge_backend() -> Backend:
 
 @hookimpl
 def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
-    extend = sys.modules.get("autograd.extend")
-    if extend is None or not isinstance(gradient, extend.SparseObject):
+    if not is_instance(gradient, "autograd.extend", "SparseObject"):
         return None
     request.reserve(gradient.vs.shape, gradient.vs.dtype.itemsize)
     return gradient.mut_add(gradient.vs.zeros())
