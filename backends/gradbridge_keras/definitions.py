@@ -57,7 +57,8 @@ def placed_definitions(engine: str, locator: Locator) -> Iterator[None]:
 
 
 def _has_plain_hash(operation: Any) -> bool:
-    return bool(type(operation).__hash__ is object.__hash__)
+    kind: Any = type(operation)
+    return kind.__hash__ is object.__hash__
 
 
 def _frame_at(place: Location) -> Call:
