@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -10,12 +11,27 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import TOTAL, Experiment, Failure, Flow, Gradient, Gradients, Nudge, Problem, Run
+from gradbridge.plugin import (
+    TOTAL,
+    Experiment,
+    Failure,
+    Flow,
+    Gradient,
+    Gradients,
+    Nudge,
+    Problem,
+    Run,
+    ancestors,
+)
 from gradbridge_tensorflow import exits, internals, isolation, norms, optimizers, tapes, variables
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.steps import OwnCalls
 from gradbridge_tensorflow.trace import node_of
 
+_NUMPY_WHILE_TRACING = re.compile(r"Tensor' object has no attribute 'numpy'|Cannot convert a symbolic")
+_UNTRACEABLE = (
+    "A tf.function cannot be traced, because it hands a tensor to NumPy. It was run eagerly instead."
+)
 _BUILT_FROZEN = "It was created while frozen, so a GradientTape still does not watch it."
 _BUILT_FROZEN_HINT = "build the layer before you freeze it, or call tape.watch(variable.value)."
 
@@ -32,10 +48,15 @@ class EagerExperiment(Experiment):
         self.saved = isolation.SavedVariables()
         self.functions = isolation.FreshFunctions()
         self.own_calls = OwnCalls(self.trainable)
+        self.is_untraceable = False
 
     @property
     def caveats(self) -> Sequence[str]:  # type: ignore[override]
-        return [*internals.caveats(), *self.functions.caveats()]
+        return [
+            *internals.caveats(),
+            *self.functions.caveats(),
+            *([_UNTRACEABLE] if self.is_untraceable else []),
+        ]
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -47,7 +68,17 @@ class EagerExperiment(Experiment):
 
     def run(self, nudge: Nudge | None = None) -> Run:
         self.saved.restore()
-        return EagerRun(self, self.problem.args, nudge)
+        try:
+            return EagerRun(self, self.problem.args, nudge)
+        except Exception as error:
+            if (
+                self.is_untraceable
+                or not _NUMPY_WHILE_TRACING.search(str(error))
+                or not self._is_cut_eagerly()
+            ):
+                raise
+        self.is_untraceable = True
+        return self.run(nudge)
 
     def flow(self) -> Flow | None:
         return self._flow
@@ -62,6 +93,15 @@ class EagerExperiment(Experiment):
 
     def held_by(self, optimizer: Any) -> Collection[str]:
         return optimizers.held_by(optimizer, self.variables)
+
+    def _is_cut_eagerly(self) -> bool:
+        """Whether the NumPy call at which tracing stopped is the gradient fault, and not only a log."""
+        flow = self.flow()
+        if flow is None:
+            return False
+        graph = flow.graph
+        escaped = ancestors(graph.escapes, graph.sources) - ancestors(graph.terms.values(), graph.sources)
+        return any(graph.parameters.get(name) in escaped for name in self.trainable)
 
 
 class EagerRun(Run):
@@ -84,7 +124,9 @@ class EagerRun(Run):
                 [value for value in experiment.trainable.values() if not variables.is_variable(value)]
             )
             stack.enter_context(isolation.private_randomness())
-            stack.enter_context(experiment.functions.substituted(eagerly=observing))
+            stack.enter_context(
+                experiment.functions.substituted(eagerly=observing or experiment.is_untraceable)
+            )
             stack.enter_context(recorder.recording())
             stack.enter_context(exits.through_numpy(recorder))
             stack.enter_context(experiment.own_calls.followed(recorder))

@@ -222,6 +222,12 @@ def is_backward_function(python_function: Any) -> bool:
     return bool(python_function._is_grad_func)
 
 
+def translated(function: Callable[..., Any]) -> Any:
+    """A function as AutoGraph would run it if the code that is being traced called it directly."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
+
+
 def untraced_copy(function: Any) -> Any:
     """A tf.function with the same code and options, and no traces."""
     return function._clone(None)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge_tensorflow import internals
-from gradbridge_tensorflow.recorder import Owner
+from gradbridge_tensorflow.owner import Owner
 
 Original = Callable[..., Any]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,33 +12,13 @@ import tensorflow as tf
 from gradbridge.plugin import Flow, Gradients, Graph, Health, Nudge
 from gradbridge_tensorflow import exits, internals, norms, rules, sites, variables
 from gradbridge_tensorflow.backward import Backward
+from gradbridge_tensorflow.owner import Owner
 from gradbridge_tensorflow.trace import Cell, Trace, Value, node_of
 from gradbridge_tensorflow.walk import Walk
 
 Original = Callable[..., Any]
 
 _RESOURCE = tf.resource.as_datatype_enum
-
-
-class Owner:
-    """How the owner of a recorder takes part in its work."""
-
-    is_away = False
-    """Nothing should be recorded for now."""
-
-    def guard(self) -> AbstractContextManager[None]:
-        """Surrounds the recorder's own work, and never TensorFlow's."""
-        return nullcontext()
-
-    def before_write(self, handle: Any) -> None:
-        """A variable may be about to change."""
-
-    def leaves_out(self, function: Any) -> bool:
-        """Whether a call of a traced function is not worth following."""
-        return False
-
-    def call_failed(self, function: Any, error: Exception) -> None:
-        """Building the backward pass of a function raised, and the error is on its way to the user."""
 
 
 class Recorder:

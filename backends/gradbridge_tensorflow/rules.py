@@ -118,7 +118,7 @@ def gradient_override(operation: Any) -> str:
 
 
 def label_of(kind: str) -> str:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", re.sub(r"V\d$|^Resource", "", kind))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", re.sub(r"V\d$|^Resource", "", kind))
     return _LABELS.get(kind) or words.lower()
 
 
@@ -144,11 +144,10 @@ def _ask(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[An
     is_known = cut or _UNASKED.fullmatch(kind) or (kind in ROLES and "_gradient_op_type" not in attributes)
     if any(carriers) and any(continuous) and not is_known:
         answers = probe(kind, inputs, attributes, outputs) or answers
-    edges: tuple[Edge, ...] = tuple(
-        answer if carries else "passes" for answer, carries in zip(answers, carriers, strict=True)
-    )
+    passes: Edge = "passes"
+    edges = tuple(answer if carries else passes for answer, carries in zip(answers, carriers, strict=True))
     lost: Edge = cut or "non_differentiable"
-    discrete: tuple[Edge, ...] = tuple(lost if c else "passes" for c in carriers)
+    discrete = tuple(lost if carries else passes for carries in carriers)
     used = (edges if any(continuous) else ()) + (discrete if not all(continuous) else ())
     is_plain = not writes and len(set(continuous)) == 1 and set(used) <= {"passes"}
     label = label_of(kind)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from gradbridge.plugin import Experiment, Nudge, Problem, Run
-from gradbridge_tensorflow import tapes, variables
+from gradbridge_tensorflow import internals, tapes, variables
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.walk import Walk
 
@@ -21,6 +22,7 @@ class TracingExperiment(Experiment, Run):
     def __init__(self, problem: Problem, parameters: Mapping[str, Any]) -> None:
         self.parameters = variables.described(problem.params, parameters)
         terms: dict[str, Any] = {}
+        problem = replace(problem, loss=internals.translated(problem.loss))
 
         def loss() -> None:
             found, _ = problem.split(problem.call(problem.params), variables.shape_of)
@@ -28,7 +30,7 @@ class TracingExperiment(Experiment, Run):
             tapes.Tapes(lambda: None).keep(tapes.Call([], list(parameters.values()), [], None, 0))
 
         trace = Trace()
-        Walk(trace, tf.function(loss).get_concrete_function().graph).call([])
+        Walk(trace, tf.function(loss, autograph=False).get_concrete_function().graph).call([])
         trace.drop_shape_reads()
         find, self.graph = trace.calls[-1].node_of, trace.graph
         self.graph.terms = {name: node for name, term in terms.items() if (node := find(term)) is not None}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from gradbridge.plugin import Differentiation, Problem
-from gradbridge_tensorflow import variables
+from gradbridge_tensorflow import internals, variables
 from gradbridge_tensorflow.experiments import graph_of
 from gradbridge_tensorflow.symbolic import terms_of
 
@@ -19,6 +20,8 @@ def differentiate(problem: Problem) -> Differentiation:
     trainable = variables.trainable(problem.params)
     if (graph := graph_of(problem, trainable.values())) is not None:
         return _symbolic(problem, graph, trainable)
+    if not tf.executing_eagerly():
+        problem = replace(problem, loss=internals.translated(problem.loss))
     with tf.GradientTape() as tape:
         tape.watch([value for value in trainable.values() if not variables.is_variable(value)])
         terms, aux = problem.split(problem.call(problem.params), variables.shape_of)

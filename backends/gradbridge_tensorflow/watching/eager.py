@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from gradbridge.plugin import Graph, Observation
 from gradbridge_tensorflow import exits, internals, norms, variables
-from gradbridge_tensorflow.recorder import Owner, Recorder
+from gradbridge_tensorflow.owner import Owner
+from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.tapes import Call, TracedCall
 from gradbridge_tensorflow.watching.observations import Request
 

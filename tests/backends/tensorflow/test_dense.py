@@ -176,6 +176,8 @@ def test_missing_gradients(wrap):
     params = {"live": tf.Variable(1.0), "cut": tf.Variable(1.0)}
 
     def loss(p, x):
+        if x > 0:
+            x = 2 * x
         return x * p["live"] * tf.stop_gradient(p["cut"])
 
     def gradient(missing):

@@ -93,6 +93,18 @@ def test_wrapped_python(name, wrap):
     assert_blames(diagnose(WRAPPED[name], wrap), WRAPPED[name], "blocked", "left_framework")
 
 
+@pytest.mark.parametrize("name", ["numpy", "ufunc"])
+def test_numpy_while_tracing_is_a_verdict_if_it_is_the_fault(name):
+    report = diagnose(EXITS[name], tf.function)
+    assert_blames(report, EXITS[name], "blocked", "left_framework")
+    assert "run eagerly" in report.caveats[0]
+
+
+def test_numpy_while_tracing_stays_an_error_if_it_is_a_log():
+    with pytest.raises(AttributeError, match="no attribute 'numpy'"):
+        diagnose(lambda h: (h.numpy(), h)[1], tf.function)
+
+
 def test_a_new_variable_is_a_state_write():
     step = lambda h: tf.Variable(h)  # noqa: E731
     assert_blames(diagnose(step), step, "blocked", "state_write")
