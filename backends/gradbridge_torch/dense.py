@@ -63,10 +63,6 @@ def _check_compressed(tensor: Any, request: DenseRequest) -> None:
         raise request.error("its compressed indices do not rise from 0 to the number of stored values")
 
 
-def _row_shapes(nested: Any) -> list[tuple[int, ...]]:
-    return [tuple(row.shape) for row in nested.detach().unbind()]
-
-
 def _lengths(jagged: Any) -> Any:
     return jagged.offsets().diff() if jagged.lengths() is None else jagged.lengths()
 
@@ -104,7 +100,7 @@ def _jagged_mask(jagged: Any, longest: int) -> Any:
 def mask_of(nested: Any) -> Any:
     shape = padded_shape(nested)
     mask = torch.zeros(shape, dtype=torch.bool, device=nested.device)
-    for row, sizes in zip(mask, _row_shapes(nested), strict=True):
+    for row, sizes in zip(mask, internals.row_shapes(nested), strict=True):
         row[tuple(map(slice, sizes))] = True
     return mask
 
@@ -114,7 +110,10 @@ def unpadded(dense: Any, like: Any) -> Any:
     if tuple(dense.shape) != shape:
         raise UsageError(f"The dense value has shape {tuple(dense.shape)}, but like pads to {shape}.")
     if like.layout == torch.strided:
-        rows = [row[tuple(map(slice, sizes))] for row, sizes in zip(dense, _row_shapes(like), strict=True)]
+        rows = [
+            row[tuple(map(slice, sizes))]
+            for row, sizes in zip(dense, internals.row_shapes(like), strict=True)
+        ]
         return torch.nested.as_nested_tensor(rows)
     axis = _ragged_axis(like)
     values = dense.movedim(axis, 1)[_jagged_mask(like, shape[axis])].movedim(0, axis - 1)

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import Graph
-from gradbridge_torch.tracing.history import behind
+from gradbridge.plugin import Graph, ancestors
 
 HIDDEN_USE = (
     "The loss changes with a parameter that no recorded operation connects to it. TorchScript, a C++ "
@@ -21,7 +20,7 @@ HIDDEN_USE = (
 
 def without_path(graph: Graph, names: Iterable[str]) -> list[str]:
     names = list(names)
-    read = behind(graph, [*graph.terms.values(), *graph.escapes]) if names else set()
+    read = ancestors([*graph.terms.values(), *graph.escapes], graph.sources) if names else set()
     return [name for name in names if graph.parameters[name] not in read]
 
 

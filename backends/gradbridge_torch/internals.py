@@ -75,10 +75,9 @@ def stored_entries(coo: Any) -> tuple[Any, Any]:
 
 
 def row_shapes(nested: Any) -> list[list[int]]:
-    """Of a nested tensor in the strided layout, without making a tensor for each row."""
-    if hasattr(nested, "_nested_tensor_size") and nested.ndim > 1:
+    if nested.layout == torch.strided and hasattr(nested, "_nested_tensor_size") and nested.ndim > 1:
         return list(nested._nested_tensor_size().tolist())
-    return [list(row.shape) for row in nested.unbind()]
+    return [list(row.shape) for row in nested.detach().unbind()]
 
 
 def norms(tensors: list[Any], order: float, dtype: Any = None) -> list[Any]:

@@ -58,7 +58,7 @@ def _shape(tensor: Any) -> tuple[int | None, ...]:
         return tuple(tensor.shape)
     if tensor.layout == torch.jagged:
         return tuple(size if isinstance(size, int) else None for size in tensor.shape)
-    sizes = zip(*(row.shape for row in tensor.unbind()), strict=True)
+    sizes = zip(*internals.row_shapes(tensor), strict=True)
     return (tensor.size(0), *(lengths[0] if len(set(lengths)) == 1 else None for lengths in sizes))
 
 

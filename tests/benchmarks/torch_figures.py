@@ -1,12 +1,14 @@
 """The figures of the PyTorch backend."""
 
 import contextlib
+import gc
 import importlib.util
 import io
+import statistics
+import time
 import warnings
 
 import torch
-import transformers
 from torch import nn
 
 import gradbridge
@@ -17,6 +19,9 @@ ROWS, WIDTH = 50_000, 128
 
 
 def gpt2(fault=None):
+    import transformers  # Slow, and most of the memory measurements do without it.
+
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         n_layer=4, n_embd=128, n_head=4, n_positions=64, vocab_size=1000, bos_token_id=0, eos_token_id=0
@@ -70,6 +75,7 @@ def detect_anomaly(model, loss):
 
 
 def torchlens(model, loss):
+    """Its trace and its logged backward pass, without an audit."""
     import torchlens
 
     class Whole(nn.Module):
@@ -88,7 +94,6 @@ def torchlens(model, loss):
             whole, torch.ones(()), capture=torchlens.options.CaptureOptions(save_grads=True)
         )
         trace.log_backward(trace[trace.output_layers[0]].out)
-        trace.audit()
         trace.cleanup()
 
     return step
@@ -144,17 +149,23 @@ def dense_forms():
         )
 
 
+def cpu_seconds_of(work):
+    gc.collect()
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
 def scaling(build, size):
-    small = min(seconds_of(diagnosis(*build(size // 10))) for _ in range(2))
+    small = statistics.median(cpu_seconds_of(diagnosis(*build(size // 10))) for _ in range(3))
     work = f"10 times the {'operations' if build is chain else 'parameters'}, to {size:,}"
-    yield Figure(work, "time before", seconds_of(diagnosis(*build(size))) / small, 12)
+    yield Figure(work, "time before", cpu_seconds_of(diagnosis(*build(size))) / small, 12)
     before, after = (peak("diagnosis", build.__name__, count) for count in (size // 10, size))
     yield Figure(work, "memory before", after / before, 12, after)
 
 
 def figures():
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
     step, memory = plain(*gpt2()), peak("diagnosis", "gpt2")
     yield Figure("diagnose, healthy", STEP, time_ratio(diagnosis(*gpt2()), step), 1.25, memory)
     yield Figure("peak memory of diagnose", STEP, memory / peak("plain", "gpt2"), 1.2, memory)

@@ -22,17 +22,6 @@ def _make_safe_to_free(function: Any) -> None:
     function.metadata["gradbridge.inputs"] = function.next_functions
 
 
-def behind(graph: Graph, starts: Iterable[int]) -> set[int]:
-    """The starts, and every node whose value they read."""
-    found = set(starts)
-    stack = list(found)
-    while stack:
-        fresh = set(graph.sources(stack.pop())) - found
-        found |= fresh
-        stack += fresh
-    return found
-
-
 def functions_behind(roots: Iterable[Any]) -> Iterator[Any]:
     """Each autograd node that the roots lead to, once, and never before the node that first led to it."""
     found = [root for root in dict.fromkeys(roots) if root is not None]

@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import Failure, Gradient, Gradients, Observation
+from gradbridge.plugin import Failure, Gradient, Gradients, Observation, ancestors
 from gradbridge_torch import internals
 from gradbridge_torch.backward import FailureFinder
 from gradbridge_torch.inventory import describe
 from gradbridge_torch.measuring import is_dtensor, summarise
-from gradbridge_torch.tracing.history import behind, leaves_behind
+from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.watching.roster import Roster
 from gradbridge_torch.watching.trace import ScriptTracer
 
@@ -135,7 +135,7 @@ class Step:
         if self._tracer is None:
             return []
         recorder = self._tracer.recorder
-        read = behind(recorder.graph, self._ends.values())
+        read = ancestors(self._ends.values(), recorder.graph.sources)
         return [name for name in self.tensors if recorder.values.known_leaf(self.leaves[name]) in read]
 
     def _losses(self) -> dict[str, float] | None:

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Location, Monitor, intercept
+from gradbridge.plugin import Location, Monitor, ancestors, intercept
 from gradbridge_torch import internals
 from gradbridge_torch.inventory import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment
-from gradbridge_torch.tracing.history import behind
 from gradbridge_torch.tracing.places import Places
 from gradbridge_torch.tracing.probe import Probe
 from gradbridge_torch.tracing.recorder import Recorder
@@ -125,7 +124,7 @@ class ScriptTracer(Tracer):
     def step_nodes(self, ends: Sequence[int]) -> tuple[set[int], list[int]]:
         """The nodes of this step's forward pass, and its escapes. Set-up and logging lie before it."""
         graph = self.recorder.graph
-        needed = behind(graph, ends)
+        needed = ancestors(ends, graph.sources)
         leaves = {node for _, node in self.recorder.values.leaves.values()}
         computed = (
             node for node in needed if node >= self._step_start and not leaves.isdisjoint(graph.inputs[node])
@@ -137,7 +136,7 @@ class ScriptTracer(Tracer):
         if self._early_escapes is None:
             self._early_escapes = {graph.locations[node] for node in escapes}
         escapes = [node for node in escapes if node >= start or graph.locations[node] in self._early_escapes]
-        return behind(graph, [*needed, *escapes, *range(start, len(graph))]), escapes
+        return ancestors([*needed, *escapes, *range(start, len(graph))], graph.sources), escapes
 
     def leaves_among(self, nodes: set[int]) -> list[Any]:
         leaves = [held() for held, node in self.recorder.values.leaves.values() if node in nodes]

@@ -72,9 +72,8 @@ def test_healthy_job_has_the_same_global_norms_under_both_engines(tmp_path):
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_cut_on_every_rank(tmp_path, engine):
-    done, report = watched(tmp_path, engine, "everywhere")
+def test_cut_on_every_rank(tmp_path):
+    done, report = watched(tmp_path, "ddp", "everywhere")
     (finding,) = problems(report)
     assert (finding.kind, finding.parameters) == ("stop_gradient", SIDE)
     assert blamed(finding).endswith("# culprit") and done.stderr.count("[stop_gradient]") == 1

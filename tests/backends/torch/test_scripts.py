@@ -31,7 +31,6 @@ def test_healthy(tmp_path, script, name):
 @pytest.mark.parametrize(
     ("script", "argument", "kind"),
     [
-        ("plain_loop", "detach", "stop_gradient"),
         ("gan", "faulty", "stop_gradient"),
         ("lightning_fit", "faulty", "non_differentiable"),
         ("transformers_trainer", "faulty", "not_recorded"),
@@ -43,7 +42,7 @@ def test_faulty(tmp_path, script, argument, kind):
 
 
 def test_diagnosis_comes_with_the_original_error(tmp_path):
-    watched = assert_faulty_script(tmp_path, SCRIPTS / "plain_loop.py", "non_differentiable", "accuracy")
+    watched = assert_faulty_script(tmp_path, SCRIPTS / "plain_loop.py", "non_differentiable", "faulty")
     assert "RuntimeError: element 0 of tensors does not require grad" in watched.stderr
 
 

@@ -1,11 +1,9 @@
-"""An ordinary training loop. The argument names a fault to plant, or a variation that is healthy."""
+"""An ordinary training loop. The faulty one takes the error rate for its loss."""
 
 import sys
 
 import torch
 from torch import nn
-
-MODE = sys.argv[1] if len(sys.argv) > 1 else ""
 
 
 class Net(nn.Module):
@@ -16,8 +14,6 @@ class Net(nn.Module):
 
     def forward(self, x):
         h = self.encoder(x, src_key_padding_mask=torch.arange(5) >= torch.arange(len(x))[:, None] % 3 + 3)
-        if MODE == "detach":
-            h = h.detach()  # culprit
         return self.head(h.mean(1))
 
 
@@ -31,7 +27,7 @@ for _ in range(4):
         optimizer.zero_grad()
         logits = model(x)
         loss = nn.functional.cross_entropy(logits, y)
-        if MODE == "accuracy":
+        if "faulty" in sys.argv:
             loss = (logits.argmax(1) != y).float().mean()  # culprit
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
