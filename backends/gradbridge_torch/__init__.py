@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import gradbridge_keras
@@ -17,25 +17,20 @@ from gradbridge.plugin import (
     Monitor,
     Problem,
     hookimpl,
+    is_instance,
 )
 from gradbridge_torch.hints import HINTS
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _is_nn(value: Any, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), name, ()))
-
-
 class TorchBackend(Backend):
     name = "torch"
-    modules = ("torch", "torch._dynamo")
+    modules = ("torch", "torch._dynamo", "keras")
     hints = HINTS
 
     def owns(self, value: Any) -> bool:
-        return _is_tensor(value) or _is_nn(value, "Module") or gradbridge_keras.engine_of(value) == "torch"
+        return (
+            is_instance(value, "torch", "Tensor", "nn.Module") or gradbridge_keras.engine_of(value) == "torch"
+        )
 
     def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
         from gradbridge_torch.experiment import open_experiment
@@ -48,8 +43,12 @@ class TorchBackend(Backend):
         return differentiate(problem)
 
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
+        if module == "keras" and "torch" not in sys.modules:
+            return nullcontext()
         from gradbridge_torch.watching import hooks
 
+        if module == "keras":
+            return hooks.keras_watched()
         return hooks.watched(monitor) if module == "torch" else hooks.compiler_watched(monitor)
 
     def examples(self) -> Mapping[str, Example]:
@@ -60,15 +59,15 @@ class TorchBackend(Backend):
     def variables(self, model: Any) -> Mapping[str, Any] | None:
         from gradbridge_torch.inventory import Inventory
 
-        return Inventory(model).trainable() if _is_nn(model, "Module") else None
+        return Inventory(model).trainable() if is_instance(model, "torch", "nn.Module") else None
 
     def all_variables(self, model: Any) -> Mapping[str, Any] | None:
         from gradbridge_torch.inventory import Inventory
 
-        return Inventory(model).variables if _is_nn(model, "Module") else None
+        return Inventory(model).variables if is_instance(model, "torch", "nn.Module") else None
 
     def is_variable(self, value: Any) -> bool:
-        return _is_nn(value, "Parameter") or gradbridge_keras.is_variable(value)
+        return is_instance(value, "torch", "nn.Parameter") or gradbridge_keras.is_variable(value)
 
     def zeros_like(self, value: Any) -> Any:
         from gradbridge_torch import dense, inventory
@@ -99,7 +98,7 @@ def gradbridge_backend() -> Backend:
 
 @hookimpl
 def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
-    if not _is_tensor(gradient):
+    if not is_instance(gradient, "torch", "Tensor"):
         return None
     from gradbridge_torch.dense import to_dense
 

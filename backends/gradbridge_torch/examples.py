@@ -38,6 +38,30 @@ def _with_optimizer(parameters: str) -> str:
     )
 
 
+_TWO_RANKS = """\
+# Run with: torchrun --nproc-per-node=2 example.py
+import torch
+from torch import nn
+
+import gradbridge
+
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side = nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return {}
+
+
+model = nn.parallel.DistributedDataParallel(Net())
+report = gradbridge.diagnose(lambda model: model(torch.ones(4)).sum(), model)
+torch.distributed.destroy_process_group()
+"""
 _HEALTHY = _program()
 _ROOT_OF_NEGATIVE = Example(_program("h = model.body(x).sqrt()"), _program("h = model.body(x).exp().sqrt()"))
 
@@ -88,6 +112,10 @@ EXAMPLES = {
     "nonfinite_loss": _ROOT_OF_NEGATIVE,
     "not_in_optimizer": Example(
         _with_optimizer("model.head.parameters()"), _with_optimizer("model.parameters()")
+    ),
+    "rank_mismatch": Example(
+        _TWO_RANKS.format("self.main(x) + (self.side(x) if rank == 0 else 0)"),
+        _TWO_RANKS.format("self.main(x) + self.side(x) * (rank == 0)"),
     ),
     "duplicate_indices": Example(
         _program(setup=_EMBEDDING.format(True)), _program(setup=_EMBEDDING.format(False))

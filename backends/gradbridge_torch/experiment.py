@@ -50,8 +50,7 @@ _FROZEN_MIDWAY = Reason(
 
 @contextmanager
 def open_experiment(problem: Problem) -> Iterator[Experiment]:
-    if problem.feed is not None or problem.session is not None:
-        raise UsageError("PyTorch has no symbolic inputs for feed= or session=. Pass the data as arguments.")
+    problem.refuse_feed("PyTorch")
     inventory = Inventory(problem.params).check()
     caveats = internals.caveats()
     with ExitStack() as stack:

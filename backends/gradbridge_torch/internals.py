@@ -116,11 +116,6 @@ def keras_sublayers(layer: Any) -> list[Any]:
     return list(getattr(layer, "_layers", ()))
 
 
-def keras_optimizer_variables(optimizer: Any) -> list[Any]:
-    """Those that it was built for. A wrapper that scales the loss knows them through its inner one."""
-    return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", ()))
-
-
 def submodules(module: Any) -> Any:
     return module._modules
 

@@ -67,10 +67,8 @@ def tensors_held_by(optimizer: Any) -> list[Any] | None:
     groups = getattr(optimizer, "param_groups", None)
     if groups is not None:
         return [parameter for group in groups for parameter in group["params"]]
-    keras = sys.modules.get("keras")
-    if keras and isinstance(optimizer, keras.optimizers.Optimizer):
-        return [variable.value for variable in internals.keras_optimizer_variables(optimizer)]
-    return None
+    variables = gradbridge_keras.optimizer_variables(optimizer)
+    return None if variables is None else [variable.value for variable in variables]
 
 
 class Inventory:

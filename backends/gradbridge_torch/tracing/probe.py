@@ -101,7 +101,8 @@ class Probe:
                     self.cotangents[node] = health_of(arrived[position])
             for position, edge in edges.items():
                 if sent[position] is not None:
-                    self.contributions[edge] = _sum(self.contributions.get(edge), health_of(sent[position]))
+                    health = health_of(sent[position])
+                    self.contributions[edge] = Health.joint([self.contributions.get(edge, health), health])
 
         return lambda sent, arrived: safely(observe, sent, arrived)
 
@@ -111,7 +112,3 @@ def _sources(history: History, function: Any) -> dict[int, int]:
     edges = enumerate(function.next_functions)
     nodes = {position: history.node_at(*edge) for position, edge in edges if edge[0] is not None}
     return {position: node for position, node in nodes.items() if node is not None}
-
-
-def _sum(earlier: Health | None, later: Health) -> Health:
-    return later if earlier is None else (earlier | later) & Health.NONFINITE | earlier & later

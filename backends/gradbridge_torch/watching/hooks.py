@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -14,7 +14,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradbridge.plugin import Monitor, intercept
+from gradbridge_keras.definitions import placed_definitions
 from gradbridge_torch import internals
+from gradbridge_torch.tracing.places import locator
 from gradbridge_torch.tracing.values import tensors_in
 from gradbridge_torch.watching.session import Session
 from gradbridge_torch.watching.step import Call
@@ -78,6 +80,10 @@ def watched(monitor: Monitor) -> Iterator[None]:
         stack.callback(session.stop_tracing)
         session.follow_schedule()
         yield
+
+
+def keras_watched() -> AbstractContextManager[object]:
+    return placed_definitions("torch", locator())
 
 
 @contextmanager

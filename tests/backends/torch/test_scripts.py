@@ -17,7 +17,7 @@ ENV = {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
         ("gan", "generator.0.weight"),
         ("lightning_fit", "scale"),
         ("transformers_trainer", "bert.pooler.dense.bias"),
-        ("keras_fit", "sequential/dense/kernel"),
+        ("keras_fit", "dense/kernel"),
         ("compiled", "0.weight"),
         ("compiled step", "0.weight"),
     ],

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradbridge
+from gradbridge_torch.examples import EXAMPLES
 
 
 class Net(nn.Module):
@@ -101,6 +102,13 @@ def check_absent_rank(model):
     assert_true_gradients(model)
 
 
+def findings_of_example(source):
+    """The process group is open already, and stays so."""
+    namespace = {}
+    exec("\n".join(line for line in source.splitlines() if "_process_group" not in line), namespace)
+    return [finding.kind for finding in namespace["report"].findings]
+
+
 distributed.init_process_group("gloo")
 RANK = distributed.get_rank()
 EXPECTED = gradbridge.value_and_grad(lambda model: (model(batch(0)) + model(batch(1))) / 2, Net())[1]
@@ -109,6 +117,7 @@ for make in (ddp, fsdp):
     check_absent_rank(make())
 assert_true_gradients(ddp(sparse=True))
 check_tensor_parallel()
+assert list(map(findings_of_example, EXAMPLES["rank_mismatch"])) == [["rank_mismatch"], []]
 distributed.barrier()
 distributed.destroy_process_group()
 print("passed")

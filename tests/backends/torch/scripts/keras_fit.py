@@ -5,17 +5,12 @@ import sys
 import keras
 import numpy as np
 
-
-class Gate(keras.layers.Layer):
-    def call(self, x):
-        if "faulty" in sys.argv:
-            return keras.ops.stop_gradient(x)  # culprit
-        return x
-
-
 keras.utils.set_random_seed(0)
-layers = [keras.layers.Dense(8, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), Gate()]
-model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(3, "softmax")])
+inputs = keras.Input((4,))
+h = keras.layers.Dropout(0.1)(keras.layers.BatchNormalization()(keras.layers.Dense(8, "tanh")(inputs)))
+if "faulty" in sys.argv:
+    h = keras.ops.stop_gradient(h)  # culprit
+model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(h))
 model.compile("adamw", "sparse_categorical_crossentropy", metrics=["accuracy"])
 x, y = np.random.randn(40, 4), np.random.randint(3, size=40)
 print(model.fit(x, y, batch_size=8, epochs=4, validation_split=0.2, verbose=0).history)
