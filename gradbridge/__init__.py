@@ -55,3 +55,7 @@ __all__ = [
     "value_and_grad",
     "watch",
 ]
+
+# A tracer that rewrites Python source, as AutoGraph does, calls a function with this mark as it is.
+for _function in (connectivity, densify, diagnose, ragged_mask, to_ragged, value_and_grad):
+    vars(_function)["autograph_info__"] = None
