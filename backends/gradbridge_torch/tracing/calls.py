@@ -48,9 +48,10 @@ class Call:
         sources = [source for source in self.sources if source.node != UPDATE]
         if len(sources) < len(self.sources) and not any(output.grad_fn for output in outputs):
             recorder.mark_update([output for output in outputs if recorder.values.known_leaf(output) is None])
-        elif self.rule.paired and outputs and not len(inputs) % len(outputs):
+        elif self.rule.paired and outputs:
+            listed = len(inputs) - len(inputs) % len(outputs)  # A tensor after the lists serves every output.
             for position, output in enumerate(outputs):
-                own = set(map(id, inputs[position :: len(outputs)]))
+                own = set(map(id, inputs[position : listed : len(outputs)] + inputs[listed:]))
                 self._record([source for source in sources if id(source.tensor) in own], [output])
         else:
             self._record(sources, outputs)

@@ -37,7 +37,9 @@ def locator() -> Locator:
     """Keras counts as part of the framework, as it does on its other backends."""
     with_keras = "keras" in sys.modules
     if with_keras not in _locators:
-        _locators[with_keras] = Locator("torch", "gradbridge_torch", *["keras"] * with_keras)
+        _locators[with_keras] = Locator(
+            "torch", "gradbridge_torch", "gradbridge_keras", *["keras"] * with_keras
+        )
     return _locators[with_keras]
 
 
