@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
 import gradbridge_keras
-from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem
+from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, is_instance
 
 HIDDEN_PACKAGES = ("tensorflow", "keras", "tf_keras", "numpy", "gradbridge_tensorflow", "gradbridge_keras")
 """Their frames are never the place of a fault."""
@@ -36,20 +35,10 @@ HINTS = {
 }
 
 
-def _is_instance(value: Any, module: str, *paths: str) -> bool:
-    for path in paths:
-        found: Any = sys.modules.get(module)
-        for name in path.split("."):
-            found = getattr(found, name, None)
-        if isinstance(found, type) and isinstance(value, found):
-            return True
-    return False
-
-
 def is_tensor_like(value: Any) -> bool:
     """Whether it is one of the forms that a TensorFlow gradient or variable takes."""
     forms = ("Tensor", "IndexedSlices", "RaggedTensor", "SparseTensor", "Variable")
-    return _is_instance(value, "tensorflow", *forms, "distribute.DistributedValues")
+    return is_instance(value, "tensorflow", *forms, "distribute.DistributedValues")
 
 
 class TensorFlowBackend(Backend):
@@ -61,7 +50,7 @@ class TensorFlowBackend(Backend):
     def owns(self, value: Any) -> bool:
         if engine := gradbridge_keras.engine_of(value):
             return engine == "tensorflow"
-        return is_tensor_like(value) or _is_instance(value, "tensorflow", "Module")
+        return is_tensor_like(value) or is_instance(value, "tensorflow", "Module")
 
     def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
         from gradbridge_tensorflow.experiments import opened
@@ -94,7 +83,7 @@ class TensorFlowBackend(Backend):
         return variables.named(model) if variables.is_model(model) else None
 
     def is_variable(self, value: Any) -> bool:
-        return gradbridge_keras.is_variable(value) or _is_instance(value, "tensorflow", "Variable")
+        return gradbridge_keras.is_variable(value) or is_instance(value, "tensorflow", "Variable")
 
     def zeros_like(self, value: Any) -> Any:
         from gradbridge_tensorflow.dense import zeros_like

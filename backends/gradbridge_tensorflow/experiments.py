@@ -33,8 +33,7 @@ def graph_of(problem: Problem, parameters: Any) -> Any:
         raise UsageError(
             "The loss is symbolic, but the parameters are eager. Pass a function that computes it."
         )
-    if problem.feed is not None or problem.session is not None:
-        raise UsageError("feed= and session= are for TF1 graphs. Pass the data after params instead.")
+    problem.refuse_feed("An eager TensorFlow loss")
     return None
 
 

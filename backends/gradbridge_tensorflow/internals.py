@@ -335,10 +335,9 @@ def replica_number() -> int:
     return number if isinstance(number, int) else 0
 
 
-def optimized_keys(optimizer: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-    """What a Keras optimizer was built for: variables in Keras 3, and their unique ids in tf_keras."""
-    keys = getattr(optimizer, "_index_dict", None) or getattr(optimizer, "_slots", None) or ()
-    return getattr(optimizer, "_trainable_variables", None) or (), list(keys)
+def optimized_keys(optimizer: Any) -> list[Any]:
+    """The `unique_key` of each variable that a tf_keras optimizer was built for."""
+    return list(getattr(optimizer, "_index_dict", None) or getattr(optimizer, "_slots", None) or ())
 
 
 def unique_key(variable: Any) -> Any:

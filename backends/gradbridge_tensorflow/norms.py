@@ -96,14 +96,9 @@ def health_of(value: Any) -> Health | None:
 
 
 def joint_health(healths: Iterable[Health | None]) -> Health | None:
-    """Of several tensors that count as one value."""
+    """As `Health.joint`, leaving out what holds no numbers."""
     known = [health for health in healths if health is not None]
-    if not known:
-        return None
-    joint = Health.FINE
-    for health in known:
-        joint |= health & Health.NONFINITE
-    return joint | Health.ZERO if all(health & Health.ZERO for health in known) else joint
+    return Health.joint(known) if known else None
 
 
 def _distinct_values(gradient: Any) -> Any:

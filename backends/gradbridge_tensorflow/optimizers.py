@@ -7,6 +7,7 @@ from typing import Any
 
 from gradbridge import UsageError
 from gradbridge.plugin import describe_type
+from gradbridge_keras import optimizer_variables
 from gradbridge_tensorflow import internals, variables
 
 
@@ -17,7 +18,7 @@ def held_by(optimizer: Any, parameters: Mapping[str, Any]) -> list[str]:
         raise UsageError(
             f"optimizer is a {describe_type(optimizer)}. Pass a Keras optimizer, or a list of them."
         )
-    built_for, keys = internals.optimized_keys(optimizer)
+    built_for, keys = optimizer_variables(optimizer) or (), internals.optimized_keys(optimizer)
     held = {internals.unique_key(variables.unwrapped(variable)) for variable in built_for} | set(keys)
     if not held:
         raise UsageError(

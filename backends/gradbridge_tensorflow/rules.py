@@ -137,7 +137,7 @@ def _ask(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[An
     carriers = [internals.is_trainable_type(tensor.dtype) for tensor in inputs]
     writes = writes_variable(kind)
     if kind in SHAPE_READERS:
-        unread: tuple[Edge, ...] = ("unread",) * len(inputs)
+        unread = tuple[Edge, ...]("unread" for _ in inputs)
         return Rule(kind, label_of(kind), None, continuous, unread, unread, False, False)
     cut: CutCause | None = "state_write" if writes else _NAMED_CUTS.get(kind)
     answers: Sequence[Edge] = [cut or "passes"] * len(inputs)

@@ -17,6 +17,7 @@ from gradbridge.plugin import (
     Parameter,
     container_items,
     describe_type,
+    is_instance,
     join_name,
     leaves,
     name_uniquely,
@@ -94,8 +95,7 @@ def trainable(params: Any) -> dict[str, Any]:
 
 
 def _is_legacy_layer(value: Any) -> bool:
-    module = sys.modules.get("tf_keras")
-    return module is not None and isinstance(value, module.layers.Layer)
+    return is_instance(value, "tf_keras", "layers.Layer")
 
 
 def _open(value: Any) -> Iterable[tuple[object, Any]] | None:

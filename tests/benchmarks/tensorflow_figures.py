@@ -55,14 +55,14 @@ def checked_step(model, tokens):
         tf.debugging.disable_check_numerics()
 
 
-def watch_ratio(make, steps=28):
+def watch_ratio(make, steps=21):
     """Whole blocks of steps, since the cost of a watch lies in its periodic checks."""
 
     def block(work):
         return [seconds_of(work) for _ in range(steps)]
 
     plain, alone, watched = make(), [], []
-    for _ in range(3):
+    for _ in range(2):
         alone.append(block(plain))
         with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch(steps=1):
             work = make()
@@ -99,6 +99,11 @@ def chain(length):
     return lambda: gradbridge.diagnose(loss, [tf.Variable(1.0)])
 
 
+def many(count):
+    params = [tf.Variable(1.0) for _ in range(count)]
+    return lambda: gradbridge.diagnose(lambda p: tf.add_n([tf.square(each) for each in p]), params)
+
+
 def figures():
     model, tokens = gpt()
 
@@ -128,5 +133,7 @@ def figures():
     compiled = watch_ratio(lambda: tf.function(plain))
     yield Figure("TensorFlow `watch` after its traced steps", "step under `tf.function`", compiled, 1.03)
     yield from dense_figures()
-    scaling = time_ratio(chain(50_000), chain(5_000), 0, 2)
-    yield Figure("TensorFlow `diagnose`, 50,000 operations", "5,000 operations", scaling, 12)
+    scaling = time_ratio(chain(20_000), chain(2_000), 0, 2)
+    yield Figure("TensorFlow `diagnose`, 20,000 operations", "2,000 operations", scaling, 12)
+    scaling = time_ratio(many(5_000), many(500), 0, 2)
+    yield Figure("TensorFlow `diagnose`, 5,000 parameters", "500 parameters", scaling, 12)

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Graph, Monitor, Observation, intercept
+from gradbridge_keras import optimizer_variables
 from gradbridge_tensorflow import internals, sites, variables
 from gradbridge_tensorflow.backward import Backward
 from gradbridge_tensorflow.tapes import Call, Tapes
@@ -226,6 +227,4 @@ def _variables_given(optimizer: Any, arguments: Sequence[Any]) -> list[Any]:
     """Keras 3 takes gradients and variables, or gradients alone. The others take pairs."""
     lists = [argument for argument in arguments if isinstance(argument, (list, tuple))]
     members = [each[1] if isinstance(each, (list, tuple)) else each for each in lists[-1]] if lists else []
-    return [each for each in members if variables.is_variable(each)] or list(
-        internals.optimized_keys(optimizer)[0]
-    )
+    return [each for each in members if variables.is_variable(each)] or optimizer_variables(optimizer) or []

@@ -323,7 +323,7 @@ def test_xla():
         (lambda w: gradbridge.diagnose(w * 2, [w]), "Pass a function"),
         (lambda w: gradbridge.diagnose(lambda p: 1.0, [w]), "not a tensor"),
         (lambda w: gradbridge.diagnose(lambda p: w, [w, "text"]), "params.1 is a str"),
-        (lambda w: gradbridge.diagnose(lambda p: w, [w], feed={}), "for TF1 graphs"),
+        (lambda w: gradbridge.diagnose(lambda p: w, [w], feed={}), "no symbolic inputs"),
         (lambda w: gradbridge.diagnose(lambda p: w, tf.Module()), "holds no parameters"),
         (lambda w: gradbridge.diagnose(lambda p: w, [w], optimizer="adam"), "Pass a Keras optimizer"),
     ],
