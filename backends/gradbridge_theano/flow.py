@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,9 +121,8 @@ class _FlowBuilder:
                 graph.cut(source, node, "non_differentiable")
             else:
                 graph.connect(source, node)
-                self._contributions[node, source] = (
-                    _combined([sent, self._contributions.get((node, source))]) or Health.FINE
-                )
+                earlier = self._contributions.get((node, source), sent)
+                self._contributions[node, source] = Health.joint([earlier, sent])
         if len(entry.outputs) == 1:
             self._nodes[entry.outputs[0]] = node
             return
@@ -177,10 +174,5 @@ def _healths(gradients: Sequence[Any]) -> list[Health | None]:
 
 
 def _combined(parts: Sequence[Health | None]) -> Health | None:
-    """Zero if all parts are, and not finite if any is."""
     known = [part for part in parts if part is not None]
-    if not known:
-        return None
-    return (
-        Health.ZERO if all(part == Health.ZERO for part in known) else reduce(or_, known) & Health.NONFINITE
-    )
+    return Health.joint(known) if known else None

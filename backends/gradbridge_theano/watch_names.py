@@ -76,8 +76,7 @@ def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:
             yield path, value
         elif id(value) not in seen and depth < _MAX_DEPTH:
             seen.add(id(value))
-            members = itertools.islice(_members(value), _MAX_MEMBERS)
-            queue.extend((join_name(path, key), member, depth + 1) for key, member in members)
+            queue.extend((join_name(path, key), member, depth + 1) for key, member in _members(value))
 
 
 def _loop_variables(frame: FrameType) -> set[str]:
@@ -96,7 +95,7 @@ def _members(value: Any) -> Iterable[tuple[object, Any]]:
     """Only what can be read without running the user's code."""
     kind = type(value)
     if kind in (list, tuple):
-        return enumerate(value)
+        return enumerate(value[:_MAX_MEMBERS])
     if issubclass(kind, (type, ModuleType)):
         return ()
     try:
