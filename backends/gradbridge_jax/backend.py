@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
-from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, leaves
+from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Locator, Monitor, Problem, leaves
 from gradbridge_jax import recognition
+from gradbridge_keras.definitions import placed_definitions
 
 _HINTS = {
     "stop_gradient": "remove jax.lax.stop_gradient, or apply it only to the branch that should stay fixed.",
@@ -34,7 +35,7 @@ _HINTS = {
 
 class JaxBackend(Backend):
     name = "jax"
-    modules = ("jax",)
+    modules = ("jax", "keras")
     hints = MappingProxyType(_HINTS)
 
     def owns(self, value: Any) -> bool:
@@ -56,6 +57,8 @@ class JaxBackend(Backend):
         return differentiate(problem)
 
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
+        if module == "keras":
+            return placed_definitions("jax", Locator("gradbridge_jax", "gradbridge_keras", "keras"))
         from gradbridge_jax.watching import watch
 
         return watch(monitor)

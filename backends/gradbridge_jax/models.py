@@ -53,8 +53,7 @@ class Model:
                 f"The loss is a {describe_type(problem.loss)}, and JAX keeps no record of how a value was "
                 "computed. Pass the function that computes it, as loss(params, *args)."
             )
-        if problem.feed is not None or problem.session is not None:
-            raise UsageError("JAX has no symbolic inputs for feed= or session=. Pass the data as arguments.")
+        problem.refuse_feed("JAX")
         model = cls(problem.params, problem.args)
         if any(map(recognition.is_linen, model.tree.leaves)) and not model.slots:
             raise UsageError("A linen Module holds no parameters. Pass the variables that its init returns.")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
+import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import describe_type
-from gradbridge_jax import private, recognition
+from gradbridge_jax import recognition
 from gradbridge_jax.models import Model
 from gradbridge_jax.trees import flatten, name_of
 
@@ -15,9 +15,10 @@ from gradbridge_jax.trees import flatten, name_of
 def held_names(model: Model, optimizer: Any) -> set[str]:
     if recognition.is_nnx_optimizer(optimizer) and model.nnx:
         return _held_by_nnx(model, optimizer)
-    keras = sys.modules.get("keras")
-    if keras is not None and isinstance(optimizer, keras.Optimizer):
-        return _held_by_keras(model, optimizer)
+    if (variables := gradbridge_keras.optimizer_variables(optimizer)) is not None:
+        held = set(map(id, variables))
+        # One that is not built yet will take whatever its first call gives it.
+        return {name for name, slot in model.trainable.items() if id(slot.key) in held or not optimizer.built}
     raise UsageError(
         f"optimizer is a {describe_type(optimizer)}, which holds none of these parameters. Pass an "
         "nnx.Optimizer with an NNX model or a Keras optimizer with a Keras model. For Optax, omit optimizer=."
@@ -43,10 +44,3 @@ def _held_by_nnx(model: Model, optimizer: Any) -> set[str]:
             if not tracked or not leaf.shape or name_of(path) in tracked:
                 held.add(name_of((*prefix, *path)))
     return held
-
-
-def _held_by_keras(model: Model, optimizer: Any) -> set[str]:
-    if not optimizer.built:  # It will take whatever its first call gives it.
-        return set(model.trainable)
-    held = {id(variable) for variable in private.keras_optimizer_variables(optimizer)}
-    return {name for name, slot in model.trainable.items() if id(slot.key) in held}

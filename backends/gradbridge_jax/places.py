@@ -53,7 +53,7 @@ class Place(NamedTuple):
 class Places:
     def __init__(self) -> None:
         forwarders = [name for name in _FORWARDERS if name in sys.modules]
-        self.locator = Locator("jax", "jaxlib", "gradbridge_jax", *forwarders)
+        self.locator = Locator("jax", "jaxlib", "gradbridge_jax", "gradbridge_keras", *forwarders)
         self._codes: dict[int, tuple[CodeType, bool, bool, str | None]] = {}
         self._stacks: dict[Any, Place] = {}
 

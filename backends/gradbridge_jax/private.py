@@ -74,10 +74,6 @@ def unbatched(tracer: Any) -> Any:
     return tracer, [axis for axis in reversed(axes) if axis is not None]
 
 
-def keras_optimizer_variables(optimizer: Any) -> Any:
-    return optimizer._trainable_variables
-
-
 def intercept_grad(around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Route the `vjp` that every `grad` and `value_and_grad` calls, however and whenever it was imported."""
     return intercept(sys.modules["jax._src.api"], "vjp", around, all_threads=True)

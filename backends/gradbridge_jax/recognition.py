@@ -8,30 +8,23 @@ from typing import Any
 import numpy as np
 
 import gradbridge_keras
+from gradbridge.plugin import is_instance
 
 HOST_NUMBERS = (np.ndarray, np.generic, int, float, complex)
 _PYTHON_CONTAINERS = (dict, list, tuple)
 
 
-def _is(value: Any, module: str, *names: str) -> bool:
-    if (loaded := sys.modules.get(module)) is not None:
-        for name in names:
-            if isinstance(value, getattr(loaded, name, ())):
-                return True
-    return False
-
-
 def is_array(value: Any) -> bool:
     """Whether it is a JAX array, or a tracer that stands for one."""
-    return _is(value, "jax", "Array")
+    return is_instance(value, "jax", "Array")
 
 
 def is_ref(value: Any) -> bool:
-    return _is(value, "jax", "Ref")
+    return is_instance(value, "jax", "Ref")
 
 
 def is_sparse(value: Any) -> bool:
-    return _is(value, "jax.experimental.sparse", "JAXSparse")
+    return is_instance(value, "jax.experimental.sparse", "JAXSparse")
 
 
 def is_float0(value: Any) -> bool:
@@ -40,31 +33,31 @@ def is_float0(value: Any) -> bool:
 
 
 def is_nnx_module(value: Any) -> bool:
-    return _is(value, "flax.nnx", "Pytree")
+    return is_instance(value, "flax.nnx", "Pytree")
 
 
 def is_nnx(value: Any) -> bool:
-    return _is(value, "flax.nnx", "Pytree", "Variable")
+    return is_instance(value, "flax.nnx", "Pytree", "Variable")
 
 
 def is_flax_box(value: Any) -> bool:
-    return _is(value, "flax.nnx", "Variable") or _is(value, "flax.core.meta", "AxisMetadata")
+    return is_instance(value, "flax.nnx", "Variable") or is_instance(value, "flax.core.meta", "AxisMetadata")
 
 
 def is_nnx_statistic(value: Any) -> bool:
-    return _is(value, "flax.nnx", "BatchStat", "Cache", "Intermediate")
+    return is_instance(value, "flax.nnx", "BatchStat", "Cache", "Intermediate")
 
 
 def is_nnx_optimizer(value: Any) -> bool:
-    return _is(value, "flax.nnx", "Optimizer", "ModelAndOptimizer")
+    return is_instance(value, "flax.nnx", "Optimizer", "ModelAndOptimizer")
 
 
 def is_linen(value: Any) -> bool:
-    return _is(value, "flax.linen", "Module")
+    return is_instance(value, "flax.linen", "Module")
 
 
 def is_equinox(value: Any) -> bool:
-    return _is(value, "equinox", "Module")
+    return is_instance(value, "equinox", "Module")
 
 
 def is_keras(value: Any) -> bool:

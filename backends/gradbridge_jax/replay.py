@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -172,7 +170,7 @@ class Replay:
         _, pull_back, results = jax.vjp(forward, *sources.values(), has_aux=True)
         nodes = [node] if len(results) == 1 else [graph.add(op, place.location, [node]) for _ in results]
         items = [self._item(result, at, bool(sources)) for result, at in zip(results, nodes, strict=True)]
-        self._values[node] = _joined([self._values[at] for at in nodes])
+        self._values[node] = Health.joint([self._values[at] for at in nodes])
         if sources:
             outputs = [(at, jax.typeof(r)) for at, r in zip(nodes, results, strict=True) if is_inexact(r)]
             self._steps.append(_Step(node, list(sources), outputs, pull_back))
@@ -191,7 +189,7 @@ class Replay:
             healths = {node: _health(cotangent) for node, cotangent in present.items()}
             self._cotangents.update(healths)
             self._contributions.update({(node, step.node): health for node, health in healths.items()})
-            self._cotangents[step.node] = _joined(list(healths.values()))
+            self._cotangents[step.node] = Health.joint(list(healths.values()))
             cotangents = [present[n] if n in present else _zeros(aval) for n, aval in step.outputs]
             with suppress(Exception):  # The parameters behind a failing rule have that as their verdict.
                 for source, sent in zip(step.sources, step.pull_back(cotangents), strict=True):
@@ -234,13 +232,6 @@ _unstack.defvjp(lambda array: (_unstack(array), None), lambda _, cotangents: (_s
 
 def _health(value: Any) -> Health:
     return Health.of(value) if is_inexact(jax.typeof(value)) else Health.FINE
-
-
-def _joined(healths: Sequence[Health]) -> Health:
-    """The health of several arrays taken as one."""
-    if all(health == Health.ZERO for health in healths):
-        return Health.ZERO
-    return functools.reduce(operator.or_, healths) & Health.NONFINITE
 
 
 def _zeros(aval: Any) -> Any:

@@ -17,10 +17,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from gradbridge import GradbridgeWarning
 from gradbridge_jax import private, recognition
-from gradbridge_jax.measuring import quick_norm
 from gradbridge_jax.program import nested_equations
 from gradbridge_jax.trees import is_inexact
 from gradbridge_jax.watching.observer import Observer
@@ -161,7 +161,7 @@ class CompiledSteps:
         # Checks in a row mean that the monitor is deciding something.
         is_wanted = monitor.tracing or monitor.waiting or monitor.steps == self._checked_until
         is_due = monitor.steps - self._last_full.get(shadow, -math.inf) >= FULL_CHECK_INTERVAL
-        is_spoiled = not monitor.tracing and not _are_finite(inputs)
+        is_spoiled = not _are_finite(inputs) and not monitor.tracing  # The first step pays for the compile.
         if is_spoiled:
             self._look_back()
         self._history.clear()
@@ -202,5 +202,9 @@ def _is_gone(value: Any) -> bool:
 
 def _are_finite(inputs: Sequence[Any]) -> bool:
     with private.without_nan_checks():
-        norms = [quick_norm(value) for value in inputs if is_inexact(value) and not recognition.is_ref(value)]
-    return all(map(math.isfinite, jax.device_get(norms)))
+        return bool(_all_finite([v for v in inputs if is_inexact(v) and not recognition.is_ref(v)]))
+
+
+@jax.jit
+def _all_finite(arrays: Sequence[Any]) -> Any:
+    return jnp.array([jnp.isfinite(array).all() for array in arrays], bool).all()

@@ -85,3 +85,14 @@ def test_watching_fit(options):
     (report,) = watcher.reports
     assert list(report) == [weight.path for weight in model.weights]
     assert [finding.parameters for finding in problems(report)] == [("net/trunk/kernel", "net/trunk/bias")]
+
+
+def test_a_cut_in_a_functional_model_is_blamed_on_its_definition():
+    with gradbridge.watch(steps=2) as watcher:
+        x = keras.Input((4,))
+        hidden = keras.ops.stop_gradient(keras.layers.Dense(2)(x))  # culprit
+        model = keras.Model(x, keras.layers.Dense(1)(hidden))
+        model.compile("sgd", "mse")
+        model.fit(X.reshape(6, 4), np.ones(6), batch_size=2, verbose=0)
+    (finding,) = problems(watcher.reports[0])
+    assert blamed(finding).endswith("# culprit")
