@@ -33,7 +33,7 @@ A finding's kind is one of these, or one of those in the next table.
 | `blocked` | The cut. Among several, the first one on the path that has the fewest; the rest are listed. |
 | `unused` | For `discarded`, the last use of the result. For `never_read`, where it was made, if known. |
 | `zero` | Where the gradient became zero. |
-| `nonfinite` | Where the NaN or Inf that reaches this gradient was born. A deliberate `-inf` mask is no origin. |
+| `nonfinite` | Where the NaN or Inf that reaches it was born. A deliberate `-inf` mask is no origin. |
 | `error` | The forward operation whose backward pass raises. |
 
 A location is the innermost frame of your code. If the operation lies deeper, in an installed library, the

@@ -6,7 +6,7 @@ try:
     import theano
 except ImportError:
     import pytensor as theano
-    import pytensor.tensor  # noqa: F401
+    import pytensor.tensor
 
 rng = np.random.RandomState(0)
 encoder = theano.shared(rng.randn(8, 4), name="encoder")

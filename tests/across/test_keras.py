@@ -27,7 +27,8 @@ model(x)
 before = model.get_weights()
 report = gradbridge.diagnose(lambda model, x: ops.mean((model(x, training=True) - 1) ** 2), model, x)
 assert all(map(np.array_equal, before, model.get_weights()))
-print(json.dumps([report.backend, {v.name: v.cause for v in report.parameters}, report.findings[0].location.source]))
+causes = {verdict.name: verdict.cause for verdict in report.parameters}
+print(json.dumps([report.backend, causes, report.findings[0].location.source]))
 """
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.backends.theano.installed import NAME
@@ -6,6 +8,8 @@ from tests.backends.theano.installed import NAME
 collect_ignore = (
     ["test_pytensor.py", "test_pymc.py"] if NAME == "theano" else ["test_theano_pymc.py", "test_pymc3.py"]
 )
+if sys.version_info >= (3, 11):  # pymc3 needs a SciPy that ends at Python 3.10.
+    collect_ignore.append("test_pymc3.py")
 
 
 def pytest_collection_modifyitems(items):
