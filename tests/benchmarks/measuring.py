@@ -38,7 +38,7 @@ def peak_mib(module, function, *arguments):
         f"from {module} import {function} as prepare; from {__name__} import _print_peak; "
         f"_print_peak(prepare(*{arguments!r}))"
     )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
     return float(done.stdout.split()[-1])
 
 
