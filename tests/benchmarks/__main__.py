@@ -1,4 +1,4 @@
-"""Prints the figures as a Markdown table: python -m tests.benchmarks [core torch jax tensorflow theano]"""
+"""Prints the figures as Markdown tables: python -m tests.benchmarks [GROUP ...]"""
 
 import importlib
 import os
@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 
-GROUPS = ["core", "torch", "jax", "tensorflow", "theano"]
+GROUPS = ["core", "torch", "torch_phases", "jax", "tensorflow", "theano"]
 
 
 def print_rows(group):
@@ -15,7 +15,7 @@ def print_rows(group):
         missed = " (missed)" if figure.target is not None and figure.ratio > figure.target else ""
         peak = "" if figure.peak_mib is None else f"{figure.peak_mib:.0f}"
         print(
-            f"| {figure.work} | {figure.against} | {figure.ratio:.3g} | {target}{missed} | {peak} |",
+            f"| {figure.work} | {figure.against} | {figure.ratio:.2f} | {target}{missed} | {peak} |",
             flush=True,
         )
 
@@ -23,9 +23,9 @@ def print_rows(group):
 def main(groups):
     if unknown := set(groups) - set(GROUPS):
         sys.exit(f"There is no group named {unknown.pop()!r}. Choose from {', '.join(GROUPS)}.")
-    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    print("| Work | Against | Ratio | Target | Peak MiB |\n| --- | --- | --- | --- | --- |", flush=True)
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for group in groups:
+        print(f"\n## {group}\n\n| Work | Against | Ratio | Target | Peak MiB |\n{'| --- ' * 5}|", flush=True)
         # A process each, so that one framework's threads and heap do not slow the next.
         program = f"from tests.benchmarks.__main__ import print_rows; print_rows({group!r})"
         subprocess.run([sys.executable, "-c", program], check=True)

@@ -30,5 +30,5 @@ def figures():
     ):
         before, after = (peak_mib(__name__, "diagnosis", *sizes) for sizes in (small, large))
         ratio = time_ratio(diagnosis(*large), diagnosis(*small), at_least=3)
-        yield Figure(f"Core, {what}, time", "a tenth as many", ratio, 12)
-        yield Figure(f"Core, {what}, memory", "a tenth as many", after / before, 12, after)
+        yield Figure(f"{what}, time", "a tenth as many", ratio, 12)
+        yield Figure(f"{what}, memory", "a tenth as many", after / before, 12, after)

@@ -37,17 +37,17 @@ def diagnosis_figures():
     ratios = [statistics.median(times[index] / times[0] for times in rounds) for index in (1, 2)]
     baseline = statistics.median(times[0] for times in rounds)
     plain_peak, peak = (peak_mib(__name__, "prepared", name) for name in ("plain", "diagnose"))
-    yield Figure("JAX connectivity", FIRST_CALL, ratios[0], 0.15)
-    yield Figure("JAX diagnose, healthy", FIRST_CALL, ratios[1], 1.2, peak)
-    yield Figure("JAX diagnose, peak memory", FIRST_CALL, peak / plain_peak, 1.2, peak)
+    yield Figure("connectivity", FIRST_CALL, ratios[0], 0.15)
+    yield Figure("diagnose, healthy", FIRST_CALL, ratios[1], 1.2, peak)
+    yield Figure("diagnose, peak memory", FIRST_CALL, peak / plain_peak, 1.2, peak)
 
     cut = build(GPT(fault=jax.lax.stop_gradient))
     yield Figure(
-        "JAX diagnose, with a cut", FIRST_CALL, seconds_of(partial(gradbridge.diagnose, *cut)) / baseline
+        "diagnose, with a cut", FIRST_CALL, seconds_of(partial(gradbridge.diagnose, *cut)) / baseline
     )
     spoiled = build(GPT(fault=lambda x: jnp.sqrt(x - jax.lax.stop_gradient(x))))
     seconds = seconds_of(partial(gradbridge.diagnose, *spoiled))
-    yield Figure("JAX diagnose, with a NaN", FIRST_CALL, seconds / baseline)
+    yield Figure("diagnose, with a NaN", FIRST_CALL, seconds / baseline)
     jax.clear_caches()  # Both run operation by operation, and neither may find the other's kernels.
     yield Figure(
         "jax_debug_nans, with that NaN", FIRST_CALL, seconds_of(partial(debug_nans, *spoiled)) / baseline
@@ -90,12 +90,12 @@ def adapted(loss, params, ids):
 
 def training_figures():
     plain = trainer(native)
-    yield Figure("JAX value_and_grad, under jit", "jitted step", time_ratio(trainer(adapted), plain), 1.1)
+    yield Figure("value_and_grad, under jit", "jitted step", time_ratio(trainer(adapted), plain), 1.1)
 
     loss, params, ids = build(GPT())
     problem = (jax.jit(loss), params, ids)
     ratio = time_ratio(*(lambda way=way: jax.block_until_ready(way(*problem)) for way in (adapted, native)))
-    yield Figure("JAX value_and_grad, of a jitted loss", "jax.value_and_grad", ratio, 1.1)
+    yield Figure("value_and_grad, of a jitted loss", "jax.value_and_grad", ratio, 1.1)
 
     def checked():
         with jax.debug_nans(True):
@@ -113,7 +113,7 @@ def watch_figures(plain):
             watched()
         for span, steps in (("steps 11 to 200", 190), ("steps 201 to 432", 232)):
             times = np.array([[seconds_of(watched), seconds_of(plain)] for _ in range(steps)]).sum(0)
-            yield Figure(f"JAX watch, {span}", "jitted step", times[0] / times[1], 1.03)
+            yield Figure(f"watch, {span}", "jitted step", times[0] / times[1], 1.03)
 
 
 def densify_figures():
@@ -129,7 +129,7 @@ def densify_figures():
         work, baseline = (
             lambda f=f, m=matrix: f(m).block_until_ready() for f in (gradbridge.densify, compiled)
         )
-        yield Figure(f"JAX densify, {name}", "jitted todense", time_ratio(work, baseline, seconds=1.0), 1.1)
+        yield Figure(f"densify, {name}", "jitted todense", time_ratio(work, baseline, seconds=1.0), 1.1)
 
 
 def chain(operations, parameters):
@@ -152,7 +152,7 @@ def scaling_figures():
             start = time.process_time()
             work()
             times.append(time.process_time() - start)
-        yield Figure(f"JAX connectivity, 100,000 {what}, time", "a tenth as many", times[1] / times[0], 12)
+        yield Figure(f"connectivity, 100,000 {what}, time", "a tenth as many", times[1] / times[0], 12)
 
 
 def figures():

@@ -1,11 +1,15 @@
 """Timing and memory, always as a ratio of two things measured in the same run."""
 
+import contextlib
 import gc
+import io
 import statistics
 import subprocess
 import sys
 import time
 from typing import NamedTuple
+
+import gradbridge
 
 
 class Figure(NamedTuple):
@@ -24,6 +28,25 @@ def time_ratio(work, baseline, seconds=3.0, at_least=5):
     while len(ratios) < at_least or time.perf_counter() < deadline:
         ratios.append(seconds_of(work) / seconds_of(baseline))
     return statistics.median(ratios)
+
+
+def watched_ratio(make_step, steps=28, rounds=5):
+    """Whole blocks of steps, since the cost of a watch lies in its periodic checks.
+
+    Each position in a block counts with its fastest time of all rounds.
+    """
+
+    def block(step):
+        return [seconds_of(step) for _ in range(steps)]
+
+    plain, alone, watched = make_step(), [], []
+    for _ in range(rounds):
+        alone.append(block(plain))
+        with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch(steps=1):
+            step = make_step()
+            step()
+            watched.append(block(step))
+    return sum(map(min, *watched)) / sum(map(min, *alone))
 
 
 def seconds_of(work):

@@ -1,14 +1,11 @@
 """TensorFlow's figures. The model is a GPT-2 with 4 layers of width 128, on a batch of 4 x 64."""
 
-import contextlib
-import io
-
 import keras
 import numpy as np
 import tensorflow as tf
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, time_ratio, watched_ratio
 
 VOCABULARY, WIDTH, LAYERS, BATCH = 1000, 128, 4, (4, 64)
 ROWS = 50_000
@@ -55,22 +52,6 @@ def checked_step(model, tokens):
         tf.debugging.disable_check_numerics()
 
 
-def watch_ratio(make, steps=21):
-    """Whole blocks of steps, since the cost of a watch lies in its periodic checks."""
-
-    def block(work):
-        return [seconds_of(work) for _ in range(steps)]
-
-    plain, alone, watched = make(), [], []
-    for _ in range(2):
-        alone.append(block(plain))
-        with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch(steps=1):
-            work = make()
-            work()
-            watched.append(block(work))
-    return sum(map(min, *watched)) / sum(map(min, *alone))
-
-
 def dense_figures():
     random = np.random.default_rng(0)
     rows, values = tf.constant(random.integers(0, ROWS, ROWS // 2)), tf.random.normal((ROWS // 2, WIDTH))
@@ -86,7 +67,7 @@ def dense_figures():
     ]
     for gradient, name, native in forms:
         ratio = time_ratio(lambda: gradbridge.densify(gradient), native, 2)  # noqa: B023
-        yield Figure(f"TensorFlow `densify`, {type(gradient).__name__}", f"`{name}`", ratio, 1.1)
+        yield Figure(f"densify, {type(gradient).__name__}", f"{name}", ratio, 1.1)
 
 
 def chain(length):
@@ -114,26 +95,26 @@ def figures():
         return time_ratio(lambda: gradbridge.diagnose(loss, model, tokens, *between), plain, 6)
 
     peaks = {name: peak_mib(__name__, "prepared", name) for name in ("step", "diagnose")}
-    yield Figure("TensorFlow `diagnose`, healthy", "eager step", diagnosing(), 1.4, peaks["diagnose"])
-    yield Figure("the same with a cut, culprit found", "eager step", diagnosing(tf.stop_gradient))
-    yield Figure("the same with a NaN, origin found", "eager step", diagnosing(lambda x: x * tf.math.log(x)))
+    yield Figure("diagnose, healthy", "eager step", diagnosing(), 1.4, peaks["diagnose"])
+    yield Figure("diagnose, with a cut", "eager step", diagnosing(tf.stop_gradient))
+    yield Figure("diagnose, with a NaN", "eager step", diagnosing(lambda x: x * tf.math.log(x)))
     yield Figure(
-        "`enable_check_numerics`", "eager step", time_ratio(lambda: checked_step(model, tokens), plain)
+        "enable_check_numerics", "eager step", time_ratio(lambda: checked_step(model, tokens), plain)
     )
     yield Figure(
-        "peak memory of TensorFlow `diagnose`",
+        "diagnose, peak memory",
         "eager step",
         peaks["diagnose"] / peaks["step"],
         1.2,
-        peaks["step"],
+        peaks["diagnose"],
     )
     repeated = time_ratio(lambda: gradbridge.value_and_grad(loss, model, tokens), plain, 6)
-    yield Figure("TensorFlow `value_and_grad`", "eager step", repeated, 1.1)
-    yield Figure("TensorFlow `watch` after its traced steps", "eager step", watch_ratio(lambda: plain), 1.03)
-    compiled = watch_ratio(lambda: tf.function(plain))
-    yield Figure("TensorFlow `watch` after its traced steps", "step under `tf.function`", compiled, 1.03)
+    yield Figure("value_and_grad", "eager step", repeated, 1.1)
+    yield Figure("watch, after its traced steps", "eager step", watched_ratio(lambda: plain), 1.03)
+    compiled = watched_ratio(lambda: tf.function(plain))
+    yield Figure("watch, after its traced steps", "step under tf.function", compiled, 1.03)
     yield from dense_figures()
-    scaling = time_ratio(chain(20_000), chain(2_000), 0, 2)
-    yield Figure("TensorFlow `diagnose`, 20,000 operations", "2,000 operations", scaling, 12)
-    scaling = time_ratio(many(5_000), many(500), 0, 2)
-    yield Figure("TensorFlow `diagnose`, 5,000 parameters", "500 parameters", scaling, 12)
+    scaling = time_ratio(chain(20_000), chain(2_000), 0, 5)
+    yield Figure("diagnose, 20,000 operations", "2,000 operations", scaling, 12)
+    scaling = time_ratio(many(5_000), many(500), 0, 5)
+    yield Figure("diagnose, 5,000 parameters", "500 parameters", scaling, 12)

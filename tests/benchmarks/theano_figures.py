@@ -64,18 +64,16 @@ def structure_figures():
     work = naming(1000)
     ratio = time_ratio(work, lambda: library.grad(loss, params, disconnected_inputs="ignore"), at_least=3)
     yield Figure(
-        f"{NAME}: naming 7 of 1,000 variables",
-        "one `grad` call",
+        "naming 7 of 1,000 variables",
+        "one grad call",
         ratio,
         1,
         peak_mib(__name__, "naming", 1000),
     )
-    yield Figure(
-        f"{NAME}: naming 7 of 10,000 variables", "of 1,000", time_ratio(naming(10_000), work, at_least=3), 12
-    )
+    yield Figure("naming 7 of 10,000 variables", "of 1,000", time_ratio(naming(10_000), work, at_least=3), 12)
     depth = 20_000
     ratio = time_ratio(chain(depth), chain(depth // 10), at_least=3)
-    yield Figure(f"{NAME}: `diagnose` with `feed`, {depth:,} ops deep", f"{depth // 10:,} deep", ratio, 12)
+    yield Figure(f"diagnose with feed, {depth:,} ops deep", f"{depth // 10:,} deep", ratio, 12)
 
 
 def training_figures():
@@ -83,14 +81,14 @@ def training_figures():
     step = library.function([x], [loss, *library.grad(loss, params)])
     ratio = time_ratio(diagnosing(), lambda: step(batch))
     yield Figure(
-        f"{NAME}: `diagnose` with `feed`, healthy",
+        "diagnose with feed, healthy",
         "a compiled step",
         ratio,
         None,
         peak_mib(__name__, "diagnosing"),
     )
     ratio = time_ratio(lambda: gradbridge.value_and_grad(loss, params, feed={x: batch}), lambda: step(batch))
-    yield Figure(f"{NAME}: repeated `value_and_grad` with `feed`", "a compiled step", ratio, 1.1)
+    yield Figure("repeated value_and_grad with feed", "a compiled step", ratio, 1.1)
 
     def rebuilt(params, hidden):
         for inward, outward in zip(params[::2], params[1::2], strict=True):
@@ -99,7 +97,7 @@ def training_figures():
 
     batches = itertools.cycle([batch, -batch])
     ratio = time_ratio(lambda: gradbridge.value_and_grad(rebuilt, params, next(batches)), lambda: step(batch))
-    yield Figure(f"{NAME}: repeated `value_and_grad` of a function", "a compiled step", ratio, 1.1)
+    yield Figure("repeated value_and_grad of a function", "a compiled step", ratio, 1.1)
 
 
 def watch_figure():
@@ -118,7 +116,7 @@ def watch_figure():
             watched()
         ratio = time_ratio(watched, alone, seconds=15)
     assert watcher.ok
-    return Figure(f"{NAME}: `watch` after its traced steps", "a compiled step", ratio, 1.03)
+    return Figure("watch, after its traced steps", "a compiled step", ratio, 1.03)
 
 
 def densify_figures():
@@ -128,7 +126,7 @@ def densify_figures():
     for form in ("coo", "csr", "csc"):
         matrix = scipy.sparse.coo_matrix(entries, (50_000, 128)).asformat(form)
         ratio = time_ratio(lambda matrix=matrix: gradbridge.densify(matrix), matrix.toarray, seconds=2)
-        yield Figure(f"SciPy {form.upper()}: `densify`, 50,000 x 128", "`toarray`", ratio, 1.1)
+        yield Figure(f"densify, SciPy {form.upper()}", "toarray", ratio, 1.1)
 
 
 def figures():

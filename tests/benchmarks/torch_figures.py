@@ -1,9 +1,7 @@
 """The figures of the PyTorch backend."""
 
-import contextlib
 import gc
 import importlib.util
-import io
 import statistics
 import time
 import warnings
@@ -12,10 +10,11 @@ import torch
 from torch import nn
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio, watched_ratio
 
 STEP = "plain forward and backward"
 ROWS, WIDTH = 50_000, 128
+FAULTS = {"a cut": torch.detach, "a NaN": torch.sqrt, "a zero": lambda h: (h - 99).relu() + 1}
 
 
 def gpt2(fault=None):
@@ -109,20 +108,9 @@ def peak(*arguments):
     return peak_mib(__name__, "prepared", *arguments)
 
 
-def watched_ratio(model, loss, steps=28):
-    """Whole blocks of steps, since the cost of a watch lies in its periodic checks."""
+def training(model, loss):
     step, optimizer = plain(model, loss), torch.optim.SGD(model.parameters(), lr=0.0)
-
-    def block(count):
-        return [seconds_of(lambda: (step(), optimizer.step())) for _ in range(count)]
-
-    alone, watched = [], []
-    for _ in range(4):
-        alone.append(block(steps))
-        with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch(steps=1):
-            block(1)
-            watched.append(block(steps))
-    return sum(map(min, *watched)) / sum(map(min, *alone))
+    return lambda: (step(), optimizer.step())
 
 
 def dense_forms():
@@ -167,23 +155,21 @@ def scaling(build, size):
 def figures():
     warnings.simplefilter("ignore")
     step, memory = plain(*gpt2()), peak("diagnosis", "gpt2")
-    yield Figure("diagnose, healthy", STEP, time_ratio(diagnosis(*gpt2()), step), 1.25, memory)
-    yield Figure("peak memory of diagnose", STEP, memory / peak("plain", "gpt2"), 1.2, memory)
-    for name, fault, target in [
-        ("a cut", torch.detach, 1.6),
-        ("a NaN", torch.sqrt, 3),
-        ("a zero", lambda h: (h - 99).relu() + 1, 3),
-    ]:
-        yield Figure(f"diagnose, with {name}", STEP, time_ratio(diagnosis(*gpt2(fault)), step), target)
+    yield Figure("diagnose, healthy", STEP, time_ratio(diagnosis(*gpt2()), step, 6), 1.25, memory)
+    yield Figure("diagnose, peak memory", STEP, memory / peak("plain", "gpt2"), 1.2, memory)
+    for (name, fault), target in zip(FAULTS.items(), (1.6, 3, 3), strict=True):
+        ratio = time_ratio(diagnosis(*gpt2(fault)), step)
+        yield Figure(f"diagnose, with {name}", STEP, ratio, target)
     yield Figure("diagnose, tiny MLP", STEP, time_ratio(diagnosis(*tiny_mlp()), plain(*tiny_mlp()), 1), 2.5)
     model, loss = gpt2()
     yield Figure(
         "value_and_grad", STEP, time_ratio(lambda: gradbridge.value_and_grad(loss, model), step), 1.1
     )
-    yield Figure("watch, after its traced steps", "training step", watched_ratio(model, loss), 1.03)
+    train = training(model, loss)
+    yield Figure("watch, after its traced steps", "training step", watched_ratio(lambda: train), 1.03)
     for name, form, natives in dense_forms():
         fastest = min(natives, key=lambda native: min(seconds_of(native) for _ in range(5)))
-        ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 1)
+        ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 2)
         yield Figure(f"densify, {name}", "fastest native call", ratio, 1.1)
     yield from scaling(chain, 1_000_000)
     yield from scaling(wide, 100_000)

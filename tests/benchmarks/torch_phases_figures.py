@@ -1,0 +1,93 @@
+"""Where the time of a PyTorch diagnosis goes, as shares of one plain step."""
+
+import time
+import warnings
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from gradbridge import diagnosis as core
+from gradbridge.plugin import Problem, intercept
+from gradbridge_torch import experiment, state
+from gradbridge_torch.tracing.boundaries import Attachment
+from tests.benchmarks.measuring import Figure, seconds_of, time_ratio
+from tests.benchmarks.torch_figures import FAULTS, STEP, diagnosis, gpt2, plain, tiny_mlp
+
+PHASES = {
+    "listing, saving and restoring state": [
+        (experiment.Inventory, "__init__"),
+        (experiment._Experiment, "__init__"),
+        (state.SavedState, "restore"),
+        (core._HostGenerators, "__init__"),
+        (core._HostGenerators, "restore"),
+    ],
+    "patching and unpatching": [(Attachment, "attach"), (Attachment, "detach")],
+    "traced forward pass": [(Problem, "call")],
+    "backward pass": [(experiment, "gradients_of")],
+    "norms": [(experiment.Job, "summarise")],
+    "observed second pass": [(experiment._Experiment, "flow")],
+}
+
+
+class Stopwatch:
+    """A phase inside another one counts towards the outer."""
+
+    def __init__(self):
+        self.seconds, self.running = Counter(), False
+
+    def time(self, phase, original, /, *args, **kwargs):
+        if self.running:
+            return original(*args, **kwargs)
+        self.running, start = True, time.perf_counter()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.seconds[phase] += time.perf_counter() - start
+            self.running = False
+
+
+def phases(name, build, rounds):
+    (model, loss), work, watch = build(), diagnosis(*build()), Stopwatch()
+    whole, baseline, forward = 0.0, 0.0, Stopwatch()
+    step = plain(model, partial(forward.time, "forward", loss))
+    work(), plain(model, loss)()
+    with ExitStack() as stack:
+        for phase, functions in PHASES.items():
+            for owner, attribute in functions:
+                stack.enter_context(intercept(owner, attribute, partial(watch.time, phase)))
+        for _ in range(rounds):
+            whole += seconds_of(work)
+            baseline += seconds_of(step)
+    seconds = {**watch.seconds, "analysis, report and the rest": whole - watch.seconds.total()}
+    seconds["(the plain step's forward pass)"] = forward.seconds["forward"]
+    for phase, spent in seconds.items():
+        yield Figure(f"{name}: {phase}", STEP, spent / baseline)
+
+
+class Idle(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def floor(model, loss):
+    """What any diagnosis costs that sees each call from Python and measures the gradients."""
+
+    def work():
+        with Idle():
+            value = loss(model)
+        torch.stack(torch._foreach_norm(torch.autograd.grad(value, parameters))).tolist()
+
+    parameters = list(model.parameters())
+    return time_ratio(work, plain(model, loss))
+
+
+def figures():
+    warnings.simplefilter("ignore")
+    for name, build in (("healthy", gpt2), ("tiny MLP", tiny_mlp)):
+        yield Figure(f"{name}: a function mode that records nothing, and norms", STEP, floor(*build()))
+    yield from phases("healthy", gpt2, 80)
+    for name in ("a NaN", "a zero"):
+        yield from phases(name, partial(gpt2, FAULTS[name]), 30)
+    yield from phases("tiny MLP", tiny_mlp, 1000)
