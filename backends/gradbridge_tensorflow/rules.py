@@ -19,6 +19,8 @@ from gradbridge_tensorflow import internals
 Edge = Literal["passes", "unread"] | CutCause
 
 READ = "read_value"
+FILLS_ITERATOR = "MakeIterator"
+"""The one write whose target, an iterator, is its last input."""
 SHAPE_READERS = frozenset(
     {
         *("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"),
@@ -83,7 +85,7 @@ class Rule(NamedTuple):
     discrete_edges: tuple[Edge, ...]
     """From each input to the other outputs."""
     writes: bool
-    """It changes the variable that is its first input."""
+    """It changes the variable, or other resource, that is its first input."""
     is_plain: bool
     """Every input passes to every output."""
     detail: str | None = None
@@ -135,7 +137,7 @@ def writes_variable(kind: str) -> bool:
 def _ask(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[Any]) -> Rule:
     continuous = tuple(internals.is_trainable_type(tensor.dtype) for tensor in outputs)
     carriers = [internals.is_trainable_type(tensor.dtype) for tensor in inputs]
-    writes = writes_variable(kind)
+    writes = writes_variable(kind) or kind == FILLS_ITERATOR
     if kind in SHAPE_READERS:
         unread = tuple[Edge, ...]("unread" for _ in inputs)
         return Rule(kind, label_of(kind), None, continuous, unread, unread, False, False)
@@ -152,9 +154,11 @@ def _ask(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[An
     is_plain = not writes and len(set(continuous)) == 1 and set(used) <= {"passes"}
     label = label_of(kind)
     is_declared = "non_differentiable" in edges and all(continuous) and not _STEPS.fullmatch(kind)
-    detail = (
-        f"TensorFlow defines no gradient, or only zeros, for this input of {label}." if is_declared else None
-    )
+    detail = None
+    if "Dataset" in kind:
+        detail = "No gradient passes through a tf.data pipeline."
+    elif is_declared:
+        detail = f"TensorFlow defines no gradient, or only zeros, for this input of {label}."
     return Rule(kind, label, ROLES.get(kind), continuous, edges, discrete, writes, is_plain, detail)
 
 

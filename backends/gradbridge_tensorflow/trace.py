@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradbridge.plugin import CutCause, Graph, Location, ancestors
 from gradbridge_tensorflow import internals
-from gradbridge_tensorflow.rules import READ, SHAPE_READERS, Edge, Rule
+from gradbridge_tensorflow.rules import FILLS_ITERATOR, READ, SHAPE_READERS, Edge, Rule
 from gradbridge_tensorflow.sites import Site
 
 if TYPE_CHECKING:
@@ -78,6 +78,7 @@ class Trace:
     def apply(self, rule: Rule, inputs: Sequence[Value], site: Site, key: object) -> list[int]:
         """Add an operation, and return a node for each of its outputs."""
         if rule.writes:
+            inputs = inputs[::-1] if rule.kind == FILLS_ITERATOR else inputs
             return [self._write(rule, inputs, site)] * len(rule.continuous)
         if rule.is_plain:
             node = self.graph.add(site.label, site.location, self.sources(inputs), rule.role)

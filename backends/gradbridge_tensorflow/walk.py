@@ -92,7 +92,8 @@ class Walk:
 
     def _outputs(self, operation: Any) -> list[Value]:
         kind, outputs = operation.type, operation.outputs
-        if kind in VARIABLES or (kind == "Placeholder" and outputs[0].dtype == tf.resource):
+        is_new_resource = not operation.inputs and [output.dtype for output in outputs] == [tf.resource]
+        if kind in VARIABLES or is_new_resource:
             return [self._variable()]
         if kind == "Const" or kind.startswith("Placeholder"):
             location = sites.location_of(operation) if not self.graph.building_function else None

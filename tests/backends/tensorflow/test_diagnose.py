@@ -56,6 +56,28 @@ def test_discrete_steps(name, wrap):
     assert_blames(diagnose(DISCRETE[name], wrap), DISCRETE[name], "blocked", "non_differentiable")
 
 
+Dataset = tf.data.Dataset
+PIPELINES = {
+    "iterator": lambda h: next(iter(Dataset.from_tensor_slices(h).batch(2))),
+    "optional": lambda h: iter(Dataset.from_tensors(h)).get_next_as_optional().get_value(),
+    "single_element": lambda h: Dataset.from_tensors(h).get_single_element(),
+    "closure_of_map": lambda h: next(iter(Dataset.from_tensors(X).map(h.__mul__))),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_value_that_goes_through_a_dataset_is_cut_not_discarded(name, wrap):
+    report = diagnose(PIPELINES[name], wrap)
+    assert_blames(report, PIPELINES[name], "blocked", "no_gradient_rule")
+    assert "tf.data" in str(report)
+
+
+@both_modes
+def test_data_from_a_dataset_raises_no_alarm(wrap):
+    assert not diagnose(lambda h: h * next(iter(Dataset.from_tensors(X))), wrap).findings
+
+
 EXITS = {
     "numpy": lambda h: h.numpy(),
     "float": lambda h: float(tf.reduce_sum(h)),
