@@ -13,8 +13,8 @@ import torch
 from gradbridge.plugin import Graph, ancestors
 
 HIDDEN_USE = (
-    "The loss changes with a parameter that no recorded operation connects to it. TorchScript, a C++ "
-    "extension or another thread uses it without recording a gradient."
+    "The loss changes with a parameter that no recorded operation connects to it. Something out of sight "
+    "uses it without recording a gradient, such as TorchScript, a C++ extension, pickling or another thread."
 )
 
 
