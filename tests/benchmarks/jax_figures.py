@@ -14,7 +14,7 @@ from jax.experimental import sparse
 
 import gradbridge
 from tests.backends.jax.transformer import GPT, build
-from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio, total_ratio
 
 FIRST_CALL = "first jit(grad) call"
 
@@ -106,14 +106,13 @@ def training_figures():
 
 
 def watch_figures(plain):
-    """Totals, not medians, so that the periodic checks count. `plain` was compiled before and has no tap."""
+    """`plain` was compiled before and has no tap."""
     with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch():
         watched = trainer(native)
         for _ in range(10):
             watched()
         for span, steps in (("steps 11 to 200", 190), ("steps 201 to 432", 232)):
-            times = np.array([[seconds_of(watched), seconds_of(plain)] for _ in range(steps)]).sum(0)
-            yield Figure(f"watch, {span}", "jitted step", times[0] / times[1], 1.03)
+            yield Figure(f"watch, {span}", "jitted step", total_ratio(watched, plain, steps), 1.03)
 
 
 def densify_figures():

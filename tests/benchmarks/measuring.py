@@ -30,23 +30,28 @@ def time_ratio(work, baseline, seconds=3.0, at_least=5):
     return statistics.median(ratios)
 
 
-def watched_ratio(make_step, steps=28, rounds=5):
-    """Whole blocks of steps, since the cost of a watch lies in its periodic checks.
+def watched_ratio(step, steps=28, rounds=5):
+    """Whole blocks of eager steps, which cannot be interleaved since a watch would see them all.
 
     Each position in a block counts with its fastest time of all rounds.
     """
 
-    def block(step):
+    def block():
         return [seconds_of(step) for _ in range(steps)]
 
-    plain, alone, watched = make_step(), [], []
+    alone, watched = [], []
     for _ in range(rounds):
-        alone.append(block(plain))
+        alone.append(block())
         with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch(steps=1):
-            step = make_step()
             step()
-            watched.append(block(step))
+            watched.append(block())
     return sum(map(min, *watched)) / sum(map(min, *alone))
+
+
+def total_ratio(work, baseline, steps):
+    """Totals of interleaved steps, not medians, so that the periodic checks of a watch count."""
+    pairs = [(seconds_of(work), seconds_of(baseline)) for _ in range(steps)]
+    return sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs)
 
 
 def seconds_of(work):

@@ -166,7 +166,7 @@ def figures():
         "value_and_grad", STEP, time_ratio(lambda: gradbridge.value_and_grad(loss, model), step), 1.1
     )
     train = training(model, loss)
-    yield Figure("watch, after its traced steps", "training step", watched_ratio(lambda: train), 1.03)
+    yield Figure("watch, after its traced steps", "training step", watched_ratio(train), 1.03)
     for name, form, natives in dense_forms():
         fastest = min(natives, key=lambda native: min(seconds_of(native) for _ in range(5)))
         ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 2)
