@@ -64,6 +64,13 @@ class Experiment(ABC):
         """Observe a whole pass from the saved state. Without it, zeros and NaNs have unknown places."""
         return None
 
+    def run_shifted(self, names: Sequence[str]) -> Run | None:
+        """As `run`, with other values in these parameters. It finds uses that the trace cannot see.
+
+        Shift the values unevenly, so that a normalisation does not undo it.
+        """
+        return None
+
     def held_by(self, optimizer: Any) -> Collection[str]:
         """The names of the parameters that one optimizer updates."""
         raise UsageError(

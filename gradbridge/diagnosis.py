@@ -17,6 +17,7 @@ from gradbridge.errors import UsageError, describe_type
 from gradbridge.escapes import EscapeCheck
 from gradbridge.evidence import Flow, Gradients, Observation
 from gradbridge.graph import Graph
+from gradbridge.hidden import HIDDEN_USE, has_hidden_use
 from gradbridge.problem import Problem
 from gradbridge.registry import registry
 from gradbridge.report import Link, Report
@@ -140,6 +141,10 @@ class _Examination:
         gradients = run.gradients()
         graph, losses = run.graph, run.losses()
         del run  # It may hold the activations.
+        if gradients is not None and losses and experiment.repeatable and not graph.blind:
+            missing = (p.name for p in experiment.parameters if not p.frozen and not gradients.get(p.name))
+            if has_hidden_use(self._run_shifted, graph, losses, missing):
+                graph.blind = HIDDEN_USE
         escapes = self._escapes(graph, losses, gradients)
         observation = Observation(experiment.parameters, graph, losses, gradients, self._flow)
         assessment = assess(observation, escapes)
@@ -164,6 +169,10 @@ class _Examination:
     def _rerun(self, nudge: Nudge) -> Run:
         self.generators.restore()
         return self.experiment.run(nudge)
+
+    def _run_shifted(self, names: Sequence[str]) -> Run | None:
+        self.generators.restore()
+        return self.experiment.run_shifted(names)
 
     def _flow(self) -> Flow | None:
         self.generators.restore()

@@ -80,6 +80,13 @@ class EagerExperiment(Experiment):
         self.is_untraceable = True
         return self.run(nudge)
 
+    def run_shifted(self, names: Sequence[str]) -> Run:
+        self.saved.restore()
+        for name in names:
+            if variables.is_variable(self.variables[name]):
+                self.saved.shift(variables.storage_of(self.variables[name]))
+        return EagerRun(self, self.problem.args)
+
     def flow(self) -> Flow | None:
         return self._flow
 

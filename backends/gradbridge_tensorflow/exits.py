@@ -1,4 +1,4 @@
-"""The ways in which an eager tensor's value reaches Python or NumPy.
+"""The ways in which an eager tensor's value reaches Python, NumPy or another library.
 
 NumPy reads a tensor through the buffer protocol, which Python cannot intercept. So its constructors are
 intercepted instead, and tensors are given the two protocols that its functions and ufuncs look for.
@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tensorflow as tf
 
 from gradbridge.plugin import intercept
 from gradbridge_tensorflow import internals
@@ -69,6 +70,12 @@ def to_host(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> 
     if caller in _FOR_DISPLAY:
         return value
     return recorder.escape(tensor, _LABELS.get(caller) or f"{caller.strip('_')}()", value)
+
+
+def to_dlpack(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> Any:
+    exported = _escaped(recorder, "to_dlpack", tensor)
+    with recorder.pausing():
+        return original(tensor if exported is tensor else tf.constant(exported))
 
 
 def _escaped(recorder: Recorder, label: str, value: Any, depth: int = 0) -> Any:

@@ -40,6 +40,7 @@ _TARGETS = {
     "function calls": f"{_FUNCTIONS}.polymorphic_function:Function.__call__",
     "graph calls": f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",
     "conversions to NumPy": "framework.ops:_EagerTensorBase._numpy",
+    "DLPack exports": "pywrap_tfe:TFE_ToDlpackCapsule",
     "numpy_function calls": "ops.script_ops:py_func_common",
     "py_function results": "ops.script_ops:EagerFunc._convert",
     "random seeds": "framework.random_seed:get_seed",

@@ -34,6 +34,14 @@ class SavedVariables(Owner):
         if (key := internals.tensor_id(handle)) not in self._saved and (value := read(handle)) is not None:
             self._saved[key] = (handle, value)
 
+    def shift(self, handle: Any) -> None:
+        """Give a variable other values until `restore`."""
+        if (value := read(handle)) is not None:
+            self.before_write(handle)
+            with internals.stop_recording(), tf.device(handle.device):
+                offsets = tf.reshape(0.1 * tf.cos(tf.range(tf.size(value), dtype=tf.float32)), value.shape)
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value + tf.cast(offsets, value.dtype))
+
     def restore(self) -> None:
         with internals.stop_recording():
             for handle, value in self._saved.values():

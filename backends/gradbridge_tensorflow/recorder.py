@@ -53,6 +53,7 @@ class Recorder:
             "custom operations": self._custom,
             "custom gradients": self._custom_body,
             "conversions to NumPy": partial(exits.to_host, self),
+            "DLPack exports": partial(exits.to_dlpack, self),
             "graph calls": self._call,
             "numpy_function calls": self._numpy_function,
         }

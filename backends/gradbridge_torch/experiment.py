@@ -10,7 +10,7 @@ import torch
 
 from gradbridge import UsageError
 from gradbridge.plugin import Experiment, Failure, Flow, Gradients, Nudge, Problem, Run, describe_type
-from gradbridge_torch import hidden, internals
+from gradbridge_torch import internals
 from gradbridge_torch.backward import FailureFinder, gradients_of, has_custom_functions
 from gradbridge_torch.compiler import run_eagerly
 from gradbridge_torch.distributed.job import Job, joined
@@ -91,6 +91,11 @@ class _Experiment(Experiment):
         # A rank may be unable to run its forward pass again alone, so its first one is observed in full.
         return _Run(self, _Tracer(self, nudge), probed or (first and self.job.is_distributed), first)
 
+    def run_shifted(self, names: Sequence[str]) -> _Run:
+        self.state.restore()
+        self.state.shift([self.tensors[name] for name in names])
+        return _Run(self, _Tracer(self, None), probed=False, first=False)
+
     def flow(self) -> Flow | None:
         if self.observed is None:
             self.run(probed=True).gradients()
@@ -112,14 +117,6 @@ class _Experiment(Experiment):
 
     def untraced(self) -> AbstractContextManager[object]:
         return self.attachment.lifted() if self.attachment else nullcontext()
-
-    def losses_after_shift(self, names: Sequence[str]) -> Mapping[str, float]:
-        self.state.restore()
-        tensors = [self.tensors[name] for name in names]
-        self.state.save_if_kept(tensors)
-        for tensor in tensors:
-            hidden.shift(tensor)
-        return _Run(self, _Tracer(self, None), probed=False, first=False).losses()
 
     def note(self, caveat: str) -> None:
         if caveat not in self.notes:
@@ -223,16 +220,7 @@ class _Run(Run):
         found = {**(experiment.job.summarise(tensors) if self._first else summarise(tensors)), **failures}
         if probe:
             experiment.observed = probe.flow(self.graph.parameters, found)
-        if self._first and experiment.repeatable and not self.graph.blind:
-            self._check_unused([name for name, gradient in found.items() if gradient is None])
         return found
-
-    def _check_unused(self, names: Sequence[str]) -> None:
-        unused = hidden.without_path(self.graph, names)
-        if unused and hidden.changes_with_shift(
-            self.losses(), lambda shifted: self._experiment.losses_after_shift(unused if shifted else [])
-        ):
-            self.graph.blind = hidden.HIDDEN_USE
 
     def _add_inputs(self) -> None:
         recorder = self._tracer.recorder

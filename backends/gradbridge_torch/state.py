@@ -75,6 +75,14 @@ class SavedState:
             if self._is_old_parameter(tensor) or id(storage_of(tensor)) in self._protected_storages:
                 self._save_values(tensor)
 
+    def shift(self, tensors: Sequence[Any]) -> None:
+        """Give tensors other values until `restore`."""
+        self.save_if_kept(tensors)
+        for tensor in tensors:
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                offsets = torch.arange(tensor.numel(), device=tensor.device).cos().reshape(tensor.shape)
+                tensor.data.add_(offsets.to(tensor.dtype), alpha=0.1)
+
     def save_identity(self, tensor: Any, known: bool = False) -> None:
         """Save the memory that a tensor points to, and its flag."""
         key = ("identity", id(tensor))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,6 +93,7 @@ EXITS = {
     "scipy_function": lambda h: scipy.special.softmax(h, axis=1),
     "constant_of_scalars": lambda h: tf.constant([h[0, 0].numpy(), 1.0, 2.0]),
     "list": lambda h: h.numpy().tolist(),
+    "dlpack": lambda h: tf.experimental.dlpack.from_dlpack(tf.experimental.dlpack.to_dlpack(h)),
 }
 
 
@@ -125,6 +127,27 @@ def test_numpy_while_tracing_is_a_verdict_if_it_is_the_fault(name):
 def test_numpy_while_tracing_stays_an_error_if_it_is_a_log():
     with pytest.raises(AttributeError, match="no attribute 'numpy'"):
         diagnose(lambda h: (h.numpy(), h)[1], tf.function)
+
+
+def _on_another_thread(h):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(tf.sin, h).result()
+
+
+UNSEEN = {"buffer": lambda h: memoryview(h).tolist(), "thread": _on_another_thread}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_use_that_no_trace_sees_is_not_called_unused(name):
+    report = diagnose(UNSEEN[name])
+    assert (report["before"].status, report["after"].status) == ("unknown", "ok")
+
+
+def test_checking_an_unused_variable_leaves_its_values():
+    used, spare = tf.Variable([1.0, 2.0]), tf.Variable([3.0, 4.0], dtype=tf.float16)
+    report = gradbridge.diagnose(lambda p: tf.reduce_sum(p["used"]), {"used": used, "spare": spare})
+    assert report["spare"].cause == "never_read"
+    assert spare.numpy().tolist() == [3.0, 4.0]
 
 
 def test_a_new_variable_is_a_state_write():
