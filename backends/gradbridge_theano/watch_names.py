@@ -65,7 +65,9 @@ def _is_indexed(path: str) -> bool:
 def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:
     """The symbolic variables in and below a frame's locals, nearest first."""
     passing = _loop_variables(frame)
-    names = list(frame.f_locals.items())
+    # From Python 3.12 on, a module's frame shows only a comprehension's locals while that runs.
+    outer = frame.f_globals if frame.f_code.co_name == "<module>" else {}
+    names = list({**outer, **frame.f_locals}.items())
     queue = deque((name, value, 0) for name, value in names if name[:1].isalpha() and name not in passing)
     seen = set()
     for _ in range(_MAX_VISITS):
