@@ -4,6 +4,7 @@ import copy
 import gc
 import tracemalloc
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
@@ -465,7 +466,7 @@ def test_memory_does_not_grow_and_models_are_freed():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         tracemalloc.start()
         sizes = []
-        for _ in range(3):
+        for _ in range(5):
             train(model, lambda _, model=model: model(batch()).square().mean(), 250, optimizer)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
@@ -474,4 +475,5 @@ def test_memory_does_not_grow_and_models_are_freed():
         del model, optimizer
         gc.collect()
         assert held() is None
-    assert sizes[2] - sizes[1] < 5000
+    # A leak shows in every round. Python's attribute cache and other threads add to some.
+    assert min(later - earlier for earlier, later in pairwise(sizes)) < 2000
