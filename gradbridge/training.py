@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
@@ -92,7 +93,7 @@ def _confirmed_cuts(backend: Backend, problem: Problem, suspects: Collection[str
 def _program_of(problem: Problem) -> object:
     """Equal for calls that differ only in data. A lambda in a training loop is a new object on each step."""
     if not callable(problem.loss):
-        return id(problem.loss)
+        return _Identity(problem.loss)
     bound = partial(problem.loss)  # This flattens a loss that is a partial itself.
     loss = inspect.unwrap(bound.func)
     settings = [*problem.args, *bound.args, *bound.keywords.values()]
@@ -105,4 +106,22 @@ def _program_of(problem: Problem) -> object:
 
 
 def _code_of(function: Any) -> object:
-    return getattr(function, "__code__", None) or id(function)
+    return getattr(function, "__code__", None) or _Identity(function)
+
+
+class _Identity:
+    """Equal for one living object. Its `id` alone would pass to another once it is freed."""
+
+    def __init__(self, value: Any) -> None:
+        self._id = id(value)
+        try:
+            self._value: Callable[[], Any] = weakref.ref(value)
+        except TypeError:
+            self._value = lambda: value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        value = self._value()
+        return isinstance(other, _Identity) and value is not None and value is other._value()

@@ -147,6 +147,21 @@ def test_value_and_grad_sees_through_the_zeros_of_round():
     assert [name for name, gradient in grads.items() if gradient is not None] == ["2.weight", "2.bias"]
 
 
+def test_a_new_loss_object_does_not_inherit_the_cut_of_a_freed_one():
+    class Loss:
+        def __init__(self, silence):
+            self.silence = silence
+
+        def __call__(self, params):
+            return self.silence(params["w"]).sum()
+
+    params = {"w": torch.full((2,), -1.0, requires_grad=True)}
+    for _ in range(20):  # CPython soon puts a new object at the address of a freed one.
+        for silence, is_cut in [(torch.round, True), (torch.relu, False)]:
+            grads = gradbridge.value_and_grad(Loss(silence), params, missing="none")[1]
+            assert (grads["w"] is None) == is_cut
+
+
 def test_value_and_grad_with_terms_aux_and_a_reentrant_checkpoint():
     def loss(model):
         h = checkpoint(model[2], model[:2](torch.tensor([1, 2])), use_reentrant=True)
