@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
@@ -66,7 +66,7 @@ def value_and_grad(
     result = chosen.differentiate(problem)
     absent = {name for name, gradient in result.gradients.items() if gradient is None}
     if result.suspects and missing != "zeros":
-        absent |= _confirmed_cuts(chosen, problem, result.suspects)
+        absent |= _confirmed_cuts(chosen, problem, result, will_raise=missing == "raise")
     if not result.gradients or (absent and missing == "raise"):
         raise GradientError(examine(chosen, problem)[0])
     gradients = {name: None if name in absent else gradient for name, gradient in result.gradients.items()}
@@ -79,10 +79,15 @@ def value_and_grad(
     return (result.value, result.aux) if has_aux else result.value, NamedGradients(dense.items(), result)
 
 
-def _confirmed_cuts(backend: Backend, problem: Problem, suspects: Collection[str]) -> frozenset[str]:
+def _confirmed_cuts(
+    backend: Backend, problem: Problem, result: Differentiation, will_raise: bool
+) -> frozenset[str]:
     """Those all-zero gradients that have no path. A dead unit then costs one trace, not one a step."""
-    key = (_program_of(problem), frozenset(suspects))
-    if key not in _cut_suspects:
+    suspects = frozenset(result.suspects)
+    # A variable stands for its model, except in a tree, whose leaves are new on each step.
+    model = None if result.restructure else _Identity(result.variables[min(suspects)])
+    key = (_program_of(problem), model, suspects)
+    if key not in _cut_suspects or (will_raise and _cut_suspects[key]):
         row = links(backend, problem)[TOTAL]
         if len(_cut_suspects) >= _MAX_REMEMBERED:
             _cut_suspects.clear()

@@ -162,6 +162,32 @@ def test_a_new_loss_object_does_not_inherit_the_cut_of_a_freed_one():
             assert (grads["w"] is None) == is_cut
 
 
+class Round(nn.Module):
+    def forward(self, h):
+        return h.round()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_models_with_one_loss_function_are_judged_apart(order):
+    def loss(model):
+        return model(torch.ones(2)).sum()
+
+    for silence, is_cut in [(Round(), True), (nn.Threshold(99, 0), False)][::order]:
+        grads = gradbridge.value_and_grad(loss, nn.Sequential(nn.Linear(2, 2), silence), missing="none")[1]
+        assert (grads["0.weight"] is None) == is_cut
+
+
+def test_a_remembered_cut_is_checked_again_before_it_raises():
+    def loss(model):
+        return model(torch.ones(2)).sum()
+
+    model = nn.Sequential(nn.Linear(2, 2), Round())
+    with pytest.raises(gradbridge.GradientError):
+        gradbridge.value_and_grad(loss, model)
+    model[1] = nn.Threshold(99, 0)
+    assert not gradbridge.value_and_grad(loss, model)[1]["0.weight"].any()
+
+
 def test_value_and_grad_with_terms_aux_and_a_reentrant_checkpoint():
     def loss(model):
         h = checkpoint(model[2], model[:2](torch.tensor([1, 2])), use_reentrant=True)
