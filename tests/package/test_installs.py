@@ -41,7 +41,8 @@ def test_one_extra_alone(extra, wheel, tmp_path):
     script = shutil.copy(ROOT / f"docs/examples/train_{extra.replace('pytensor', 'theano')}.py", tmp_path)
     flags = {"THEANO_FLAGS": "cxx=,blas__ldflags=", "PYTENSOR_FLAGS": "cxx="}
 
-    for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+    # Older versions of pip refuse a URL without a host.
+    for source in (wheel.as_uri(), f"git+{ROOT.as_uri().replace('file://', 'file://localhost')}"):
         succeed(
             tools / "pip", "install", "--no-compile", f"gradbridge[{extra}] @ {source}", *PINS.get(extra, [])
         )
@@ -50,7 +51,9 @@ def test_one_extra_alone(extra, wheel, tmp_path):
         assert "error[non_differentiable]" in done.stderr and "argmax(" in done.stderr, done.stderr
 
         (installed,) = (tmp_path / "env/lib").glob("python*/site-packages")
-        assert [name for name in [*FRAMEWORKS, "backends", "tests"] if (installed / name).exists()] == [extra]
+        assert [name for name in FRAMEWORKS if (installed / name).exists()] == [extra]
+        ours = next(installed.glob("gradbridge-*/RECORD")).read_text().splitlines()
+        assert [line for line in ours if not line.startswith(("gradbridge", "../../../bin/"))] == []
         assert len(list(installed.glob("gradbridge*/py.typed"))) == 6
         succeed(tools / "pip", "uninstall", "--yes", "gradbridge")
     shutil.rmtree(tmp_path / "env")
