@@ -1,7 +1,7 @@
 """How the analysis alone scales, on graphs with a cut in the middle."""
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, time_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, scaling_times
 from tests.core import sketches
 
 gradbridge.register(sketches)
@@ -29,6 +29,5 @@ def figures():
         ("100,000 parameters", (10_000, 10_000), (100_000, 100_000)),
     ):
         before, after = (peak_mib(__name__, "diagnosis", *sizes) for sizes in (small, large))
-        ratio = time_ratio(diagnosis(*large), diagnosis(*small), at_least=3)
-        yield Figure(f"{what}, time", "a tenth as many", ratio, 12)
+        yield from scaling_times(f"{what}, time", "a tenth as many", diagnosis(*large), diagnosis(*small))
         yield Figure(f"{what}, memory", "a tenth as many", after / before, 12, after)

@@ -30,6 +30,17 @@ def time_ratio(work, baseline, seconds=3.0, at_least=5):
     return statistics.median(ratios)
 
 
+def scaling_times(work, against, large, small, at_least=3):
+    """Ten times the size. The second row shows how much of the excess is Python's cycle collector."""
+    yield Figure(work, against, time_ratio(large, small, at_least=at_least), 12)
+    gc.disable()
+    try:
+        ratio = time_ratio(large, small, at_least=at_least)
+    finally:
+        gc.enable()
+    yield Figure("the same, with the cycle collector off", against, ratio)
+
+
 def watched_ratio(step, steps=28, rounds=5):
     """Whole blocks of eager steps, which cannot be interleaved since a watch would see them all.
 

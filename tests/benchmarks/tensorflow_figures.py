@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, time_ratio, total_ratio, watched_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, scaling_times, time_ratio, total_ratio, watched_ratio
 
 VOCABULARY, WIDTH, LAYERS, BATCH = 1000, 128, 4, (4, 64)
 ROWS = 50_000
@@ -133,5 +133,4 @@ def figures():
     yield from dense_figures()
     scaling = time_ratio(chain(20_000), chain(2_000), 0, 5)
     yield Figure("diagnose, 20,000 operations", "2,000 operations", scaling, 12)
-    scaling = time_ratio(many(5_000), many(500), 0, 5)
-    yield Figure("diagnose, 5,000 parameters", "500 parameters", scaling, 12)
+    yield from scaling_times("diagnose, 5,000 parameters", "500 parameters", many(5_000), many(500), 5)

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, time_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, scaling_times, time_ratio
 
 NAME = "theano" if importlib.util.find_spec("theano") else "pytensor"
 library, tt = importlib.import_module(NAME), importlib.import_module(f"{NAME}.tensor")
@@ -71,9 +71,7 @@ def structure_figures():
         peak_mib(__name__, "naming", 1000),
     )
     yield Figure("naming 7 of 10,000 variables", "of 1,000", time_ratio(naming(10_000), work, at_least=3), 12)
-    depth = 20_000
-    ratio = time_ratio(chain(depth), chain(depth // 10), at_least=3)
-    yield Figure(f"diagnose with feed, {depth:,} ops deep", f"{depth // 10:,} deep", ratio, 12)
+    yield from scaling_times("diagnose with feed, 20,000 ops deep", "2,000 deep", chain(20_000), chain(2_000))
 
 
 def training_figures():

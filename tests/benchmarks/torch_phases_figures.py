@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from gradbridge import diagnosis as core
-from gradbridge.plugin import Problem, intercept
+from gradbridge.plugin import Location, Locator, Problem, intercept
 from gradbridge_torch import experiment, state
 from gradbridge_torch.tracing.boundaries import Attachment
 from tests.benchmarks.measuring import Figure, seconds_of, time_ratio
@@ -83,10 +83,26 @@ def floor(model, loss):
     return time_ratio(work, plain(model, loss))
 
 
+def without_lines(work):
+    """The most that a faster search of the stack could gain."""
+    place = Location("train.py", 1)
+
+    def blind():
+        found, Locator.here = Locator.here, lambda self: place
+        try:
+            work()
+        finally:
+            Locator.here = found
+
+    return blind
+
+
 def figures():
     warnings.simplefilter("ignore")
     for name, build in (("healthy", gpt2), ("tiny MLP", tiny_mlp)):
         yield Figure(f"{name}: a function mode that records nothing, and norms", STEP, floor(*build()))
+    work = diagnosis(*gpt2())
+    yield Figure("healthy: with no search for lines", "diagnose", time_ratio(without_lines(work), work, 15))
     yield from phases("healthy", gpt2, 80)
     for name in ("a NaN", "a zero"):
         yield from phases(name, partial(gpt2, FAULTS[name]), 30)
