@@ -41,22 +41,21 @@ def scaling_times(work, against, large, small, at_least=3):
     yield Figure("the same, with the cycle collector off", against, ratio)
 
 
-def watched_ratio(step, steps=28, rounds=5):
-    """Whole blocks of eager steps, which cannot be interleaved since a watch would see them all.
+def watched_ratio(step, steps=7, rounds=80):
+    """The median ratio of alternating blocks of eager steps, each with one of the watch's periodic checks.
 
-    Each position in a block counts with its fastest time of all rounds.
+    Single steps cannot be interleaved, since a watch would see them all.
     """
 
     def block():
-        return [seconds_of(step) for _ in range(steps)]
+        step()  # The traced one.
+        return sum(seconds_of(step) for _ in range(steps))
 
-    alone, watched = [], []
-    for _ in range(rounds):
-        alone.append(block())
+    def watched_block():
         with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch(steps=1):
-            step()
-            watched.append(block())
-    return sum(map(min, *watched)) / sum(map(min, *alone))
+            return block()
+
+    return statistics.median(watched_block() / block() for _ in range(rounds))
 
 
 def total_ratio(work, baseline, steps):
