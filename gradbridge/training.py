@@ -13,6 +13,7 @@ from gradbridge.backend import Backend, Differentiation
 from gradbridge.dense import DEFAULT_MAX_BYTES, densify
 from gradbridge.diagnosis import examine, links
 from gradbridge.errors import GradientError, UsageError
+from gradbridge.naming import leaves
 from gradbridge.problem import Problem
 from gradbridge.registry import registry
 from gradbridge.vocabulary import TOTAL
@@ -98,7 +99,7 @@ def _confirmed_cuts(
 def _program_of(problem: Problem) -> object:
     """Equal for calls that differ only in data. A lambda in a training loop is a new object on each step."""
     if not callable(problem.loss):
-        return _Identity(problem.loss)
+        return tuple((name, _Identity(term)) for name, term in leaves(problem.loss))
     bound = partial(problem.loss)  # This flattens a loss that is a partial itself.
     loss = inspect.unwrap(bound.func)
     settings = [*problem.args, *bound.args, *bound.keywords.values()]

@@ -1,5 +1,8 @@
 """densify against NumPy references, and value_and_grad."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -160,6 +163,16 @@ def test_a_new_loss_object_does_not_inherit_the_cut_of_a_freed_one():
         for silence, is_cut in [(torch.round, True), (torch.relu, False)]:
             grads = gradbridge.value_and_grad(Loss(silence), params, missing="none")[1]
             assert (grads["w"] is None) == is_cut
+
+
+def test_computed_terms_are_not_kept_alive_by_a_dead_unit():
+    params = {"w": torch.full((2,), -1.0, requires_grad=True)}
+    terms = {"fit": params["w"].relu().sum()}
+    held = weakref.ref(terms["fit"])
+    gradbridge.value_and_grad(terms, params)
+    del terms
+    gc.collect()
+    assert held() is None
 
 
 class Round(nn.Module):
