@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import linecache
 import os
 import sys
@@ -112,6 +113,18 @@ class Locator:
         # With no user frame the model itself is installed, and its line is the best answer.
         return _located(*library, *library)
 
+    def user_scopes(self, frame: FrameType | None) -> list[tuple[FrameType, dict[str, Any]]]:
+        """The user's frames at and above `frame`, each with a copy of its locals.
+
+        Outermost first, where a model is `generator` rather than a helper's `net`.
+        """
+        scopes = []
+        while frame is not None:
+            if self.is_user_file(frame.f_code.co_filename):
+                scopes.append((frame, _locals_of(frame)))
+            frame = frame.f_back
+        return scopes[::-1]
+
     def is_user_file(self, file: str) -> bool:
         return self._classify(file) == _USER
 
@@ -130,6 +143,16 @@ class Locator:
 def _located(*frames: Frame) -> Location | None:
     """The location for a library's frame, if there is one, followed by the user's."""
     return Location(*frames[-1], _located(*frames[:-1])) if frames else None
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 a function's frame keeps this snapshot, and with it what the script deletes later.
+    is_ours_alone = sys.getrefcount(snapshot) <= 3
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_ours_alone:
+        snapshot.clear()
+    return found
 
 
 def _package_paths(name: str) -> list[str]:

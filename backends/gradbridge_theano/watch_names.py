@@ -46,15 +46,9 @@ class Names:
         return f"wrt.{variables.index(variable)}{f'@line{place.line}' if place else ''}"
 
     def _search(self, frame: FrameType | None) -> None:
-        """Look through the user's frames, outermost first, since a helper calls everything `p`."""
-        frames = []
-        while frame is not None:
-            if self._library.locator.is_user_file(frame.f_code.co_filename):
-                frames.append(frame)
-            frame = frame.f_back
-        for each in reversed(frames):
+        for each, names in self._library.locator.user_scopes(frame):
             # layer.W says more than params.3.
-            for path, variable in sorted(_reachable(each), key=lambda found: _is_indexed(found[0])):
+            for path, variable in sorted(_reachable(each, names), key=lambda found: _is_indexed(found[0])):
                 self._paths.setdefault(variable, path)
 
 
@@ -62,12 +56,12 @@ def _is_indexed(path: str) -> bool:
     return path.rpartition(".")[2].isdigit()
 
 
-def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:
+def _reachable(frame: FrameType, local_names: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The symbolic variables in and below a frame's locals, nearest first."""
     passing = _loop_variables(frame)
     # From Python 3.12 on, a module's frame shows only a comprehension's locals while that runs.
     outer = frame.f_globals if frame.f_code.co_name == "<module>" else {}
-    names = list({**outer, **frame.f_locals}.items())
+    names = list({**outer, **local_names}.items())
     queue = deque((name, value, 0) for name, value in names if name[:1].isalpha() and name not in passing)
     seen = set()
     for _ in range(_MAX_VISITS):

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -78,15 +78,8 @@ def _paths_in_script(wanted: Iterable[Any]) -> dict[int, str]:
 
 
 def _scopes() -> Iterator[dict[str, Any]]:
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if sites.LOCATOR.is_user_file(frame.f_code.co_filename):
-            frames.append(frame)
-        frame = frame.f_back
-    for each in reversed(frames):
-        yield each.f_globals
-        yield dict(each.f_locals)
+    for frame, names in sites.LOCATOR.user_scopes(sys._getframe()):
+        yield from (frame.f_globals, names)
 
 
 def _members(value: Any) -> Iterable[tuple[object, Any]]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import gc
-import inspect
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -74,26 +73,8 @@ def script_variables() -> dict[int, tuple[str, Any]]:
 
 
 def _user_scopes() -> Iterator[dict[str, Any]]:
-    """Outermost first, where a model is `generator` rather than a helper's `net`."""
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if locator().is_user_file(frame.f_code.co_filename):
-            frames.append(frame)
-        frame = frame.f_back
-    for frame in reversed(frames):
-        yield dict(frame.f_globals)
-        yield _locals_of(frame)
-
-
-def _locals_of(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    found = dict(snapshot)
-    # Before Python 3.13 a function's frame keeps this snapshot, and with it what the script deletes later.
-    is_ours_alone = sys.getrefcount(snapshot) <= 3
-    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_ours_alone:
-        snapshot.clear()
-    return found
+    for frame, names in locator().user_scopes(sys._getframe()):
+        yield from (dict(frame.f_globals), names)
 
 
 def _members(value: Any) -> Iterator[tuple[object, Any]]:
