@@ -14,7 +14,7 @@ from jax.experimental import sparse
 
 import gradbridge
 from tests.backends.jax.transformer import GPT, build
-from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio, total_ratio
+from tests.benchmarks.measuring import Figure, compiled_watch_figures, peak_mib, seconds_of, time_ratio
 
 FIRST_CALL = "first jit(grad) call"
 
@@ -102,17 +102,7 @@ def training_figures():
             plain()
 
     yield Figure("jax_debug_nans, healthy", "jitted step", time_ratio(checked, plain))
-    yield from watch_figures(plain)
-
-
-def watch_figures(plain):
-    """`plain` was compiled before and has no tap."""
-    with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch():
-        watched = trainer(native)
-        for _ in range(10):
-            watched()
-        for span, steps in (("steps 11 to 200", 190), ("steps 201 to 432", 232)):
-            yield Figure(f"watch, {span}", "jitted step", total_ratio(watched, plain, steps), 1.03)
+    yield from compiled_watch_figures(lambda: trainer(native), "jitted step")
 
 
 def densify_figures():

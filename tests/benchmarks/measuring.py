@@ -58,10 +58,19 @@ def watched_ratio(step, steps=7, rounds=80):
     return statistics.median(watched_block() / block() for _ in range(rounds))
 
 
-def total_ratio(work, baseline, steps):
-    """Totals of interleaved steps, not medians, so that the periodic checks of a watch count."""
-    pairs = [(seconds_of(work), seconds_of(baseline)) for _ in range(steps)]
-    return sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs)
+def compiled_watch_figures(compile_step, against):
+    """Totals of interleaved steps, not medians, so that the periodic checks count."""
+    alone, figures = compile_step(), []
+    alone()  # Compiled before the watch, so its calls pass straight through.
+    with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch():
+        watched = compile_step()
+        for _ in range(10):
+            watched()
+        for span, steps in (("steps 11 to 200", 190), ("steps 201 to 432", 232)):
+            pairs = [(seconds_of(watched), seconds_of(alone)) for _ in range(steps)]
+            with_watch, without = map(sum, zip(*pairs, strict=True))
+            figures.append(Figure(f"watch, {span}", against, with_watch / without, 1.03))
+    return figures
 
 
 def seconds_of(work):

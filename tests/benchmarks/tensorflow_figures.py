@@ -1,14 +1,18 @@
 """TensorFlow's figures. The model is a GPT-2 with 4 layers of width 128, on a batch of 4 x 64."""
 
-import contextlib
-import io
-
 import keras
 import numpy as np
 import tensorflow as tf
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, scaling_times, time_ratio, total_ratio, watched_ratio
+from tests.benchmarks.measuring import (
+    Figure,
+    compiled_watch_figures,
+    peak_mib,
+    scaling_times,
+    time_ratio,
+    watched_ratio,
+)
 
 VOCABULARY, WIDTH, LAYERS, BATCH = 1000, 128, 4, (4, 64)
 ROWS = 50_000
@@ -53,21 +57,6 @@ def checked_step(model, tokens):
         step(model, tokens)
     finally:
         tf.debugging.disable_check_numerics()
-
-
-def compiled_watch_figures(plain):
-    alone = tf.function(plain)
-    alone()  # Traced before the watch, so its calls pass straight through.
-    with contextlib.redirect_stderr(io.StringIO()), gradbridge.watch():
-        watched = tf.function(plain)
-        for _ in range(10):
-            watched()
-        ratios = {
-            span: total_ratio(watched, alone, steps)
-            for span, steps in (("steps 11 to 200", 190), ("steps 201 to 432", 232))
-        }
-    for span, ratio in ratios.items():
-        yield Figure(f"watch, {span}", "step under tf.function", ratio, 1.03)
 
 
 def dense_figures():
@@ -129,7 +118,7 @@ def figures():
     repeated = time_ratio(lambda: gradbridge.value_and_grad(loss, model, tokens), plain, 6)
     yield Figure("value_and_grad", "eager step", repeated, 1.1)
     yield Figure("watch, after its traced steps", "eager step", watched_ratio(plain), 1.03)
-    yield from compiled_watch_figures(plain)
+    yield from compiled_watch_figures(lambda: tf.function(plain), "step under tf.function")
     yield from dense_figures()
     scaling = time_ratio(chain(20_000), chain(2_000), 0, 5)
     yield Figure("diagnose, 20,000 operations", "2,000 operations", scaling, 12)
