@@ -100,7 +100,9 @@ class _HostGenerators:
 
     def __init__(self) -> None:
         self.python = random.getstate()
-        self.numpy = np.random.get_state(legacy=False)
+        self.numpy: Any = np.random.get_state(legacy=False)
+        if "key" in (state := self.numpy["state"]):
+            state["key"] = state["key"].tolist()  # NumPy reads a list three times as fast.
 
     def restore(self) -> None:
         random.setstate(self.python)

@@ -11,11 +11,13 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 Frame = tuple[str, int, str]
 """File, line and function name."""
+ModuleCall = tuple[str | None, FrameType, FrameType | None, FrameType | None]
+"""A submodule's path, the frame that runs it, and the library's and the user's frame above that."""
 
 
 class Location(NamedTuple):
@@ -51,6 +53,7 @@ def site_of(location: Location | None) -> tuple[object, ...] | None:
 
 
 _USER, _LIBRARY, _HIDDEN = range(3)
+_MAX_PLACES = 2**16
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 
@@ -72,27 +75,33 @@ class Locator:
     def __init__(self, *packages: str) -> None:
         self._hidden = tuple(path for name in ("gradbridge", *packages) for path in _package_paths(name))
         self._kinds: dict[str, int] = {}
+        self._seen: dict[tuple[object, ...], tuple[Location, CodeType, CodeType]] = {}
+        """By instruction. The code objects are kept, so that no others take their identities."""
 
-    def here(self) -> Location | None:
-        """The location of the code that is running now."""
-        # This runs for every operation, so it skips hidden frames without asking for their line numbers.
-        frames: list[Frame] = []
-        kinds = self._kinds
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            kind = kinds.get(code.co_filename)
-            if kind is None:
-                kind = self._classify(code.co_filename)
-            if kind == _HIDDEN:
-                if code is _BOUNDARY_CODE:
-                    break
-            elif kind == _USER or not frames:
-                frames.append((code.co_filename, frame.f_lineno, code.co_name))
-                if kind == _USER:
-                    return _located(*frames)
-            frame = frame.f_back
-        return self.in_frames(frames)
+    def here(self, inside: ModuleCall | None = None) -> Location | None:
+        """The location of the code that is running now, perhaps `inside` a submodule of the model."""
+        library, user = self._callers(sys._getframe(1), inside)
+        # With no user frame the model itself is installed, and its line is the best answer.
+        if (user := user or library) is None:
+            return None
+        # This runs for every operation, and asking a frame for its line costs a scan of its function.
+        inner, module = library or user, inside[0] if inside else None
+        key = (id(user.f_code), user.f_lasti, id(inner.f_code), inner.f_lasti, module)
+        seen = self._seen.get(key)
+        if seen is None:
+            if len(self._seen) >= _MAX_PLACES:
+                self._seen.clear()
+            location = Location(*_frame_of(user), library and Location(*_frame_of(library)), module)
+            seen = self._seen[key] = location, user.f_code, inner.f_code
+        return seen[0]
+
+    def entering(self, path: str | None, inside: ModuleCall | None = None) -> ModuleCall:
+        """Note that the caller is about to run the submodule at `path`. Drop the result as it returns.
+
+        Given that, `here` names the submodule, and does not search the frames above it again.
+        """
+        frame = sys._getframe(1)
+        return (path, frame, *self._callers(frame, inside))
 
     def of_error(self, error: BaseException) -> Location | None:
         """The location at which an exception was raised."""
@@ -128,6 +137,25 @@ class Locator:
     def is_user_file(self, file: str) -> bool:
         return self._classify(file) == _USER
 
+    def _callers(
+        self, frame: FrameType | None, inside: ModuleCall | None
+    ) -> tuple[FrameType | None, FrameType | None]:
+        """The innermost frame of the user's, after the innermost one of a library beneath it."""
+        kinds, library = self._kinds, None
+        while frame is not None:
+            if inside and frame is inside[1]:
+                return library or inside[2], inside[3]
+            code = frame.f_code
+            kind = kinds.get(code.co_filename)
+            if kind is None:
+                kind = self._classify(code.co_filename)
+            if kind == _USER:
+                break
+            if library is None and kind == _LIBRARY:
+                library = frame
+            frame = None if code is _BOUNDARY_CODE else frame.f_back
+        return library, frame
+
     def _classify(self, file: str) -> int:
         if file not in self._kinds:
             if file.startswith((*self._hidden, "<frozen ", "<__array_function__")):
@@ -139,10 +167,14 @@ class Locator:
         return self._kinds[file]
 
 
-@functools.lru_cache(maxsize=2**16)  # One object for each line keeps a graph of a million operations small.
+@functools.lru_cache(_MAX_PLACES)  # One object for each line keeps a graph of a million operations small.
 def _located(*frames: Frame) -> Location | None:
     """The location for a library's frame, if there is one, followed by the user's."""
     return Location(*frames[-1], _located(*frames[:-1])) if frames else None
+
+
+def _frame_of(frame: FrameType) -> Frame:
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

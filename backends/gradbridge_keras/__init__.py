@@ -24,7 +24,7 @@ __all__ = [
 
 def is_layer(value: Any) -> bool:
     """Whether it is a Keras 3 layer or model. Only Keras 3 has `keras.Layer`."""
-    return is_instance(value, "keras", "Layer")
+    return "keras" in sys.modules and is_instance(value, "keras", "Layer")
 
 
 def is_variable(value: Any) -> bool:

@@ -96,16 +96,22 @@ def is_mutating_operator(func: Any) -> bool:
 def module_tables(module: Any) -> list[dict[str, Any]]:
     """The dicts in which a module keeps its attributes, parameters, buffers and submodules."""
     attributes = vars(module)
-    tables = (attributes.get("_parameters"), attributes.get("_buffers"), attributes.get("_modules"))
-    return [attributes, *(table for table in tables if isinstance(table, dict))]
+    tables = [attributes]
+    for name in ("_parameters", "_buffers", "_modules"):
+        if isinstance(table := attributes.get(name), dict):
+            tables.append(table)
+    return tables
 
 
-def own_buffers(module: Any) -> Iterable[Any]:
-    return [buffer for _, buffer in module._buffers.items() if buffer is not None]
+def own_buffers(module: Any) -> Iterable[tuple[str, Any]]:
+    """By name. Here and among the parameters, one that is declared and absent is None."""
+    buffers: Iterable[tuple[str, Any]] = module._buffers.items()
+    return buffers
 
 
-def own_parameters(module: Any) -> list[tuple[str, Any]]:
-    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+def own_parameters(module: Any) -> Iterable[tuple[str, Any]]:
+    parameters: Iterable[tuple[str, Any]] = module._parameters.items()
+    return parameters
 
 
 def is_initialised(module: Any) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import FrozenCause, Parameter, container_items, join_name, leaves, name_uniquely
 from gradbridge_torch import internals
+from gradbridge_torch.distributed.peers import is_initialised
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -37,7 +38,8 @@ def named_modules(root: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def own_parameters(path: str, module: Any) -> Iterable[tuple[str, Any]]:
     if gradbridge_keras.is_layer(module):
         return gradbridge_keras.named_weights(path, module)
-    return [(join_name(path, name), parameter) for name, parameter in internals.own_parameters(module)]
+    own = internals.own_parameters(module)
+    return [(join_name(path, name), parameter) for name, parameter in own if parameter is not None]
 
 
 def tensor_of(variable: Any) -> Any:
@@ -50,7 +52,12 @@ def describe(name: str, variable: Any) -> Parameter:
     frozen: FrozenCause | None = None
     if not variable.requires_grad:
         frozen = "not_trainable" if variable.is_floating_point() or variable.is_complex() else "integer_dtype"
-    return Parameter(name, _shape(variable), str(variable.dtype).removeprefix("torch."), frozen)
+    return Parameter(name, _shape(variable), _dtype_name(variable.dtype), frozen)
+
+
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _shape(tensor: Any) -> tuple[int | None, ...]:
@@ -120,11 +127,7 @@ class Inventory:
         return {*map(id, self.tensors.values()), *map(id, self.leaves().values())}
 
     def _sharded(self) -> Iterable[tuple[Any, Any]]:
-        return (
-            internals.sharded_parameters(self.all_modules())
-            if "torch.distributed.fsdp" in sys.modules
-            else ()
-        )
+        return internals.sharded_parameters(self.all_modules()) if is_initialised() else ()
 
     def trainable(self) -> dict[str, Any]:
         return {

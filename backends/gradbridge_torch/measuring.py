@@ -14,10 +14,13 @@ from gradbridge_torch import internals
 
 # Below this, the squares of single-precision values lose digits or vanish.
 _SMALLEST_TRUSTED_NORM = 1e-15
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def is_dtensor(value: Any) -> bool:
+    if type(value) in _ORDINARY:
+        return False
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and issubclass(type(value), kind)
 
@@ -28,8 +31,7 @@ def stored_values(tensor: Any) -> tuple[Any, Form, bool]:
         rows = tensor.contiguous().values() if tensor.layout == torch.jagged else _flat_rows(tensor)
         return rows, "ragged", False
     if tensor.layout == torch.strided:
-        is_part = type(tensor) is not torch.Tensor and is_dtensor(tensor)
-        return tensor.to_local() if is_part else tensor, "dense", False
+        return tensor.to_local() if is_dtensor(tensor) else tensor, "dense", False
     if tensor.layout == torch.sparse_coo:
         summed = tensor.coalesce()
         return summed.values(), "sparse", internals.stored_count(summed) < internals.stored_count(tensor)
@@ -83,9 +85,8 @@ def exact_norms(tensors: Sequence[Any]) -> list[float]:
         for index, norm in enumerate(norms)
         if (norm < _SMALLEST_TRUSTED_NORM or norm == math.inf) and tensors[index].numel()
     ]
-    for index, largest in zip(
-        suspects, _norms([tensors[index] for index in suspects], math.inf), strict=True
-    ):
+    peaks = _norms([tensors[index] for index in suspects], math.inf) if suspects else ()
+    for index, largest in zip(suspects, peaks, strict=True):
         norms[index] = largest
         if 0 < largest < math.inf:
             scaled = tensors[index].abs().double() / largest

@@ -27,7 +27,8 @@ class SavedState:
         self._gradients = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
         self._undo: dict[tuple[str, int], Undo] = {}
         self._modules: dict[int, Any] = {}
-        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._tables: list[dict[str, Any]] = []
+        self._contents: list[dict[str, Any] | None] = []
         self._new: dict[int, Any] = {}
         self.save_generator(torch.default_generator)
         self._save_accelerator_generators()
@@ -37,10 +38,15 @@ class SavedState:
     def restore(self) -> None:
         for undo in reversed(self._undo.values()):
             undo()
-        for table, saved in self._tables:
-            if len(table) != len(saved):
-                table.clear()
-            table.update(saved)
+        for table, saved in zip(self._tables, self._contents, strict=True):
+            if saved:
+                size = len(table)
+                table.update(saved)
+                if size == len(table) == len(saved):
+                    continue
+            table.clear()
+            if saved:
+                table.update(saved)
         for tensor, gradient in self._gradients:
             if tensor.grad is not gradient:
                 tensor.grad = gradient
@@ -54,10 +60,13 @@ class SavedState:
         is_lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
         if is_lazy or gradbridge_keras.is_layer(module):
             return
-        self._tables += [(table, table.copy()) for table in internals.module_tables(module)]
-        for buffer in internals.own_buffers(module):
-            self._save_values(buffer)
-            self.save_identity(buffer, known=True)
+        for table in internals.module_tables(module):
+            self._tables.append(table)
+            self._contents.append(table.copy() if table else None)
+        for _, buffer in internals.own_buffers(module):
+            if buffer is not None:
+                self._save_values(buffer)
+                self.save_identity(buffer, known=True)
         if isinstance(module, torch.jit.ScriptModule):
             for tensor in (*module.parameters(), *module.buffers()):
                 self._save_values(tensor)

@@ -16,6 +16,7 @@ from gradbridge.evidence import Failure, Gradient, Observation, Parameter
 from gradbridge.report import Link, Verdict
 from gradbridge.vocabulary import TOTAL, Status
 
+_CONNECTED = Link("ok")
 _UNTRACED = "The place where it arose was not observed."
 _CONTRADICTED = "The recorded operations show a path, but the framework gives no gradient along it."
 
@@ -30,8 +31,7 @@ class Judgement(NamedTuple):
         return status_of(self.fault)
 
     def verdict(self) -> Verdict:
-        name, shape, dtype = self.parameter[:3]
-        return Verdict(name, shape, dtype, *link_of(self.fault), self.gradient)
+        return Verdict._make((*self.parameter[:3], *link_of(self.fault), self.gradient))
 
 
 @dataclass
@@ -54,7 +54,7 @@ def status_of(fault: Fault | None) -> Status:
 
 
 def link_of(fault: Fault | None) -> Link:
-    return Link("ok") if fault is None else Link(status_of(fault), fault.kind, fault.op, fault.location)
+    return _CONNECTED if fault is None else Link(status_of(fault), fault.kind, fault.op, fault.location)
 
 
 def assess(observation: Observation, escapes: Escapes | None = None) -> Assessment:
@@ -138,7 +138,7 @@ def _connectivity(
 
 def connection_of(judgement: Judgement) -> Status:
     """The structural part of a verdict: a zero, a NaN and a failing backward pass all have a path."""
-    status = judgement.status
+    status = status_of(judgement.fault)
     return "ok" if status in ("zero", "nonfinite", "error") else status
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.fault import Fault
@@ -24,7 +25,10 @@ SCOPE_STEP = "recording is switched off"
 class FindingWriter:
     def __init__(self, assessment: Assessment, hints: Mapping[str, str], ignore: Sequence[str]) -> None:
         self.assessment, self.hints, self.ignore = assessment, hints, ignore
-        self.names = NameSummary({name: j.parameter.shape for name, j in assessment.judgements.items()})
+
+    @cached_property
+    def names(self) -> NameSummary:
+        return NameSummary({name: j.parameter.shape for name, j in self.assessment.judgements.items()})
 
     def findings(self) -> tuple[Finding, ...]:
         assessment = self.assessment
@@ -44,8 +48,9 @@ class FindingWriter:
             value = "NaN" if math.isnan(assessment.losses[TOTAL]) else "infinite"
             found.append(self._finding("nonfinite_loss", assessment.loss_fault, (), "error", value=value))
         repeats = [n for n, j in assessment.judgements.items() if j.gradient and j.gradient.duplicate_indices]
-        found += self._write("duplicate_indices", Fault("duplicate_indices"), repeats)
-        found += self._write("not_in_optimizer", Fault("not_in_optimizer"), assessment.unheld)
+        for kind, names in (("duplicate_indices", repeats), ("not_in_optimizer", assessment.unheld)):
+            if names:
+                found += self._write(kind, Fault(kind), names)
         return by_severity(found)
 
     def _of_parameters(self) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradbridge.plugin import intercept
 from gradbridge_torch import internals
+from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.recorder import Reason, Source
 from gradbridge_torch.tracing.rules import Rule
 from gradbridge_torch.tracing.tracer import Tracer
@@ -93,13 +94,15 @@ class _Boundaries:
         tracer.entering(module)
         if isinstance(module, torch.jit.ScriptModule):
             tracer.recorder.graph.blind = _SCRIPTED
-        tracer.places.modules.append(module)
+        places = tracer.places
+        outer = places.inside
+        places.inside = LOCATOR.entering(places.path_of(module), outer)
         try:
             if tracer.must_not_enter(module) and internals.has_mode(tracer):
                 return self._call_whole(original, module, args, kwargs)
             return original(module, *args, **kwargs)
         finally:
-            tracer.places.modules.pop()
+            places.inside = outer
 
     def _call_whole(
         self, original: Original, module: Any, args: Sequence[Any], kwargs: dict[str, Any]

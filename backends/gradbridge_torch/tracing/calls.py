@@ -17,7 +17,7 @@ _SPECIAL_KEYWORDS = frozenset({"out", "inplace", "generator", "rounding_mode", "
 
 
 def has_special_keyword(kwargs: Keywords) -> bool:
-    return any(
+    return not _SPECIAL_KEYWORDS.isdisjoint(kwargs) and any(
         kwargs[key] is not None and kwargs[key] is not False for key in _SPECIAL_KEYWORDS & kwargs.keys()
     )
 

@@ -77,14 +77,20 @@ class History:
         """The nodes that changed a tensor in place."""
 
     def mark(self, function: Any, output: int, node: int) -> None:
-        function.metadata.setdefault(self._key, {})[output] = node
+        notes = function.metadata
+        # A bare number for the usual lone output spares the cycle collector two objects an operation.
+        if output or self._key in notes:
+            notes[self._key] = marks = self.marks(function)
+            marks[output] = node
+        else:
+            notes[self._key] = node
         if node > _SAFE_DEPTH:
             _make_safe_to_free(function)
 
     def marks(self, function: Any) -> dict[int, int]:
         """The graph's node for each output of an autograd node."""
-        found: dict[int, int] = function.metadata.get(self._key, {})
-        return found
+        found: dict[int, int] | int = function.metadata.get(self._key, {})
+        return {0: found} if isinstance(found, int) else found
 
     def node_at(self, function: Any, output: int) -> int | None:
         leaf = leaf_of(function)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -30,17 +29,8 @@ _RELAYS = tuple(
     )
 )
 _FUNCTIONAL = os.path.join(_TORCH, "nn", "functional.py")
-_locators: dict[bool, Locator] = {}
-
-
-def locator() -> Locator:
-    """Keras counts as part of the framework, as it does on its other backends."""
-    with_keras = "keras" in sys.modules
-    if with_keras not in _locators:
-        _locators[with_keras] = Locator(
-            "torch", "gradbridge_torch", "gradbridge_keras", *["keras"] * with_keras
-        )
-    return _locators[with_keras]
+# Keras counts as part of the framework, as it does on its other backends.
+LOCATOR = Locator("torch", "gradbridge_torch", "gradbridge_keras", "keras")
 
 
 def _caller(frame: FrameType | None, relays: tuple[str, ...]) -> FrameType | None:
@@ -72,17 +62,9 @@ def called_by_sample(frame: FrameType) -> bool:
 
 class Places:
     def __init__(self, path_of: Callable[[Any], str | None]) -> None:
-        self.modules: list[Any] = []
-        """The modules that are being called, outermost first."""
-        self._path_of = path_of
-        self._known: dict[tuple[Location, str | None], Location] = {}
+        self.path_of = path_of
+        self.inside: Any = None
+        """The innermost module that is being called, from `Locator.entering`."""
 
     def here(self) -> Location | None:
-        location = locator().here()
-        if location is None or not self.modules:
-            return location
-        key = (location, self._path_of(self.modules[-1]))
-        known = self._known.get(key)
-        if known is None:  # One object for each place keeps a long loop's graph small.
-            known = self._known[key] = Location(*location[:4], key[1])
-        return known
+        return LOCATOR.here(self.inside)

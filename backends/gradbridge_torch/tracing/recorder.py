@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from gradbridge.plugin import CutCause, Graph, Location
-from gradbridge_torch import internals
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.history import lacks_rule
-from gradbridge_torch.tracing.places import Places, called_by_torch
+from gradbridge_torch.tracing.places import LOCATOR, Places, called_by_torch
 from gradbridge_torch.tracing.rules import Rule
-from gradbridge_torch.tracing.values import UPDATE, Values
+from gradbridge_torch.tracing.values import UPDATE, Tensor, Values
 
 if TYPE_CHECKING:
     from gradbridge_torch.tracing.probe import Probe
@@ -81,17 +80,24 @@ class Recorder:
                 found.append(Source(tensor, node, tensor.requires_grad or node in self._live_on_replay))
         return found
 
-    def add_if_recorded(self, rule: Rule, arguments: Sequence[Any], result: Any) -> bool:
-        """Record the commonest call: known inputs, and one new tensor that autograd has recorded too."""
-        function = result.grad_fn if type(result) is torch.Tensor else None
-        if function is None or lacks_rule(function) or self.replayed or internals.in_transform():
+    def add_if_plain(self, rule: Rule, arguments: Sequence[Any], result: Any) -> bool:
+        """Deal with the commonest calls: those on data alone, and those whose one result autograd records."""
+        values, role = self.values, rule.role
+        function = result.grad_fn if type(result) is Tensor else None
+        if function is None:
+            return values.nodes_among(arguments, result) == []
+        if lacks_rule(function) or self.replayed:
             return False
         if arguments and result is arguments[0]:
             return True
-        nodes = self.values.bound_nodes(arguments)
-        if nodes is None:
+        nodes = values.nodes_among(arguments, result)
+        if not nodes:
             return False
-        self.values.bind_result(result, self.graph.add(rule.op, self.places.here(), nodes, rule.role))
+        if role == "quotient" and not values.nodes_among(arguments[:1], result):
+            role = None  # The numerator is a constant.
+        node = self.graph.add(rule.op, LOCATOR.here(self.places.inside), nodes, role)
+        values.bind(result, node)
+        values.history.mark(function, result.output_nr, node)
         return True
 
     def operation(self, rule: Rule, sources: list[Source], outputs: Sequence[Any]) -> None:

@@ -34,6 +34,8 @@ _COLLECTIVE = Reason(
 class Tracer(torch.overrides.TorchFunctionMode):
     """Subclasses decide what a fault of the tracer means, and what a call may change."""
 
+    paused: Any = False
+
     def __init__(self, places: Places, nudge: Nudge | None = None) -> None:
         super().__init__()
         self.places, self.nudge = places, nudge
@@ -45,10 +47,6 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self.inlines_checkpoints = False
         """Run the code of a reentrant checkpoint directly, since hooks cannot reach into one."""
         self.communicates = False
-
-    @property
-    def paused(self) -> bool:
-        return False
 
     def failed(self, error: Exception) -> None:
         """Recording raised. The user's own errors never come here."""
@@ -98,7 +96,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         # Nearly every call comes this way, which decides what a healthy diagnosis costs.
         result = func(*args, **kwargs) if kwargs else func(*args)
         arguments = (*args, *kwargs.values()) if kwargs else args
-        if not recorder.add_if_recorded(rule, arguments, result) and (
+        if not recorder.add_if_plain(rule, arguments, result) and (
             call := self._begin(rule, args, kwargs or {})
         ):
             call.record(result)

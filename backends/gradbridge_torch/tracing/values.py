@@ -105,17 +105,23 @@ class Values:
         node = entry[1] if entry is not None and entry[0]() is tensor else self._discover(tensor)
         return self._after_writes(tensor, node) if self._writes else node
 
-    def bound_nodes(self, arguments: Any) -> list[int] | None:
-        """The nodes of arguments that are plain constants or known tensors. None if any is something else."""
+    def nodes_among(self, arguments: Any, result: Any) -> list[int] | None:
+        """The nodes of a call's arguments. None if the call is no plain step of the forward pass."""
         nodes = []
         for argument in arguments:
+            if type(argument) in _PLAIN:
+                continue
             entry = self._bound.get(id(argument))
-            if entry is not None and entry[0]() is argument and entry[1] != UPDATE:
-                node = self._after_writes(argument, entry[1]) if self._writes else entry[1]
+            if entry is not None and entry[0]() is argument:
+                node = self._after_writes(argument, entry[1]) if self._writes else None
                 nodes.append(entry[1] if node is None else node)
-            elif type(argument) not in _PLAIN and (type(argument) is not tuple or tensors_in(argument)):
-                return None
-        return nodes
+                continue
+            for tensor in tensors_in((argument,)):
+                if tensor is result or internals.in_transform():
+                    return None
+                if (node := self.node_of(tensor)) is not None:
+                    nodes.append(node)
+        return None if UPDATE in nodes else nodes
 
     def written(self, tensor: Any, node: int, carries_gradient: bool) -> None:
         """A tensor now holds the value `node`, and so does all that shares its memory."""

@@ -13,7 +13,7 @@ import torch
 
 import gradbridge_keras
 from gradbridge_torch import internals
-from gradbridge_torch.tracing.places import locator
+from gradbridge_torch.tracing.places import LOCATOR
 
 _MAX_DEPTH = 2
 _MAX_MEMBERS = 1000
@@ -73,7 +73,7 @@ def script_variables() -> dict[int, tuple[str, Any]]:
 
 
 def _user_scopes() -> Iterator[dict[str, Any]]:
-    for frame, names in locator().user_scopes(sys._getframe()):
+    for frame, names in LOCATOR.user_scopes(sys._getframe()):
         yield from (dict(frame.f_globals), names)
 
 

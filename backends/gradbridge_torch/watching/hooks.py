@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gradbridge.plugin import Monitor, intercept
 from gradbridge_keras.definitions import placed_definitions
 from gradbridge_torch import internals
-from gradbridge_torch.tracing.places import locator
+from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.values import tensors_in
 from gradbridge_torch.watching.session import Session
 from gradbridge_torch.watching.step import Call
@@ -83,7 +83,7 @@ def watched(monitor: Monitor) -> Iterator[None]:
 
 
 def keras_watched() -> AbstractContextManager[object]:
-    return placed_definitions("torch", locator())
+    return placed_definitions("torch", LOCATOR)
 
 
 @contextmanager

@@ -99,11 +99,11 @@ class ScriptTracer(Tracer):
             raise error
 
     def follows_data(self) -> bool:
-        return bool(self.places.modules) or len(self.recorder.graph) - self._step_start < MAX_DATA_NODES
+        return bool(self.places.inside) or len(self.recorder.graph) - self._step_start < MAX_DATA_NODES
 
     def entering(self, module: Any) -> None:
         with self.pause():
-            self.safely(self._module_called, module, not self.places.modules)
+            self.safely(self._module_called, module, not self.places.inside)
         if self._first_call is None and torch.is_grad_enabled():
             self._first_call = len(self.recorder.graph)
 
