@@ -80,9 +80,11 @@ class Health(enum.IntFlag):
     @classmethod
     def of_range(cls, lowest: float, highest: float) -> Health:
         """Read a tensor from its minimum and maximum, both of which propagate NaN."""
+        if -math.inf < lowest and highest < math.inf:
+            return cls.FINE if lowest or highest else cls.ZERO
         if math.isnan(lowest) or math.isnan(highest):
             return cls.NAN
-        health = cls.ZERO if lowest == highest == 0 else cls.FINE
+        health = cls.FINE
         if highest == math.inf:
             health |= cls.POSITIVE_INF
         if lowest == -math.inf:

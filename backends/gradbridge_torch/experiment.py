@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -9,7 +10,17 @@ from typing import Any
 import torch
 
 from gradbridge import UsageError
-from gradbridge.plugin import Experiment, Failure, Flow, Gradients, Nudge, Problem, Run, describe_type
+from gradbridge.plugin import (
+    Experiment,
+    Failure,
+    Flow,
+    Gradient,
+    Gradients,
+    Nudge,
+    Problem,
+    Run,
+    describe_type,
+)
 from gradbridge_torch import internals
 from gradbridge_torch.backward import FailureFinder, gradients_of, has_custom_functions
 from gradbridge_torch.compiler import run_eagerly
@@ -81,6 +92,8 @@ class _Experiment(Experiment):
         self._has_run = False
         self.attachment: Attachment | None = None
         self.observed: Flow | None = None
+        self.troubled: list[str] = []
+        """The parameters whose gradient in the first run was zero, NaN or Inf."""
         if not self.repeatable:
             self.notes.append(_HOW_TO_LEARN_MORE)
 
@@ -98,7 +111,7 @@ class _Experiment(Experiment):
 
     def flow(self) -> Flow | None:
         if self.observed is None:
-            self.run(probed=True).gradients()
+            self.run(probed=True).observe(self.troubled)
         return self.observed
 
     def held_by(self, optimizer: Any) -> Collection[str]:
@@ -208,13 +221,26 @@ class _Run(Run):
 
     def gradients(self) -> Gradients:
         experiment, probe = self._experiment, self._tracer.recorder.probe
-        keep = self._borrowed or not experiment.repeatable
+        found = self._measure(experiment.trainable, keep=probe is not None)
+        if self._first:
+            experiment.troubled = [
+                name for name, g in found.items() if isinstance(g, Gradient) and not 0 < g.norm < math.inf
+            ]
+        return found
+
+    def observe(self, names: Sequence[str]) -> None:
+        """Run only the part of the backward pass that leads to these parameters."""
+        self._measure({name: self._experiment.trainable[name] for name in names}, keep=False)
+
+    def _measure(self, wanted: Mapping[str, Any], keep: bool) -> Gradients:
+        experiment, probe = self._experiment, self._tracer.recorder.probe
+        keep = keep or self._borrowed or not experiment.repeatable
         with probe.backward(self._roots, self._tracer.safely) if probe else nullcontext():
             try:
-                results = self._differentiate(experiment.trainable, keep or probe is not None)
+                results = self._differentiate(wanted, keep)
             except Exception:
                 # The failed pass has freed part of the graph, unless that was kept.
-                results = (self if keep or probe else experiment.run())._isolate()
+                results = (self if keep else experiment.run())._isolate(wanted)
         failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
         tensors = {name: result for name, result in results.items() if name not in failures}
         found = {**(experiment.job.summarise(tensors) if self._first else summarise(tensors)), **failures}
@@ -237,11 +263,9 @@ class _Run(Run):
         reentrant = self._tracer.reentrant or (self._borrowed and has_custom_functions(self._roots))
         return gradients_of(self._roots, tensors, keep=keep, reentrant=reentrant, narrow=narrow)
 
-    def _isolate(self) -> dict[str, Any]:
+    def _isolate(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         finder = FailureFinder(self.graph, self._tracer.recorder.values.history, self._roots)
-        return finder.isolate(
-            self._experiment.trainable, lambda group: self._differentiate(group, keep=True, narrow=True)
-        )
+        return finder.isolate(wanted, lambda group: self._differentiate(group, keep=True, narrow=True))
 
 
 def _tensors_among(args: Sequence[Any]) -> list[Any]:

@@ -44,21 +44,21 @@ def _flat_rows(nested: Any) -> Any:
 
 def health_of(tensor: Any) -> Health:
     try:
-        values = internals.unwrapped(tensor).detach()
+        values = internals.unwrapped(tensor) if internals.in_transform() else tensor
+        values = values.detach() if values.requires_grad else values
         if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
             values = stored_values(values)[0]
+            if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                return Health.FINE  # A wrapper subclass may hold no values.
         if not values.numel():
             return Health.ZERO if tensor.is_sparse else Health.FINE
-        # A wrapper subclass may hold no values, and FSDP2 frees the memory under a tensor.
-        if (
-            type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            or not values.untyped_storage().nbytes()
-        ):
+        if not values.untyped_storage().nbytes():  # FSDP2 frees the memory under a tensor.
             return Health.FINE
-        if 0 < abs(values.sum().item()) < math.inf:
+        # The range of a view costs a copy, which its sum does not.
+        if not values.is_contiguous() and 0 < abs(values.sum().item()) < math.inf:
             return Health.FINE
         lowest, highest = torch.aminmax(values.abs() if values.is_complex() else values)
-        return Health.of_range(float(lowest), float(highest))
+        return Health.of_range(lowest.item(), highest.item())
     except (RuntimeError, TypeError, ValueError):  # Meta and quantised tensors, and dtypes without kernels.
         return Health.FINE
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from functools import cache
 
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.evidence import Flow, Health
@@ -12,6 +13,12 @@ _ZERO_FACTOR = (
     "{op} multiplies it by a zero-initialised parameter, which gets a gradient itself. "
     "This ends after the first update."
 )
+
+
+@cache
+def _showing(symptom: Health) -> frozenset[int]:
+    """Every health that has the symptom. A flag's own `&` is too slow for each edge of a graph."""
+    return frozenset(health for health in range(2 * max(Health.__members__.values())) if health & symptom)
 
 
 class Origins:
@@ -57,18 +64,18 @@ class Origins:
         starts = [self.graph.parameters[name] for name in names if name in self.graph.parameters]
         carriers: dict[int, list[int]] = {}
         edges = []
-        queue, seen = list(starts), set(starts)
+        queue, seen, showing = list(starts), set(starts), _showing(symptom)
         for source in queue:
             senders = [(node, self._sent(node, source)) for node in self.consumers.get(source, ())]
-            sick = [node for node, sent in senders if sent is None or sent & symptom]
-            sound = [node for node, sent in senders if sent is not None and not sent & symptom]
+            sick = [node for node, sent in senders if sent is None or sent in showing]
+            sound = [node for node, sent in senders if sent is not None and sent not in showing]
             arrives = self.flow.cotangents.get(source)
-            if sound and arrives is not None and arrives & symptom and (symptom == Health.ZERO or not sick):
+            if sound and arrives in showing and (symptom == Health.ZERO or not sick):
                 edges.append((sound[-1], source))  # Sound parts cancel, or overflow when they are added.
                 continue
             for node in sick:
                 cotangent = self.flow.cotangents.get(node, Health.FINE if node in self.ends else None)
-                if cotangent is not None and not cotangent & symptom:
+                if cotangent is not None and cotangent not in showing:
                     edges.append((node, source))
                     continue
                 carriers.setdefault(node, []).append(source)
@@ -119,10 +126,10 @@ class Origins:
     def _beginnings(self, node: int, symptom: Health) -> list[tuple[int, int]]:
         """The nodes behind `node` whose value has the symptom and whose inputs do not, each with a reader."""
         readers, found = {node: node}, []
-        queue = [node]
+        queue, showing = [node], _showing(symptom)
         for current in queue:
-            sick = [source for source in self.graph.sources(current) if self._value(source) & symptom]
-            if not sick and self._value(current) & symptom:
+            sick = [source for source in self.graph.sources(current) if self._value(source) in showing]
+            if not sick and self._value(current) in showing:
                 found.append((current, readers[current]))
             for source in sick:
                 if source not in readers:

@@ -6,13 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from gradbridge.plugin import Flow, Gradient, Gradients, Health
+from gradbridge_torch import internals
 from gradbridge_torch.measuring import health_of
 from gradbridge_torch.tracing.history import History, functions_behind
 from gradbridge_torch.tracing.recorder import Recorder, Source
-from gradbridge_torch.tracing.values import UPDATE
+from gradbridge_torch.tracing.values import UPDATE, tensors_in
 
 Edge = tuple[int, int]
 _REARRANGING = frozenset({"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unsqueeze"})
@@ -44,6 +46,17 @@ class Probe:
         elif "empty" not in op:
             self.values[node] = health_of(tensor)
 
+    def read_if_known(self, arguments: Sequence[Any]) -> bool:
+        """Measure a call's inputs, unless it reads new data or an infinite constant, which need nodes."""
+        if internals.in_transform() or any(map(_is_infinite, arguments)):
+            return False
+        for tensor in tensors_in(arguments):
+            node = self._recorder.values.node_of(tensor)
+            if node is None or node == UPDATE:
+                return False
+            self._read(node, tensor)
+        return True
+
     def with_data(self, inputs: Sequence[Any], known: list[Source], arguments: Sequence[Any]) -> list[Source]:
         """The sources of a call, with nodes for the data and the infinite constants that it reads."""
         if any(source.node == UPDATE for source in known):
@@ -56,11 +69,9 @@ class Probe:
             if source is None:
                 source = by_tensor[id(tensor)] = Source(tensor, graph.add("input", role="input"), False)
                 values.bind(tensor, source.node)
-            # An optimizer changes a leaf without giving it a new node.
-            if source.node not in self.values or source.node == values.known_leaf(tensor):
-                self.measure(source.node, tensor)
+            self._read(source.node, tensor)
             sources.append(source)
-        for number in (value for value in arguments if type(value) is float and math.isinf(value)):
+        for number in filter(_is_infinite, arguments):
             sources.append(Source(None, graph.add("constant"), False))
             self.values[sources[-1].node] = Health.of(number)
         return sources
@@ -73,13 +84,14 @@ class Probe:
         made_by = {function: node for function, node in owners(history, roots).items() if node is not None}
         sources = {function: _sources(history, function) for function in made_by if function.next_functions}
         readers = Counter(source for each in sources.values() for source in each.values())
-        handles = []
+        handles, observe = [], self._observe
         try:
             for function, inputs in sources.items():
                 # What a value's only reader sends is that value's cotangent, which is measured anyway.
                 edges = {at: (made_by[function], node) for at, node in inputs.items() if readers[node] > 1}
-                hook = self._hook(history.marks(function), edges, safely)
-                handles.append(function.register_hook(hook))
+                # The nodes inside one call, such as the transpose in `linear`, may have nothing to show.
+                if (outputs := history.marks(function)) or edges:
+                    handles.append(function.register_hook(partial(safely, observe, outputs, edges)))
             yield
         finally:
             for handle in handles:
@@ -89,22 +101,32 @@ class Probe:
         cotangents = dict(self.cotangents)
         for name, gradient in gradients.items():
             if isinstance(gradient, Gradient) and name in parameters:
-                cotangents[parameters[name]] = Health.of(gradient.norm)
+                cotangents[parameters[name]] = Health.of_range(gradient.norm, gradient.norm)
         return Flow(self._recorder.graph, self.values, cotangents, self.contributions)
 
-    def _hook(
-        self, outputs: Mapping[int, int], edges: Mapping[int, Edge], safely: Callable[..., Any]
-    ) -> Callable[..., None]:
-        def observe(sent: Sequence[Any], arrived: Sequence[Any]) -> None:
-            for position, node in outputs.items():
-                if arrived[position] is not None:
-                    self.cotangents[node] = health_of(arrived[position])
-            for position, edge in edges.items():
-                if sent[position] is not None:
-                    health = health_of(sent[position])
-                    self.contributions[edge] = Health.joint([self.contributions.get(edge, health), health])
+    def _read(self, node: int, tensor: Any) -> None:
+        # An optimizer changes a leaf without giving it a new node.
+        if node not in self.values or node == self._recorder.values.known_leaf(tensor):
+            self.measure(node, tensor)
 
-        return lambda sent, arrived: safely(observe, sent, arrived)
+    def _observe(
+        self,
+        outputs: Mapping[int, int],
+        edges: Mapping[int, Edge],
+        sent: Sequence[Any],
+        arrived: Sequence[Any],
+    ) -> None:
+        for position, node in outputs.items():
+            if arrived[position] is not None:
+                self.cotangents[node] = health_of(arrived[position])
+        for position, edge in edges.items():
+            if sent[position] is not None:
+                health, earlier = health_of(sent[position]), self.contributions.get(edge)
+                self.contributions[edge] = health if earlier is None else Health.joint([earlier, health])
+
+
+def _is_infinite(value: Any) -> bool:
+    return type(value) is float and math.isinf(value)
 
 
 def _sources(history: History, function: Any) -> dict[int, int]:

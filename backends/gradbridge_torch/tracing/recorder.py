@@ -82,11 +82,11 @@ class Recorder:
 
     def add_if_plain(self, rule: Rule, arguments: Sequence[Any], result: Any) -> bool:
         """Deal with the commonest calls: those on data alone, and those whose one result autograd records."""
-        values, role = self.values, rule.role
+        values, role, probe = self.values, rule.role, self.probe
         function = result.grad_fn if type(result) is Tensor else None
         if function is None:
-            return values.nodes_among(arguments, result) == []
-        if lacks_rule(function) or self.replayed:
+            return not probe and values.nodes_among(arguments, result) == []
+        if lacks_rule(function) or self.replayed or (probe and not probe.read_if_known(arguments)):
             return False
         if arguments and result is arguments[0]:
             return True
@@ -98,6 +98,8 @@ class Recorder:
         node = self.graph.add(rule.op, LOCATOR.here(self.places.inside), nodes, role)
         values.bind(result, node)
         values.history.mark(function, result.output_nr, node)
+        if probe:
+            probe.measure(node, result)
         return True
 
     def operation(self, rule: Rule, sources: list[Source], outputs: Sequence[Any]) -> None:

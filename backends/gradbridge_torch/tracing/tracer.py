@@ -85,21 +85,16 @@ class Tracer(torch.overrides.TorchFunctionMode):
                 _rules[func] = rule
         if rule.kind is _METADATA or self.paused:
             return func(*args, **kwargs) if kwargs else func(*args)
-        recorder = self.recorder
-        if (
-            not rule.ordinary
-            or recorder.probe
-            or self.closed_over is not None
-            or (kwargs and has_special_keyword(kwargs))
-        ):
+        if not rule.ordinary or self.closed_over is not None or (kwargs and has_special_keyword(kwargs)):
             return getattr(self, _HANDLERS[rule.kind])(rule, func, args, kwargs or {})
-        # Nearly every call comes this way, which decides what a healthy diagnosis costs.
+        # Nearly every call comes this way, which decides what a diagnosis costs.
         result = func(*args, **kwargs) if kwargs else func(*args)
-        arguments = (*args, *kwargs.values()) if kwargs else args
-        if not recorder.add_if_plain(rule, arguments, result) and (
-            call := self._begin(rule, args, kwargs or {})
-        ):
-            call.record(result)
+        try:
+            is_done = self.recorder.add_if_plain(rule, (*args, *kwargs.values()) if kwargs else args, result)
+            if not is_done and (call := self._begin(rule, args, kwargs or {})):
+                call.record(result)
+        except Exception as error:
+            self.failed(error)
         return result
 
     def safely(self, record: Callable[..., Any], *arguments: Any) -> Any:
