@@ -34,11 +34,12 @@ class _Slot:
                     call = functools.partial(around, call)
             return call(*args, **kwargs)
 
-        self.replacement = binding(patched) if binding else patched
+        self.replacement: Any = binding(patched) if binding else patched
 
     def remove(self) -> None:
+        replacement, self.replacement = self.replacement, None  # It refers back to this slot.
         # If someone has patched on top, theirs stays, and ours has become a plain pass-through.
-        if vars(self.owner).get(self.name) is not self.replacement:
+        if vars(self.owner).get(self.name) is not replacement:
             return
         if self.own_value is _ABSENT:
             delattr(self.owner, self.name)

@@ -203,6 +203,7 @@ class _Run(Run):
             result = experiment.problem.call(experiment.problem.params)
         finally:
             attachment.detach()
+            experiment.attachment = None  # A cycle would keep the model and the saved state alive.
         self._terms = terms_of(experiment.problem, result)[0]
         self._roots = list(self._terms.values())
         for name, term in self._terms.items():

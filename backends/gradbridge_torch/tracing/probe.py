@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import proxy
 
 from gradbridge.plugin import Flow, Gradient, Gradients, Health
 from gradbridge_torch import internals
@@ -33,7 +34,7 @@ def owners(history: History, roots: Sequence[Any]) -> dict[Any, int | None]:
 
 class Probe:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder: Recorder = proxy(recorder)  # It owns the probe.
         self.values: dict[int, Health] = {}
         self.cotangents: dict[int, Health] = {}
         self.contributions: dict[Edge, Health] = {}

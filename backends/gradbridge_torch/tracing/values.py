@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import ref
+from weakref import proxy, ref
 
 import torch
 
@@ -63,11 +64,11 @@ class _Write(NamedTuple):
 
 
 class Values:
-    """Holds no tensor alive."""
+    """Holds no tensor alive, and is part of no reference cycle."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.history = History(graph, self.leaf_node)
+        self.history = History(graph, partial(Values.leaf_node, proxy(self)))
         self.leaves: dict[int, tuple[ref[Any], int]] = {}
         """The node that a leaf had before any write to it."""
         self._bound: dict[int, tuple[ref[Any], int]] = {}
