@@ -91,7 +91,11 @@ class DenseRequest:
 
     def densify(self, member: Any, key: object = "", like: Any = None) -> Any:
         """Densify a member of a container type of your own."""
-        return _dense(member, replace(self, name=join_name(self.name, key).rstrip("."), like=like))
+        name = join_name(self.name, key).rstrip(".")
+        # Not `replace`, which would take longer than the rest of a dense gradient's way.
+        return _dense(
+            member, DenseRequest(name, like, self.max_bytes, self._to_numpy, self._fill, self._enclosing)
+        )
 
 
 def _dense(value: Any, request: DenseRequest) -> Any:

@@ -101,8 +101,8 @@ class _HostGenerators:
     def __init__(self) -> None:
         self.python = random.getstate()
         self.numpy: Any = np.random.get_state(legacy=False)
-        if "key" in (state := self.numpy["state"]):
-            state["key"] = state["key"].tolist()  # NumPy reads a list three times as fast.
+        if self.numpy["bit_generator"] == "MT19937":  # NumPy restores it from a list three times as fast.
+            self.numpy["state"]["key"] = self.numpy["state"]["key"].tolist()
 
     def restore(self) -> None:
         random.setstate(self.python)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -149,8 +149,13 @@ def describe(name: str, value: Any, is_state: bool = False) -> Parameter:
     typed = value if hasattr(value, "dtype") else jax.typeof(value)
     frozen: FrozenCause | None = "not_trainable" if is_state else None
     return Parameter(
-        name, tuple(typed.shape), str(typed.dtype), frozen if is_inexact(typed) else "integer_dtype"
+        name, tuple(typed.shape), _dtype_name(typed.dtype), frozen if is_inexact(typed) else "integer_dtype"
     )
+
+
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype)
 
 
 def _renamed(slot: Slot, name: str) -> Slot:

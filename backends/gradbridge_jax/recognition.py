@@ -19,8 +19,13 @@ def is_array(value: Any) -> bool:
     return is_instance(value, "jax", "Array")
 
 
+def is_ordinary(value: Any) -> bool:
+    """A quick test for what most of a pytree is made of: built-in containers and concrete arrays."""
+    return type(value) in _PYTHON_CONTAINERS or type(value).__name__ == "ArrayImpl"
+
+
 def is_ref(value: Any) -> bool:
-    return is_instance(value, "jax", "Ref")
+    return not is_ordinary(value) and is_instance(value, "jax", "Ref")
 
 
 def is_sparse(value: Any) -> bool:
@@ -37,7 +42,7 @@ def is_nnx_module(value: Any) -> bool:
 
 
 def is_nnx(value: Any) -> bool:
-    return is_instance(value, "flax.nnx", "Pytree", "Variable")
+    return not is_ordinary(value) and is_instance(value, "flax.nnx", "Pytree", "Variable")
 
 
 def is_flax_box(value: Any) -> bool:
@@ -61,7 +66,7 @@ def is_equinox(value: Any) -> bool:
 
 
 def is_keras(value: Any) -> bool:
-    return gradbridge_keras.engine_of(value) == "jax"
+    return not is_ordinary(value) and gradbridge_keras.engine_of(value) == "jax"
 
 
 def is_stateful(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,10 @@ class Flat(NamedTuple):
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
-    """The paths leave out the `.value` of the boxes in which Flax keeps its arrays."""
+    """The paths leave out the `.value` of the boxes in which Flax keeps its arrays.
+
+    `is_leaf` is not asked about built-in containers.
+    """
     too_deep = False
     boxes: set[Path] = set()
 
@@ -32,6 +36,8 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
     def stops_at(path: Path, node: Any) -> bool:
         nonlocal too_deep
         too_deep |= len(path) > _MAX_DEPTH
+        if recognition.is_ordinary(node):
+            return too_deep
         if recognition.is_flax_box(node):
             boxes.add(path)
         return too_deep or (is_leaf is not None and is_leaf(node))
@@ -61,4 +67,9 @@ def is_linen_state(path: Path) -> bool:
 def is_inexact(value: Any) -> bool:
     """Whether an array or an abstract value holds floats or complex numbers."""
     dtype = getattr(value, "dtype", None)
-    return dtype is not None and bool(jax.dtypes.issubdtype(dtype, jax.numpy.inexact))
+    return dtype is not None and _is_inexact(dtype)
+
+
+@cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.numpy.inexact))

@@ -14,6 +14,7 @@ from gradbridge_tensorflow import internals
 
 # Below this, the squares of float32 values have lost digits or vanished.
 _TRUSTED_FROM = 1e-15
+_GROUP = 256
 
 
 def form_of(gradient: Any) -> Form:
@@ -29,7 +30,7 @@ def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
         halves = [tf.raw_ops.L2Loss(t=_real(tensor)) for tensor in values.values()]
         if len({half.dtype for half in halves}) > 1:
             halves = [tf.cast(half, tf.float64) for half in halves]
-        squares = internals.host_values(tf.raw_ops.Pack(values=halves)).tolist() if halves else []
+        squares = internals.host_values(_packed(halves)).tolist() if halves else []
     found: list[Gradient | None] = [None] * len(gradients)
     for (index, tensor), half in zip(values.items(), squares, strict=True):
         norm, gradient = math.sqrt(2 * half), gradients[index]
@@ -38,6 +39,12 @@ def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
         form = form_of(gradient)
         found[index] = Gradient(norm, form, form == "sparse" and len(tensor) < len(gradient.values))
     return found
+
+
+def _packed(scalars: Sequence[Any]) -> Any:
+    """In groups, since TensorFlow builds and keeps a kernel for each count of inputs, which is slow for many."""
+    groups = [tf.raw_ops.Pack(values=scalars[i : i + _GROUP]) for i in range(0, len(scalars), _GROUP)]
+    return tf.concat(groups, 0) if len(groups) > 1 else groups[0]
 
 
 def summary(gradient: Any) -> Any:

@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 
-GROUPS = ["core", "torch", "torch_phases", "jax", "tensorflow", "theano"]
+GROUPS = ["torch", "torch_phases", "jax", "tensorflow", "theano", "scaling"]
 
 
 def print_rows(group):

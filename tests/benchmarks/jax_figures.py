@@ -3,7 +3,6 @@
 import contextlib
 import io
 import statistics
-import time
 from functools import partial
 
 import jax
@@ -94,7 +93,8 @@ def training_figures():
 
     loss, params, ids = build(GPT())
     problem = (jax.jit(loss), params, ids)
-    ratio = time_ratio(*(lambda way=way: jax.block_until_ready(way(*problem)) for way in (adapted, native)))
+    ways = [lambda way=way: jax.block_until_ready(way(*problem)) for way in (adapted, native)]
+    ratio = time_ratio(*ways, seconds=10)
     yield Figure("value_and_grad, of a jitted loss", "jax.value_and_grad", ratio, 1.1)
 
     def checked():
@@ -118,34 +118,10 @@ def densify_figures():
         work, baseline = (
             lambda f=f, m=matrix: f(m).block_until_ready() for f in (gradbridge.densify, compiled)
         )
-        yield Figure(f"densify, {name}", "jitted todense", time_ratio(work, baseline, seconds=1.0), 1.1)
-
-
-def chain(operations, parameters):
-    params = {f"w{index}": np.float32(1.0) for index in range(parameters)}
-
-    def loss(params):
-        x, weights = 1.0, list(params.values())
-        for index in range(operations):
-            x = jax.lax.mul(x, weights[index % parameters])
-        return x
-
-    return partial(gradbridge.connectivity, loss, params)
-
-
-def scaling_figures():
-    for what, sizes in (("operations", (10_000, 10)), ("parameters", (10_000, 10_000))):
-        larger = (10 * sizes[0], sizes[1] if what == "operations" else 10 * sizes[1])
-        times = []
-        for work in (chain(*sizes), chain(*larger)):
-            start = time.process_time()
-            work()
-            times.append(time.process_time() - start)
-        yield Figure(f"connectivity, 100,000 {what}, time", "a tenth as many", times[1] / times[0], 12)
+        yield Figure(f"densify, {name}", "jitted todense", time_ratio(work, baseline, seconds=5), 1.1)
 
 
 def figures():
     yield from diagnosis_figures()
     yield from training_figures()
     yield from densify_figures()
-    yield from scaling_figures()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import os
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from typing import NamedTuple
 
 import gradbridge
+from gradbridge.watching.monitor import EARLY_INTERVAL
 
 
 class Figure(NamedTuple):
@@ -30,18 +32,7 @@ def time_ratio(work, baseline, seconds=3.0, at_least=5):
     return statistics.median(ratios)
 
 
-def scaling_times(work, against, large, small, at_least=3):
-    """Ten times the size. The second row shows how much of the excess is Python's cycle collector."""
-    yield Figure(work, against, time_ratio(large, small, at_least=at_least), 12)
-    gc.disable()
-    try:
-        ratio = time_ratio(large, small, at_least=at_least)
-    finally:
-        gc.enable()
-    yield Figure("the same, with the cycle collector off", against, ratio)
-
-
-def watched_ratio(step, steps=7, rounds=80):
+def watched_ratio(step, steps=EARLY_INTERVAL, rounds=120):
     """The median ratio of alternating blocks of eager steps, each with one of the watch's periodic checks.
 
     Single steps cannot be interleaved, since a watch would see them all.
@@ -79,23 +70,41 @@ def seconds_of(work):
     return time.perf_counter() - start
 
 
-def peak_mib(module, function, *arguments):
-    """The peak memory of `function(*arguments)()`, above what its set-up holds, in a new process."""
+class Cost(NamedTuple):
+    seconds: float
+    peak_mib: float
+    """Above what the set-up holds."""
+    collecting: float
+    """The seconds that went to Python's cycle collector."""
+
+
+def cost_of(module, function, *arguments):
+    """The cost of `function(*arguments)()` in a new process."""
     program = (
-        f"from {module} import {function} as prepare; from {__name__} import _print_peak; "
-        f"_print_peak(prepare(*{arguments!r}))"
+        f"from {module} import {function} as prepare; from {__name__} import _print_cost; "
+        f"_print_cost(prepare(*{arguments!r}))"
     )
     done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
-    return float(done.stdout.split()[-1])
+    return Cost(*map(float, done.stdout.split()[-3:]))
 
 
-def _print_peak(work):
+def peak_mib(module, function, *arguments):
+    return cost_of(module, function, *arguments).peak_mib
+
+
+def _print_cost(work):
     gc.collect()
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")  # Resets the high-water mark of resident memory.
-    before = _status_mib("VmRSS")
-    work()
-    print(_status_mib("VmHWM") - before)
+    before, collecting = _status_mib("VmRSS"), [0.0]
+
+    def time_collector(phase, info):
+        collecting[0] += time.perf_counter() * (1 if phase == "stop" else -1)
+
+    gc.callbacks.append(time_collector)
+    seconds = seconds_of(work)
+    print(seconds, _status_mib("VmHWM") - before, collecting[0], flush=True)
+    os._exit(0)  # Freeing a large graph takes long, and is no part of the figure.
 
 
 def _status_mib(key):

@@ -9,7 +9,6 @@ from tests.benchmarks.measuring import (
     Figure,
     compiled_watch_figures,
     peak_mib,
-    scaling_times,
     time_ratio,
     watched_ratio,
 )
@@ -77,21 +76,6 @@ def dense_figures():
         yield Figure(f"densify, {type(gradient).__name__}", f"{name}", ratio, 1.1)
 
 
-def chain(length):
-    def loss(p):
-        h = p[0]
-        for _ in range(length):
-            h = h * 1.0
-        return h
-
-    return lambda: gradbridge.diagnose(loss, [tf.Variable(1.0)])
-
-
-def many(count):
-    params = [tf.Variable(1.0) for _ in range(count)]
-    return lambda: gradbridge.diagnose(lambda p: tf.add_n([tf.square(each) for each in p]), params)
-
-
 def figures():
     model, tokens = gpt()
 
@@ -120,6 +104,3 @@ def figures():
     yield Figure("watch, after its traced steps", "eager step", watched_ratio(plain), 1.03)
     yield from compiled_watch_figures(lambda: tf.function(plain), "step under tf.function")
     yield from dense_figures()
-    scaling = time_ratio(chain(20_000), chain(2_000), 0, 5)
-    yield Figure("diagnose, 20,000 operations", "2,000 operations", scaling, 12)
-    yield from scaling_times("diagnose, 5,000 parameters", "500 parameters", many(5_000), many(500), 5)

@@ -5,12 +5,13 @@ import importlib
 import importlib.util
 import io
 import itertools
+from functools import partial
 
 import numpy as np
 import scipy.sparse
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, scaling_times, time_ratio
+from tests.benchmarks.measuring import Figure, peak_mib, time_ratio
 
 NAME = "theano" if importlib.util.find_spec("theano") else "pytensor"
 library, tt = importlib.import_module(NAME), importlib.import_module(f"{NAME}.tensor")
@@ -32,14 +33,6 @@ def naming(count):
         assert finding.parameters == tuple(f"w{index}" for index in LOST)
 
     return work
-
-
-def chain(depth):
-    hidden = w = library.shared(np.ones(4), name="w")
-    for _ in range(depth):
-        hidden = tt.tanh(hidden)
-    loss = hidden.sum()
-    return lambda: gradbridge.diagnose(loss, [w], feed={}).raise_for_problems()
 
 
 def network():
@@ -70,8 +63,6 @@ def structure_figures():
         1,
         peak_mib(__name__, "naming", 1000),
     )
-    yield Figure("naming 7 of 10,000 variables", "of 1,000", time_ratio(naming(10_000), work, at_least=3), 12)
-    yield from scaling_times("diagnose with feed, 20,000 ops deep", "2,000 deep", chain(20_000), chain(2_000))
 
 
 def training_figures():
@@ -96,6 +87,8 @@ def training_figures():
     batches = itertools.cycle([batch, -batch])
     ratio = time_ratio(lambda: gradbridge.value_and_grad(rebuilt, params, next(batches)), lambda: step(batch))
     yield Figure("repeated value_and_grad of a function", "a compiled step", ratio, 1.1)
+    ratio = time_ratio(lambda: (rebuilt(params, batch), step(batch)), lambda: step(batch))
+    yield Figure("floor: that function alone, then the step", "a compiled step", ratio)
 
 
 def watch_figure():
@@ -117,6 +110,12 @@ def watch_figure():
     return Figure("watch, after its traced steps", "a compiled step", ratio, 1.03)
 
 
+def read_then_convert(matrix):
+    for indices in (matrix.row, matrix.col) if matrix.format == "coo" else (matrix.indptr, matrix.indices):
+        indices.max()
+    return matrix.toarray()
+
+
 def densify_figures():
     rng = np.random.RandomState(0)
     rows = np.repeat(rng.randint(50_000, size=4096), 128)
@@ -125,6 +124,8 @@ def densify_figures():
         matrix = scipy.sparse.coo_matrix(entries, (50_000, 128)).asformat(form)
         ratio = time_ratio(lambda matrix=matrix: gradbridge.densify(matrix), matrix.toarray, seconds=2)
         yield Figure(f"densify, SciPy {form.upper()}", "toarray", ratio, 1.1)
+        ratio = time_ratio(partial(read_then_convert, matrix), matrix.toarray, seconds=2)
+        yield Figure(f"floor: one pass over the indices of {form.upper()}, then toarray", "toarray", ratio)
 
 
 def figures():

@@ -1,9 +1,6 @@
 """The figures of the PyTorch backend."""
 
-import gc
 import importlib.util
-import statistics
-import time
 import warnings
 
 import torch
@@ -36,21 +33,6 @@ def tiny_mlp():
     model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     x, y = torch.randn(32, 32), torch.randint(10, (32,))
     return model, lambda model: nn.functional.cross_entropy(model(x), y)
-
-
-def chain(operations):
-    def loss(model):
-        h = model.bias
-        for _ in range(operations):
-            h = h + 1.0
-        return h.sum()
-
-    return nn.Linear(1, 1), loss
-
-
-def wide(parameters):
-    model = nn.ParameterList(torch.ones(2) for _ in range(parameters))
-    return model, lambda model: torch.stack(list(model.parameters())).sum()
 
 
 def plain(model, loss):
@@ -137,21 +119,6 @@ def dense_forms():
         )
 
 
-def cpu_seconds_of(work):
-    gc.collect()
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
-def scaling(build, size):
-    small = statistics.median(cpu_seconds_of(diagnosis(*build(size // 10))) for _ in range(3))
-    work = f"10 times the {'operations' if build is chain else 'parameters'}, to {size:,}"
-    yield Figure(work, "time before", cpu_seconds_of(diagnosis(*build(size))) / small, 12)
-    before, after = (peak("diagnosis", build.__name__, count) for count in (size // 10, size))
-    yield Figure(work, "memory before", after / before, 12, after)
-
-
 def figures():
     warnings.simplefilter("ignore")
     step, memory = plain(*gpt2()), peak("diagnosis", "gpt2")
@@ -171,8 +138,6 @@ def figures():
         fastest = min(natives, key=lambda native: min(seconds_of(native) for _ in range(5)))
         ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 2)
         yield Figure(f"densify, {name}", "fastest native call", ratio, 1.1)
-    yield from scaling(chain, 1_000_000)
-    yield from scaling(wide, 100_000)
     # Last, because torchlens leaves wrappers on PyTorch's functions.
     for tool in [detect_anomaly, *[torchlens] * bool(importlib.util.find_spec("torchlens"))]:
         for name, build in [("GPT-2", gpt2), ("tiny MLP", tiny_mlp)]:

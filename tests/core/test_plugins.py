@@ -1,5 +1,6 @@
 import threading
 import types
+from functools import partial
 
 import pluggy
 import pytest
@@ -136,3 +137,19 @@ def test_a_location_is_the_innermost_user_frame_with_the_library_frame():
     assert locator.in_frames([framework, library, boundary, caller])[:3] == library
     assert locator.in_frames([framework, boundary, caller]) is None
     assert locator.here().with_source().source.startswith("assert locator.here()")
+
+
+@pytest.mark.parametrize("outer", ["train.py", "/env/site-packages/zoo/net.py", pluggy.__file__])
+@pytest.mark.parametrize("inner", ["layers.py", "/env/site-packages/zoo/layers.py", pluggy.__file__])
+def test_a_module_call_adds_its_path_and_changes_no_line(outer, inner):
+    locator = Locator("pluggy")
+
+    def in_file(file, source):
+        return eval(compile(source, file, "eval"), {"locator": locator})
+
+    run = in_file(pluggy.__file__, "lambda path, inside, forward: forward(locator.entering(path, inside))")
+    layer = in_file(inner, "lambda inside: (locator.here(inside), locator.here())")
+    block = in_file(outer, "lambda run, layer, inside: run('block.layer', inside, layer)")
+    inside, alone = run("block", None, partial(block, run, layer))
+    assert inside == alone._replace(module="block.layer")
+    assert alone.file == next((file for file in (inner, outer) if "/" not in file), __file__)

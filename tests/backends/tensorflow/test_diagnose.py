@@ -311,6 +311,12 @@ def test_tiny_and_huge_gradients_keep_their_norms():
     np.testing.assert_allclose(norms, np.sqrt(2) * np.array([1e-30, 1e25]), rtol=1e-5)
 
 
+def test_each_of_many_parameters_keeps_its_own_norm():
+    params = [tf.Variable(float(size)) for size in range(1, 601)]
+    report = gradbridge.diagnose(lambda p: tf.nn.l2_loss(tf.stack(p)), params)
+    assert [verdict.gradient.norm for verdict in report.parameters] == pytest.approx(list(range(1, 601)))
+
+
 def test_plain_and_ragged_tensors_as_parameters():
     params = {"plain": tf.constant([3.0, 4.0]), "ragged": tf.ragged.constant([[3.0], [], [4.0]])}
     report = gradbridge.diagnose(

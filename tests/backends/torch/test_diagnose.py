@@ -1,7 +1,10 @@
 """What may be passed to diagnose, and what it leaves behind."""
 
 import copy
+import gc
+import math
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -264,6 +267,55 @@ def test_nothing_changes(interrupt):
         assert gradbridge.diagnose(loss, model, x)["clamped"].status == "ok"
     assert (state(), patched_names()) == before
     assert not fired and model.swapped.grad is None and critic.weight.grad is None
+
+
+def test_an_attribute_that_takes_the_place_of_another_is_removed():
+    model = network()
+    model.old = 1
+
+    def loss(model):
+        model.new = vars(model).pop("old")
+        model[1].register_buffer("late", X)
+        return plain(model)
+
+    before = list(vars(model))
+    assert gradbridge.diagnose(loss, model).ok
+    assert list(vars(model)) == before and not list(model.buffers())
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.0, math.nan])
+def test_the_model_is_released_without_the_cycle_collector(factor):
+    model = network()
+    gradbridge.diagnose(plain, network())  # The first call imports modules, which leaves garbage.
+    gc.disable()
+    try:
+        assert gradbridge.diagnose(lambda model: plain(model) * factor, model).ok == (factor == 1)
+        held = [weakref.ref(model), weakref.ref(model[0].weight)]
+        del model
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_the_search_for_a_zero_differentiates_only_what_is_zero():
+    model, arrivals = network(), []
+    model[0].weight.register_hook(lambda _: arrivals.append("zero"))
+    model[2].weight.register_hook(lambda _: arrivals.append("healthy"))
+
+    def loss(model):
+        hidden = (model[0](X) - 99).relu()  # culprit
+        return model[2](hidden + 1).square().mean()
+
+    assert blamed(gradbridge.diagnose(loss, model)["0.weight"]).endswith("# culprit")
+    assert sorted(arrivals) == ["healthy", "zero", "zero"]
+
+
+@pytest.mark.parametrize("numerator", [2.0, torch.tensor(2.0)])
+def test_a_denominator_holds_no_summands_of_the_loss(numerator):
+    def loss(model):
+        return torch.div(numerator, plain(model) + model(X).round().mean())
+
+    assert [finding.kind for finding in gradbridge.diagnose(loss, network()).findings] == ["partial_cut"]
 
 
 def test_closure_that_trains():
