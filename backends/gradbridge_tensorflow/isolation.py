@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -51,11 +51,26 @@ class SavedVariables(Owner):
 
 def read(handle: Any) -> Any:
     """The value behind a handle, or None if it is no initialised variable. Writes will not change it."""
-    if (dtype := internals.stored_type(handle)) is None:
-        return None
-    with suppress(tf.errors.OpError), internals.stop_recording(), tf.device(handle.device):
-        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-    return None
+    return Reader({"": handle}).read().get("")
+
+
+class Reader:
+    """As `read`, for many handles and many times."""
+
+    def __init__(self, handles: Mapping[str, Any]) -> None:
+        self._by_device: dict[str, list[tuple[str, Any, Any]]] = {}
+        for name, handle in handles.items():
+            if (dtype := internals.stored_type(handle)) is not None:
+                self._by_device.setdefault(handle.device, []).append((name, handle, dtype))
+
+    def read(self) -> dict[str, Any]:
+        values = {}
+        for device, variables in self._by_device.items():
+            with internals.stop_recording(), tf.device(device):
+                for name, handle, dtype in variables:
+                    with suppress(tf.errors.OpError):
+                        values[name] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+        return values
 
 
 @contextmanager

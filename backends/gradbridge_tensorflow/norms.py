@@ -42,7 +42,7 @@ def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
 
 
 def _packed(scalars: Sequence[Any]) -> Any:
-    """In groups, since TensorFlow builds and keeps a kernel for each count of inputs, which is slow for many."""
+    """In groups, since TensorFlow is slow to build a kernel with many inputs."""
     groups = [tf.raw_ops.Pack(values=scalars[i : i + _GROUP]) for i in range(0, len(scalars), _GROUP)]
     return tf.concat(groups, 0) if len(groups) > 1 else groups[0]
 

@@ -1,6 +1,8 @@
 """How time and memory grow with ten times the operations or the parameters. Each run has its own process."""
 
+import contextlib
 import statistics
+import time
 from functools import partial
 
 import numpy as np
@@ -9,6 +11,7 @@ import gradbridge
 from tests.benchmarks.measuring import Cost, Figure, cost_of
 
 SIZES = {"operations": 1_000_000, "parameters": 100_000}
+SECONDS = 60
 
 
 def repeated(operation, value, times):
@@ -21,7 +24,7 @@ def sketch_problem(operations, parameters):
     """A graph with a cut in the middle, and no framework."""
     from tests.core import sketches
 
-    if "sketch" not in gradbridge.registry.registry().backends:
+    with contextlib.suppress(gradbridge.UsageError):  # It is registered already.
         gradbridge.register(sketches)
     names = [f"layers.{index}.weight" for index in range(parameters)]
     operations += parameters
@@ -68,7 +71,7 @@ def tensorflow_problem(operations, parameters):
     import tensorflow as tf
 
     def loss(params):
-        return repeated(tf.negative, tf.add_n([tf.square(each) for each in params]), operations)
+        return repeated(tf.negative, sum(tf.square(each) for each in params), operations)
 
     return healthy(loss, [tf.Variable(1.0) for _ in range(parameters)])
 
@@ -99,15 +102,19 @@ def prepared(name, what, size):
 
 
 def growth(name, what, size):
-    # The small runs stand on both sides of the large one, so that drift in the machine's speed cancels.
-    first, large, last = (
-        cost_of(__name__, "prepared", name, what, n) for n in (size // 10, size, size // 10)
-    )
-    small, work = Cost(*map(statistics.mean, zip(first, last, strict=True))), f"{name}, {size:,} {what}"
+    """Small runs stand on both sides of each large one, so that drift in the machine's speed cancels."""
+    cost = partial(cost_of, __name__, "prepared", name, what)
+    smalls, larges, deadline = [cost(size // 10)], [], time.perf_counter() + SECONDS
+    while not larges or time.perf_counter() < deadline:
+        larges.append(cost(size))
+        smalls.append(cost(size // 10))
+    small, large = (Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in (smalls, larges))
+    work = f"{name}, {size:,} {what}"
     yield Figure(work, "time at a tenth", large.seconds / small.seconds, 12)
-    rest = (large.seconds - large.collecting) / (small.seconds - small.collecting)
-    yield Figure(work, "the same, less the cycle collector", rest)
     yield Figure(work, "memory at a tenth", large.peak_mib / small.peak_mib, 12, large.peak_mib)
+    if large.seconds > 12 * small.seconds:
+        rest = (large.seconds - large.collecting) / (small.seconds - small.collecting)
+        yield Figure(work, "time at a tenth, less the cycle collector's", rest)
 
 
 def figures():

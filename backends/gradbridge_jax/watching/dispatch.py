@@ -1,7 +1,7 @@
 """Seeing the calls of jitted functions that hold a tap.
 
-A step that is to be checked is sent down JAX's Python path, where its inputs are at hand before they are
-donated. Any other step runs on the C++ path, and is only counted afterwards.
+A step whose gradients are wanted is sent down JAX's Python path, where its inputs are at hand before they
+are donated. Any other step runs on the C++ path, and is only counted afterwards.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.shadow import Shadow, taps_in
 
 FULL_CHECK_INTERVAL = 100
-"""Computing the gradients again costs most of a step. Between these, a check only looks for NaN and Inf."""
+"""Computing the gradients again costs most of a step. Between these, a check only looks for NaN and Inf in
+the results of the step before."""
 HISTORY_STEPS, HISTORY_BYTES = 32, 64 * 2**20
 """The inputs of this many steps are kept if they are this small in all, to find the step that made a NaN."""
 
@@ -63,11 +64,11 @@ class CompiledSteps:
         self._hooks = ExitStack()
         self._step_functions: dict[int, _StepFunction] = {}
         self._jitted: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_counting = self._has_warned = False
+        self._is_counting = self._has_warned = self._is_suspect = False
         self._history: deque[Callable[[], tuple[Any, Sequence[Any]]]] = deque(maxlen=HISTORY_STEPS)
         self._inspected: weakref.WeakSet[Any] = weakref.WeakSet()
         self._checked_until = -1
-        self._last_full: weakref.WeakKeyDictionary[Shadow, int] = weakref.WeakKeyDictionary()
+        self._last_full: weakref.WeakKeyDictionary[Shadow, float] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -91,6 +92,7 @@ class CompiledSteps:
         monitor, function, steps = self._monitor, self._running.function, 0
         with monitor.guard():
             if not monitor.paused and (shadow := _shadow_of(jaxpr)) is not None:
+                self._last_full.setdefault(shadow, -math.inf)
                 is_observed = monitor.checking and self._check(shadow, inputs)
                 steps = sum(map(self._observer.is_step, shadow.sites))
             elif not monitor.paused and function is not None:
@@ -99,13 +101,11 @@ class CompiledSteps:
         if not steps:
             return result
         with monitor.guard():
-            if monitor.checking:
-                self._checked_until = monitor.steps + steps
             if function is not None and self._remember(function, steps, inputs).is_small and not is_observed:
                 self._history.append(lambda: (jaxpr, inputs))
-        self._end(steps)
+        is_next_wanted = self._end(steps, result[0])
         with monitor.guard():
-            if function is None or monitor.checking:
+            if function is None or is_next_wanted:
                 return private.uncached(result)
         return result
 
@@ -115,7 +115,7 @@ class CompiledSteps:
             self._jitted.add(jitted)
             if known.is_small:
                 self._history.append(partial(private.flat_call, jitted, args, kwargs))
-            self._end(known.steps)
+            self._end(known.steps, output)
 
     def _warn_if_compiled_earlier(self, jaxpr: Any, name: str) -> None:
         if self._has_warned or jaxpr in self._inspected:
@@ -129,12 +129,30 @@ class CompiledSteps:
             with suppress(GradbridgeWarning):  # A script that turns warnings into errors must go on.
                 warnings.warn(_COMPILED_EARLIER.format(name), GradbridgeWarning, stacklevel=1)
 
-    def _end(self, steps: int) -> None:
+    def _end(self, steps: int, results: Any) -> bool:
+        """Count a call's steps, and say whether the next call has to take the Python path."""
+        monitor = self._monitor
+        if monitor.checking:
+            self._checked_until = monitor.steps + steps
         for _ in range(steps):
-            self._monitor.step()
-        if self._monitor.checking:
-            for jitted in list(self._jitted):
-                private.take_slow_path(jitted)
+            monitor.step()
+        if not monitor.checking:
+            return False
+        with monitor.guard():
+            self._is_suspect = not _are_finite(jax.tree.leaves(results))
+        if not (self._is_suspect or self._is_wanted() or any(map(self._is_due, list(self._last_full)))):
+            return False
+        for jitted in list(self._jitted):
+            private.take_slow_path(jitted)
+        return True
+
+    def _is_wanted(self) -> bool:
+        # Checks in a row mean that the monitor is deciding something.
+        monitor = self._monitor
+        return bool(monitor.tracing or monitor.waiting or monitor.steps == self._checked_until)
+
+    def _is_due(self, shadow: Shadow) -> bool:
+        return self._monitor.steps - self._last_full[shadow] >= FULL_CHECK_INTERVAL
 
     def _remember(self, function: Any, steps: int, inputs: Sequence[Any]) -> _StepFunction:
         key, size = id(function), sum(getattr(value, "nbytes", 0) for value in inputs)
@@ -158,14 +176,11 @@ class CompiledSteps:
             for site in shadow.sites if monitor.tracing else ():
                 self._observer.observe_structure(site)
             return False
-        # Checks in a row mean that the monitor is deciding something.
-        is_wanted = monitor.tracing or monitor.waiting or monitor.steps == self._checked_until
-        is_due = monitor.steps - self._last_full.get(shadow, -math.inf) >= FULL_CHECK_INTERVAL
-        is_spoiled = not _are_finite(inputs) and not monitor.tracing  # The first step pays for the compile.
+        is_spoiled = self._is_suspect and not monitor.tracing and not _are_finite(inputs)
         if is_spoiled:
             self._look_back()
         self._history.clear()
-        if not (is_wanted or is_due or is_spoiled):
+        if not (self._is_wanted() or self._is_due(shadow) or is_spoiled):
             return False
         self._last_full[shadow] = monitor.steps
         self._observe(shadow, inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,9 +96,7 @@ class _FunctionStep(DeferredStep):
         return [views[id(request)] for request in self.requests]
 
     def weights(self) -> Mapping[str, float]:
-        values = {
-            name: isolation.read(variables.storage_of(v)) for name, v in self._eager_variables().items()
-        }
+        values = self._reader.read()
         measured = zip(values, norms.measure(list(values.values())), strict=True)
         return {name: summary.norm for name, summary in measured if summary}
 
@@ -120,9 +118,10 @@ class _FunctionStep(DeferredStep):
                 found[id(request)] = request.measured(graph_of[id(request)], loss, gradients, flow)
         return [found.get(id(request)) for request in self.requests]
 
-    def _eager_variables(self) -> dict[str, Any]:
+    @cached_property
+    def _reader(self) -> isolation.Reader:
         storage = {name: variables.storage_of(value) for name, value in self.variables.items()}
-        return {name: self.variables[name] for name, s in storage.items() if not tf.is_symbolic_tensor(s)}
+        return isolation.Reader({name: s for name, s in storage.items() if not tf.is_symbolic_tensor(s)})
 
     def _flow(self, saved: Any, request: Request, gradients: Gradients) -> Flow | None:
         """Replay the forward pass under a tape, which unrolls loops and shows each gradient function."""

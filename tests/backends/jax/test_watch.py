@@ -190,13 +190,26 @@ def test_a_late_nan_is_traced_to_its_line(steps):
     assert blamed(report["a"]).endswith("# culprit")
 
 
-def test_a_late_nan_is_noticed_when_the_state_is_donated():
+@pytest.mark.parametrize("spoiled", range(40, 47))
+def test_a_late_nan_is_noticed_when_the_state_is_donated(spoiled):
     step = jax.jit(lambda p, x: descend(healthy, p, x), donate_argnums=0)
 
     def train():
         p = start()
         for index in range(60):
-            p = step(p, X * (np.nan if index == 43 else 1.0))
+            p = step(p, X * (np.nan if index == spoiled else 1.0))
+
+    assert watched(train, steps=2)["a"].status == "nonfinite"
+
+
+def test_a_late_nan_is_noticed_when_the_update_is_a_call_of_its_own():
+    gradients = jax.jit(jax.grad(healthy), donate_argnums=0)
+
+    def train():
+        p = start()
+        for index in range(60):
+            found = gradients(jax.tree.map(jnp.copy, p), X)
+            p = jax.tree.map(lambda w, g, rate=np.nan if index == 41 else 0.01: w - rate * g, p, found)
 
     assert watched(train, steps=2)["a"].status == "nonfinite"
 
