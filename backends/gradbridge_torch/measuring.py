@@ -42,7 +42,8 @@ def _flat_rows(nested: Any) -> Any:
     return torch.cat([row.reshape(-1) for row in nested.unbind()])
 
 
-def health_of(tensor: Any) -> Health:
+def health_of(tensor: Any, expects_nan: bool = False) -> Health:
+    """A NaN soon spreads to every value. Where one is expected, the first value often settles it."""
     try:
         values = internals.unwrapped(tensor) if internals.in_transform() else tensor
         values = values.detach() if values.requires_grad else values
@@ -54,6 +55,8 @@ def health_of(tensor: Any) -> Health:
             return Health.ZERO if tensor.is_sparse else Health.FINE
         if not values.untyped_storage().nbytes():  # FSDP2 frees the memory under a tensor.
             return Health.FINE
+        if expects_nan and (first := values.as_strided((), ()).item()) != first:
+            return Health.NAN
         # The range of a view costs a copy, which its sum does not.
         if not values.is_contiguous() and 0 < abs(values.sum().item()) < math.inf:
             return Health.FINE

@@ -122,21 +122,21 @@ def dense_forms():
 def figures():
     warnings.simplefilter("ignore")
     step, memory = plain(*gpt2()), peak("diagnosis", "gpt2")
-    yield Figure("diagnose, healthy", STEP, time_ratio(diagnosis(*gpt2()), step, 6), 1.25, memory)
+    yield Figure("diagnose, healthy", STEP, time_ratio(diagnosis(*gpt2()), step, 20), 1.25, memory)
     yield Figure("diagnose, peak memory", STEP, memory / peak("plain", "gpt2"), 1.2, memory)
     for (name, fault), target in zip(FAULTS.items(), (1.6, 3, 3), strict=True):
-        ratio = time_ratio(diagnosis(*gpt2(fault)), step)
+        ratio = time_ratio(diagnosis(*gpt2(fault)), step, 15)
         yield Figure(f"diagnose, with {name}", STEP, ratio, target)
-    yield Figure("diagnose, tiny MLP", STEP, time_ratio(diagnosis(*tiny_mlp()), plain(*tiny_mlp()), 1), 2.5)
+    yield Figure("diagnose, tiny MLP", STEP, time_ratio(diagnosis(*tiny_mlp()), plain(*tiny_mlp()), 5), 2.5)
     model, loss = gpt2()
     yield Figure(
-        "value_and_grad", STEP, time_ratio(lambda: gradbridge.value_and_grad(loss, model), step), 1.1
+        "value_and_grad", STEP, time_ratio(lambda: gradbridge.value_and_grad(loss, model), step, 15), 1.1
     )
     train = training(model, loss)
     yield Figure("watch, after its traced steps", "training step", watched_ratio(train), 1.03)
     for name, form, natives in dense_forms():
         fastest = min(natives, key=lambda native: min(seconds_of(native) for _ in range(5)))
-        ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 2)
+        ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 5)
         yield Figure(f"densify, {name}", "fastest native call", ratio, 1.1)
     # Last, because torchlens leaves wrappers on PyTorch's functions.
     for tool in [detect_anomaly, *[torchlens] * bool(importlib.util.find_spec("torchlens"))]:

@@ -1,5 +1,7 @@
 """Where the time of a PyTorch diagnosis goes, as shares of one plain step."""
 
+import gc
+import statistics
 import time
 import warnings
 from collections import Counter
@@ -9,9 +11,10 @@ from functools import partial
 import torch
 
 from gradbridge import diagnosis as core
-from gradbridge.plugin import Location, Locator, Problem, intercept
+from gradbridge.plugin import Locator, Problem, intercept
 from gradbridge_torch import experiment, state
 from gradbridge_torch.tracing.boundaries import Attachment
+from gradbridge_torch.tracing.history import History
 from tests.benchmarks.measuring import Figure, seconds_of, time_ratio
 from tests.benchmarks.torch_figures import FAULTS, STEP, diagnosis, gpt2, plain, tiny_mlp
 
@@ -53,6 +56,7 @@ def phases(name, build, rounds):
     whole, baseline, forward = 0.0, 0.0, Stopwatch()
     step = plain(model, partial(forward.time, "forward", loss))
     work(), plain(model, loss)()
+    gc.collect()  # Or the garbage of building the models would be charged to a phase.
     with ExitStack() as stack:
         for phase, functions in PHASES.items():
             for owner, attribute in functions:
@@ -83,26 +87,55 @@ def floor(model, loss):
     return time_ratio(work, plain(model, loss))
 
 
-def without_lines(work):
-    """The most that a faster search of the stack could gain."""
-    place = Location("train.py", 1)
+def without(work, *replacements):
+    """The work with a part cut out, which is the most that tuning that part could gain."""
 
-    def blind():
-        found, Locator.here = Locator.here, lambda self: place
+    def reduced():
+        found = [getattr(owner, name) for owner, name, _ in replacements]
+        for replacement in replacements:
+            setattr(*replacement)
         try:
             work()
         finally:
-            Locator.here = found
+            for (owner, name, _), original in zip(replacements, found, strict=True):
+                setattr(owner, name, original)
 
-    return blind
+    return reduced
+
+
+def nothing(*arguments):
+    return None
+
+
+PARTS = {
+    "the search for lines": [(Locator, "here", nothing), (Locator, "entering", nothing)],
+    "the marks on autograd's nodes": [(History, "mark", nothing)],
+    "saving modules and random generators": [
+        (state.SavedState, "save_module", nothing),
+        (state.SavedState, "has_module", lambda *_: True),
+        (core._HostGenerators, "__init__", nothing),
+        (core._HostGenerators, "restore", nothing),
+    ],
+}
+
+
+def ablations(name, build, seconds):
+    work, step = diagnosis(*build()), plain(*build())
+    parts = {f"without {part}": cuts for part, cuts in PARTS.items()}
+    parts = {"whole": [], **parts, "without all three": [cut for cuts in PARTS.values() for cut in cuts]}
+    ratios, deadline = {part: [] for part in parts}, time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for part, cuts in parts.items():
+            ratios[part].append(seconds_of(without(work, *cuts)) / seconds_of(step))
+    for part, found in ratios.items():
+        yield Figure(f"{name}: {part}", STEP, statistics.median(found))
 
 
 def figures():
     warnings.simplefilter("ignore")
-    for name, build in (("healthy", gpt2), ("tiny MLP", tiny_mlp)):
+    for name, build, seconds in (("healthy", gpt2, 60), ("tiny MLP", tiny_mlp, 10)):
         yield Figure(f"{name}: a function mode that records nothing, and norms", STEP, floor(*build()))
-    work = diagnosis(*gpt2())
-    yield Figure("healthy: with no search for lines", "diagnose", time_ratio(without_lines(work), work, 15))
+        yield from ablations(name, build, seconds)
     yield from phases("healthy", gpt2, 80)
     for name in ("a NaN", "a zero"):
         yield from phases(name, partial(gpt2, FAULTS[name]), 30)

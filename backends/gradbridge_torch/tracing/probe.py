@@ -38,6 +38,7 @@ class Probe:
         self.values: dict[int, Health] = {}
         self.cotangents: dict[int, Health] = {}
         self.contributions: dict[Edge, Health] = {}
+        self._saw_nan = False
 
     def measure(self, node: int, tensor: Any) -> None:
         graph = self._recorder.graph
@@ -45,7 +46,7 @@ class Probe:
         if op in _REARRANGING and len(inputs) == 1 and inputs[0] in self.values:
             self.values[node] = self.values[inputs[0]]
         elif "empty" not in op:
-            self.values[node] = health_of(tensor)
+            self.values[node] = self._health_of(tensor)
 
     def read_if_known(self, arguments: Sequence[Any]) -> bool:
         """Measure a call's inputs, unless it reads new data or an infinite constant, which need nodes."""
@@ -105,6 +106,11 @@ class Probe:
                 cotangents[parameters[name]] = Health.of_range(gradient.norm, gradient.norm)
         return Flow(self._recorder.graph, self.values, cotangents, self.contributions)
 
+    def _health_of(self, tensor: Any) -> Health:
+        health = health_of(tensor, self._saw_nan)
+        self._saw_nan = self._saw_nan or health is Health.NAN
+        return health
+
     def _read(self, node: int, tensor: Any) -> None:
         # An optimizer changes a leaf without giving it a new node.
         if node not in self.values or node == self._recorder.values.known_leaf(tensor):
@@ -119,10 +125,10 @@ class Probe:
     ) -> None:
         for position, node in outputs.items():
             if arrived[position] is not None:
-                self.cotangents[node] = health_of(arrived[position])
+                self.cotangents[node] = self._health_of(arrived[position])
         for position, edge in edges.items():
             if sent[position] is not None:
-                health, earlier = health_of(sent[position]), self.contributions.get(edge)
+                health, earlier = self._health_of(sent[position]), self.contributions.get(edge)
                 self.contributions[edge] = health if earlier is None else Health.joint([earlier, health])
 
 

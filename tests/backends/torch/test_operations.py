@@ -13,6 +13,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge
+from gradbridge.plugin import Health
+from gradbridge_torch.measuring import health_of
 from gradbridge_torch.tracing import rules
 from tests.support import blamed
 
@@ -346,6 +348,14 @@ def test_tables_agree_with_autograd(name):
             y.sum().backward()
     else:
         assert not torch.autograd.grad(y.sum(), x)[0].any()
+
+
+@pytest.mark.parametrize("expects_nan", [False, True])
+def test_the_health_of_a_view_is_that_of_its_own_values(expects_nan):
+    row = torch.tensor([math.nan, 0.0, 0.0, 1.0, math.inf, math.nan])
+    views = [row, row[1:3], row[1:4], row[1:5], -row[1:5], row[1:], row[1::2], row[2].expand(2, 3), row[:0]]
+    for view in [*views, row.cfloat(), row[1:4].long(), row[1:3].bool(), row.half(), row[0]]:
+        assert health_of(view, expects_nan) == Health.of(view.numpy()), view
 
 
 def dead_relu_in_checkpoint(h):
