@@ -12,8 +12,16 @@ import optax
 from jax.experimental import sparse
 
 import gradbridge
+from gradbridge_jax import dense
 from tests.backends.jax.transformer import GPT, build
-from tests.benchmarks.measuring import Figure, compiled_watch_figures, peak_mib, seconds_of, time_ratio
+from tests.benchmarks.measuring import (
+    Figure,
+    compiled_watch_figures,
+    densify_profile,
+    peak_mib,
+    seconds_of,
+    time_ratio,
+)
 
 FIRST_CALL = "first jit(grad) call"
 
@@ -114,11 +122,16 @@ def densify_figures():
     by_values = sparse.BCOO((jnp.ones(500_000), jnp.asarray(pairs)), shape=shape, indices_sorted=True)
     forms = {"BCOO rows": by_rows, "BCOO": by_values, "BCSR": sparse.BCSR.from_bcoo(by_values)}
     compiled = jax.jit(lambda matrix: matrix.todense())
+
+    def floor(matrix):
+        result = compiled(matrix)
+        np.asarray(matrix.indices).max()
+        return result
+
     for name, matrix in forms.items():
-        work, baseline = (
-            lambda f=f, m=matrix: f(m).block_until_ready() for f in (gradbridge.densify, compiled)
+        yield from densify_profile(
+            name, matrix, dense.densify, floor, compiled, "jitted todense", lambda x: x.block_until_ready()
         )
-        yield Figure(f"densify, {name}", "jitted todense", time_ratio(work, baseline, seconds=5), 1.1)
 
 
 def figures():

@@ -8,9 +8,11 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from typing import NamedTuple
 
 import gradbridge
+from gradbridge.dense import DEFAULT_MAX_BYTES, DenseRequest
 from gradbridge.watching.monitor import EARLY_INTERVAL
 
 
@@ -23,13 +25,29 @@ class Figure(NamedTuple):
     peak_mib: float | None = None
 
 
+def time_ratios(works, baseline, seconds=3.0, at_least=5):
+    """The median ratios of interleaved timings, so that drift in the machine's speed cancels."""
+    for work in (baseline, *works):
+        work()
+    rounds, deadline = [], time.perf_counter() + seconds
+    while len(rounds) < at_least or time.perf_counter() < deadline:
+        rounds.append([seconds_of(work) / seconds_of(baseline) for work in works])
+    return [statistics.median(ratios) for ratios in zip(*rounds, strict=True)]
+
+
 def time_ratio(work, baseline, seconds=3.0, at_least=5):
-    """The median ratio of interleaved timings, so that drift in the machine's speed cancels."""
-    baseline(), work()
-    ratios, deadline = [], time.perf_counter() + seconds
-    while len(ratios) < at_least or time.perf_counter() < deadline:
-        ratios.append(seconds_of(work) / seconds_of(baseline))
-    return statistics.median(ratios)
+    return time_ratios([work], baseline, seconds, at_least)[0]
+
+
+def densify_profile(name, matrix, densifier, floor, native, against, finish=lambda dense: dense):
+    """The figure of `densify`, and those of the backend's own `densifier` and of the `floor`."""
+    request = DenseRequest("", None, DEFAULT_MAX_BYTES, False, True, ())
+    ways = (gradbridge.densify, partial(densifier, request=request), floor, native)
+    *works, baseline = (lambda way=way: finish(way(matrix)) for way in ways)
+    whole, direct, least = time_ratios(works, baseline, seconds=15)
+    yield Figure(f"densify, {name}", against, whole, 1.1)
+    yield Figure(f"{name}: the backend's part alone", against, direct)
+    yield Figure(f"{name}: floor, one pass over the indices and the native call", against, least)
 
 
 def watched_ratio(step, steps=EARLY_INTERVAL, rounds=120):

@@ -5,13 +5,13 @@ import importlib
 import importlib.util
 import io
 import itertools
-from functools import partial
 
 import numpy as np
 import scipy.sparse
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, time_ratio
+from gradbridge_theano.dense import densified
+from tests.benchmarks.measuring import Figure, densify_profile, peak_mib, time_ratio
 
 NAME = "theano" if importlib.util.find_spec("theano") else "pytensor"
 library, tt = importlib.import_module(NAME), importlib.import_module(f"{NAME}.tensor")
@@ -122,10 +122,9 @@ def densify_figures():
     entries = rng.randn(len(rows)).astype("float32"), (rows, np.tile(np.arange(128), 4096))
     for form in ("coo", "csr", "csc"):
         matrix = scipy.sparse.coo_matrix(entries, (50_000, 128)).asformat(form)
-        ratio = time_ratio(lambda matrix=matrix: gradbridge.densify(matrix), matrix.toarray, seconds=2)
-        yield Figure(f"densify, SciPy {form.upper()}", "toarray", ratio, 1.1)
-        ratio = time_ratio(partial(read_then_convert, matrix), matrix.toarray, seconds=2)
-        yield Figure(f"floor: one pass over the indices of {form.upper()}, then toarray", "toarray", ratio)
+        yield from densify_profile(
+            f"SciPy {form.upper()}", matrix, densified, read_then_convert, type(matrix).toarray, "toarray"
+        )
 
 
 def figures():

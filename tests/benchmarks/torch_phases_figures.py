@@ -1,7 +1,6 @@
 """Where the time of a PyTorch diagnosis goes, as shares of one plain step."""
 
 import gc
-import statistics
 import time
 import warnings
 from collections import Counter
@@ -15,7 +14,7 @@ from gradbridge.plugin import Locator, Problem, intercept
 from gradbridge_torch import experiment, state
 from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.history import History
-from tests.benchmarks.measuring import Figure, seconds_of, time_ratio
+from tests.benchmarks.measuring import Figure, seconds_of, time_ratio, time_ratios
 from tests.benchmarks.torch_figures import FAULTS, STEP, diagnosis, gpt2, plain, tiny_mlp
 
 PHASES = {
@@ -123,12 +122,9 @@ def ablations(name, build, seconds):
     work, step = diagnosis(*build()), plain(*build())
     parts = {f"without {part}": cuts for part, cuts in PARTS.items()}
     parts = {"whole": [], **parts, "without all three": [cut for cuts in PARTS.values() for cut in cuts]}
-    ratios, deadline = {part: [] for part in parts}, time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
-        for part, cuts in parts.items():
-            ratios[part].append(seconds_of(without(work, *cuts)) / seconds_of(step))
-    for part, found in ratios.items():
-        yield Figure(f"{name}: {part}", STEP, statistics.median(found))
+    ratios = time_ratios([without(work, *cuts) for cuts in parts.values()], step, seconds)
+    for part, ratio in zip(parts, ratios, strict=True):
+        yield Figure(f"{name}: {part}", STEP, ratio)
 
 
 def figures():
