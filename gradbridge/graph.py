@@ -141,6 +141,28 @@ def ancestors(starts: Iterable[int], sources: Callable[[int], Sequence[int]]) ->
     return seen
 
 
+def readers(nodes: Iterable[int], sources: Callable[[int], Sequence[int]]) -> Callable[[int], list[int]]:
+    """The inverse of `sources`, among `nodes`."""
+    # The edges of a source form a chain in flat lists. A list each would keep the cycle collector busy.
+    latest: dict[int, int] = {}
+    targets: list[int] = []
+    earlier: list[int] = []
+    for node in nodes:
+        for source in sources(node):
+            earlier.append(latest.get(source, -1))
+            latest[source] = len(targets)
+            targets.append(node)
+
+    def of(source: int) -> list[int]:
+        found, edge = [], latest.get(source, -1)
+        while edge >= 0:
+            found.append(targets[edge])
+            edge = earlier[edge]
+        return found
+
+    return of
+
+
 def _operation_limit() -> int:
     text = os.environ.get(LIMIT_VARIABLE)
     if not text:

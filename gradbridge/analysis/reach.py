@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain, islice
 
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.graph import Cut, Graph, ancestors
@@ -51,9 +53,9 @@ class Reach:
         if key not in self._faults:
             shared = (cut.cause, site_of(location))
             if shared not in self._faults:
-                before = self._steps_to(cut, start) if self.first_cut.get(start) is cut else []
-                after = [self._step(cut.target, cut.cause), *self._steps_from(cut.target)]
-                later = dict.fromkeys(step for step in after[1:] if step.cause)
+                before = self._steps_to(cut, start) if self.first_cut.get(start) is cut else ()
+                after = chain([self._step(cut.target, cut.cause)], self._steps_from(cut.target))
+                later = dict.fromkeys(self._cuts_after(cut))
                 related = tuple(_with_source(step) for step in list(later)[:MAX_RELATED])
                 self._faults[shared] = Fault(cut.cause, related=related, path=_shortened(before, after))
             self._faults[key] = self._faults[shared]._replace(
@@ -123,12 +125,15 @@ class Reach:
             yield self._step(onward, cut.cause if cut and cut.source == node else None)
             node = onward
 
-    def _steps_to(self, cut: Cut, node: int) -> list[Step]:
-        steps = []
+    def _steps_to(self, cut: Cut, node: int) -> Iterator[Step]:
         while node != cut.source and (onward := self.onward[node]) is not None:
-            steps.append(self._step(onward))
+            yield self._step(onward)
             node = onward
-        return steps
+
+    def _cuts_after(self, cut: Cut) -> Iterator[Step]:
+        while cut.target in self.first_cut:
+            cut = self.first_cut[cut.target]
+            yield self._step(cut.target, cut.cause)
 
 
 def _blame_order(cut: Cut) -> tuple[bool, bool, int]:
@@ -140,19 +145,19 @@ def _with_source(step: Step) -> Step:
     return step._replace(location=sourced(step.location))
 
 
-def _shortened(before: list[Step], after: list[Step]) -> tuple[Step, ...]:
-    """One step for each line, and only both ends of a long stretch."""
+def _shortened(before: Iterable[Step], after: Iterable[Step]) -> tuple[Step, ...]:
+    """One step for each line, and only both ends of a long stretch, which is never held whole."""
     return tuple(_with_source(step) for steps in (before, after) for step in _ends(_one_per_line(steps)))
 
 
-def _one_per_line(steps: list[Step]) -> list[Step]:
-    kept: list[Step] = []
+def _one_per_line(steps: Iterable[Step]) -> Iterator[Step]:
+    last = None
     for step in steps:
-        if step.cause or not kept or site_of(step.location) != site_of(kept[-1].location):
-            kept.append(step)
-    return kept
+        if step.cause or last is None or site_of(step.location) != site_of(last.location):
+            yield (last := step)
 
 
-def _ends(steps: list[Step]) -> list[Step]:
+def _ends(steps: Iterator[Step]) -> list[Step]:
     room = MAX_PATH_STEPS // 2
-    return steps if len(steps) <= room else [*steps[: room - 3], Step(ELISION), *steps[-2:]]
+    kept = [*islice(steps, room), *deque(steps, maxlen=2)]
+    return kept if len(kept) <= room else [*kept[: room - 3], Step(ELISION), *kept[-2:]]

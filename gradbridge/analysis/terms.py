@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gradbridge.analysis.fault import Fault
 from gradbridge.analysis.links import Escapes, Row
 from gradbridge.analysis.reach import Reach
-from gradbridge.graph import Cut, Graph, ancestors
+from gradbridge.graph import Cut, Graph, ancestors, readers
 from gradbridge.locations import site_of
 from gradbridge.vocabulary import TOTAL
 
@@ -74,15 +74,11 @@ class _SummandFinder:
     def __init__(self, graph: Graph, trainable: Collection[int]) -> None:
         self.graph = graph
         self.trainable = trainable
-        passes: dict[int, list[int]] = {}
-        feeds: dict[int, list[int]] = {}
-        for node in ancestors(graph.terms.values(), graph.sources):
-            for source in graph.inputs[node]:
-                passes.setdefault(source, []).append(node)
-            for cut in graph.cuts.get(node, ()):
-                feeds.setdefault(cut.source, []).append(node)
-        self.live = ancestors(trainable, lambda node: passes.get(node, ()))
-        self.dependent = ancestors(trainable, lambda node: passes.get(node, []) + feeds.get(node, []))
+        nodes = ancestors(graph.terms.values(), graph.sources)
+        passes = readers(nodes, graph.inputs.__getitem__)
+        feeds = readers(nodes.intersection(graph.cuts), graph.sources)
+        self.live = ancestors(trainable, passes)
+        self.dependent = ancestors(trainable, lambda node: passes(node) + feeds(node))
 
     def dead_summands(self, end: int) -> list[int]:
         summands = list(self._summands(end))

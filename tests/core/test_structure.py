@@ -1,6 +1,7 @@
 import pytest
 
 import gradbridge
+from gradbridge.graph import readers
 from gradbridge.plugin import Failure, Gradient, Graph, Location
 from tests.core.sketches import Sketch, at, healthy, summary, with_cut
 
@@ -126,6 +127,39 @@ def test_a_deep_graph_needs_no_recursion_and_gives_a_short_path():
         node = s.cut("stop_gradient", line, node) if line == 15_000 else s.op("add", line, node)
     (finding,) = s.ends(s.op("matmul", 1, node, s.nodes[1])).report().findings
     assert finding.location.line == 15_000 and len(finding.path) <= 12
+
+
+@pytest.mark.parametrize(
+    ("length", "lines"),
+    [
+        (6, [1, 2, 3, 4, 5, 6]),
+        (7, [1, 2, 3, None, 6, 7]),
+        (8, [1, 2, 3, None, 7, 8]),
+        (40, [1, 2, 3, None, 39, 40]),
+    ],
+)
+def test_a_long_path_keeps_both_ends_and_each_line_once(length, lines):
+    s = Sketch("w")
+    node = s.cut("stop_gradient", 1, s.nodes[0])
+    for line in range(2, length + 1):
+        node = s.op("tanh", line, s.op("matmul", line, node))
+    (finding,) = s.ends(node).report().findings
+    assert [step.location and step.location.line for step in finding.path] == lines
+
+
+def test_the_later_cuts_of_a_loop_are_listed_once_and_in_order():
+    s = Sketch("w")
+    node = s.cut("stop_gradient", 1, s.nodes[0])
+    for line in [3, 2] * 20:
+        node = s.op("tanh", 4, s.cut("stop_gradient", line, node))
+    (finding,) = s.ends(node).report().findings
+    assert [step.location.line for step in finding.related] == [3, 2]
+
+
+def test_readers_turn_the_edges_around():
+    sources = {0: [], 1: [0], 2: [0, 1], 3: [2, 0, 3], 4: [0]}
+    of = readers(range(4), sources.__getitem__)
+    assert [sorted(of(node)) for node in sources] == [[1, 2, 3], [2], [3], [3], []]
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
