@@ -1,6 +1,7 @@
 """Timing and memory, always as a ratio of two things measured in the same run."""
 
 import contextlib
+import cProfile
 import gc
 import io
 import os
@@ -98,12 +99,21 @@ class Cost(NamedTuple):
 
 def cost_of(module, function, *arguments):
     """The cost of `function(*arguments)()` in a new process."""
+    return Cost(*_in_new_process(_print_cost, module, function, arguments))
+
+
+def calls_of(module, function, *arguments):
+    """The number of Python and built-in calls that it makes, which no state of the machine changes."""
+    return _in_new_process(_print_calls, module, function, arguments)[0]
+
+
+def _in_new_process(printer, module, function, arguments):
     program = (
-        f"from {module} import {function} as prepare; from {__name__} import _print_cost; "
-        f"_print_cost(prepare(*{arguments!r}))"
+        f"from {module} import {function} as prepare; "
+        f"from {__name__} import {printer.__name__} as printer; printer(prepare(*{arguments!r}))"
     )
     done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
-    return Cost(*map(float, done.stdout.split()[-3:]))
+    return [float(number) for number in done.stdout.splitlines()[-1].split()]
 
 
 def peak_mib(module, function, *arguments):
@@ -121,7 +131,17 @@ def _print_cost(work):
 
     gc.callbacks.append(time_collector)
     seconds = seconds_of(work)
-    print(seconds, _status_mib("VmHWM") - before, collecting[0], flush=True)
+    _finish(seconds, _status_mib("VmHWM") - before, collecting[0])
+
+
+def _print_calls(work):
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    _finish(sum(entry.callcount for entry in profile.getstats()))
+
+
+def _finish(*numbers):
+    print(*numbers, flush=True)
     os._exit(0)  # Freeing a large graph takes long, and is no part of the figure.
 
 

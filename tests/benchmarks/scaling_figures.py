@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import gradbridge
-from tests.benchmarks.measuring import Cost, Figure, cost_of
+from tests.benchmarks.measuring import Cost, Figure, calls_of, cost_of
 
 SIZES = {"operations": 1_000_000, "parameters": 100_000}
 SECONDS = 60
@@ -115,6 +115,8 @@ def growth(name, what, size):
     if large.seconds > 12 * small.seconds:
         rest = (large.seconds - large.collecting) / (small.seconds - small.collecting)
         yield Figure(work, "time at a tenth, less the cycle collector's", rest)
+        few, many = (calls_of(__name__, "prepared", name, what, each) for each in (size // 10, size))
+        yield Figure(work, "function calls at a tenth", many / few)
 
 
 def figures():

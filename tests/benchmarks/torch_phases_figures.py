@@ -4,14 +4,15 @@ import gc
 import time
 import warnings
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 
 from gradbridge import diagnosis as core
+from gradbridge import training as core_training
 from gradbridge.plugin import Locator, Problem, intercept
-from gradbridge_torch import experiment, state
+from gradbridge_torch import experiment, state, training
 from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.history import History
 from tests.benchmarks.measuring import Figure, seconds_of, time_ratio, time_ratios
@@ -31,6 +32,12 @@ PHASES = {
     "norms": [(experiment.Job, "summarise")],
     "observed second pass": [(experiment._Experiment, "flow")],
 }
+ADDED_BY_VALUE_AND_GRAD = {
+    "listing the parameters": [(experiment.Inventory, "__init__")],
+    "the search for reentrant checkpoints": [(training, "has_custom_functions")],
+    "norms, to find all-zero gradients": [(training, "summarise")],
+    "densify": [(core_training, "densify")],
+}
 
 
 class Stopwatch:
@@ -49,17 +56,22 @@ class Stopwatch:
             self.seconds[phase] += time.perf_counter() - start
             self.running = False
 
+    @contextmanager
+    def timing(self, phases):
+        gc.collect()  # Or the garbage of building the models would be charged to a phase.
+        with ExitStack() as stack:
+            for phase, functions in phases.items():
+                for owner, attribute in functions:
+                    stack.enter_context(intercept(owner, attribute, partial(self.time, phase)))
+            yield
+
 
 def phases(name, build, rounds):
     (model, loss), work, watch = build(), diagnosis(*build()), Stopwatch()
     whole, baseline, forward = 0.0, 0.0, Stopwatch()
     step = plain(model, partial(forward.time, "forward", loss))
     work(), plain(model, loss)()
-    gc.collect()  # Or the garbage of building the models would be charged to a phase.
-    with ExitStack() as stack:
-        for phase, functions in PHASES.items():
-            for owner, attribute in functions:
-                stack.enter_context(intercept(owner, attribute, partial(watch.time, phase)))
+    with watch.timing(PHASES):
         for _ in range(rounds):
             whole += seconds_of(work)
             baseline += seconds_of(step)
@@ -67,6 +79,18 @@ def phases(name, build, rounds):
     seconds["(the plain step's forward pass)"] = forward.seconds["forward"]
     for phase, spent in seconds.items():
         yield Figure(f"{name}: {phase}", STEP, spent / baseline)
+
+
+def value_and_grad_phases(rounds):
+    (model, loss), watch, baseline = gpt2(), Stopwatch(), 0.0
+    work, step = partial(core_training.value_and_grad, loss, model), plain(model, loss)
+    work(), step()
+    with watch.timing(ADDED_BY_VALUE_AND_GRAD):
+        for _ in range(rounds):
+            work()
+            baseline += seconds_of(step)
+    for phase, spent in watch.seconds.items():
+        yield Figure(f"value_and_grad: {phase}", STEP, spent / baseline)
 
 
 class Idle(torch.overrides.TorchFunctionMode):
@@ -136,3 +160,4 @@ def figures():
     for name in ("a NaN", "a zero"):
         yield from phases(name, partial(gpt2, FAULTS[name]), 30)
     yield from phases("tiny MLP", tiny_mlp, 1000)
+    yield from value_and_grad_phases(200)
