@@ -12,7 +12,7 @@ import optax
 from jax.experimental import sparse
 
 import gradbridge
-from gradbridge_jax import dense
+from gradbridge_jax import dense, training
 from tests.backends.jax.transformer import GPT, build
 from tests.benchmarks.measuring import (
     Figure,
@@ -21,6 +21,7 @@ from tests.benchmarks.measuring import (
     peak_mib,
     seconds_of,
     time_ratio,
+    time_ratios,
 )
 
 FIRST_CALL = "first jit(grad) call"
@@ -43,7 +44,10 @@ def diagnosis_figures():
     rounds = [[seconds_of(work) for work in (plain, *map(prepared, names))] for _ in range(3)]
     ratios = [statistics.median(times[index] / times[0] for times in rounds) for index in (1, 2)]
     baseline = statistics.median(times[0] for times in rounds)
-    plain_peak, peak = (peak_mib(__name__, "prepared", name) for name in ("plain", "diagnose"))
+    plain_peak, peak = (  # The compiler's own peak differs from one process to the next.
+        statistics.median(peak_mib(__name__, "prepared", name) for _ in range(5))
+        for name in ("plain", "diagnose")
+    )
     yield Figure("connectivity", FIRST_CALL, ratios[0], 0.15)
     yield Figure("diagnose, healthy", FIRST_CALL, ratios[1], 1.2, peak)
     yield Figure("diagnose, peak memory", FIRST_CALL, peak / plain_peak, 1.2, peak)
@@ -95,15 +99,22 @@ def adapted(loss, params, ids):
     return value, grads.tree()
 
 
+def native_then_zeros(loss, params, ids):
+    value, grads = native(loss, params, ids)
+    return value, grads, training._all_zero(dict(enumerate(jax.tree.leaves(grads))))
+
+
 def training_figures():
     plain = trainer(native)
     yield Figure("value_and_grad, under jit", "jitted step", time_ratio(trainer(adapted), plain), 1.1)
 
     loss, params, ids = build(GPT())
     problem = (jax.jit(loss), params, ids)
-    ways = [lambda way=way: jax.block_until_ready(way(*problem)) for way in (adapted, native)]
-    ratio = time_ratio(*ways, seconds=10)
+    ways = (adapted, native_then_zeros, native)
+    *works, baseline = (lambda way=way: jax.block_until_ready(way(*problem)) for way in ways)
+    ratio, floor = time_ratios(works, baseline, seconds=30)
     yield Figure("value_and_grad, of a jitted loss", "jax.value_and_grad", ratio, 1.1)
+    yield Figure("floor: that call, then the search for zeros", "jax.value_and_grad", floor)
 
     def checked():
         with jax.debug_nans(True):
