@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,13 +31,17 @@ def measure(
         terms = program.evaluate(inputs)
         return sum_of(terms), terms
 
-    def differentiate(inputs: list[Any]) -> tuple[list[Any], list[Any], Any]:
-        grads, terms = jax.grad(total, has_aux=True)([inputs[positions[name]] for name in names], inputs)
-        norms = list(map(quick_norm, grads))
-        return terms, grads, jnp.stack(norms) if compiled and norms else norms
+    def differentiate(inputs: list[Any]) -> Any:
+        return jax.grad(total, has_aux=True)([inputs[positions[name]] for name in names], inputs)
 
-    run = jax.jit(differentiate, compiler_options=_compiler_options(program)) if compiled else differentiate
-    terms, grads, norms = run(with_copied_refs(values))
+    if compiled:
+        # Two programs, because the compiler's peak memory grows with the size of each.
+        jit = partial(jax.jit, compiler_options=_compiler_options(program))
+        grads, terms = jit(differentiate)(with_copied_refs(values))
+        norms = jit(_stacked_norms)(grads) if grads else []
+    else:
+        grads, terms = differentiate(with_copied_refs(values))
+        norms = list(map(quick_norm, grads))
     terms, norms = jax.device_get((terms, norms))
     losses = {name: float(np.asarray(term).item()) for name, term in zip(program.terms, terms, strict=True)}
     return losses, settled(names, grads, norms)
@@ -66,6 +71,10 @@ def quick_norm(gradient: Any) -> Any:
     magnitudes = jnp.abs(gradient) if jnp.iscomplexobj(gradient) else gradient
     wide = magnitudes.astype(jnp.float64 if magnitudes.dtype == jnp.float64 else jnp.float32)
     return jnp.sqrt(jnp.sum(wide * wide))
+
+
+def _stacked_norms(gradients: Sequence[Any]) -> Any:
+    return jnp.stack(list(map(quick_norm, gradients)))
 
 
 @jax.jit
