@@ -53,8 +53,9 @@ def differentiate(problem: Problem) -> Differentiation:
         raise
     model.commit(changes)
     gradients = {name: None if name in unreached else grads[name] for name in names}
-    suspects = () if is_traced else _all_zero(gradients)
-    return Differentiation(value, aux, gradients, model.variables, suspects, Restructure(model))
+    variables, restructure = model.variables, Restructure(model)
+    suspects = () if is_traced else _all_zero(gradients)  # Last, since it waits for the device.
+    return Differentiation(value, aux, gradients, variables, suspects, restructure)
 
 
 def _raise_diagnosis(problem: Problem, error: Exception) -> None:
