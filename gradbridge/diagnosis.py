@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,7 @@ class _HostGenerators:
 @contextmanager
 def _opened(backend: Backend, problem: Problem) -> Iterator[tuple[Experiment, _HostGenerators]]:
     generators = _HostGenerators()
+    problem = replace(problem, rewind=generators.restore)
     try:
         with paused, backend.experiment(problem) as experiment:
             if not experiment.parameters:

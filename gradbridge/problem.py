@@ -27,6 +27,8 @@ class Problem:
     has_aux: bool = False
     bare: bool = False
     """The loss is a closure that takes no arguments."""
+    rewind: Callable[[], None] = lambda: None
+    """Puts Python's and NumPy's generators back as the experiment found them."""
 
     @classmethod
     def checked(

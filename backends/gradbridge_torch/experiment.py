@@ -104,6 +104,11 @@ class _Experiment(Experiment):
         # A rank may be unable to run its forward pass again alone, so its first one is observed in full.
         return _Run(self, _Tracer(self, nudge), probed or (first and self.job.is_distributed), first)
 
+    def run_again(self) -> _Run:
+        """A run that the core did not ask for. It must take the same random branches as the first."""
+        self.problem.rewind()
+        return self.run()
+
     def run_shifted(self, names: Sequence[str]) -> _Run:
         self.state.restore()
         self.state.shift([self.tensors[name] for name in names])
@@ -241,7 +246,7 @@ class _Run(Run):
                 results = self._differentiate(wanted, keep)
             except Exception:
                 # The failed pass has freed part of the graph, unless that was kept.
-                results = (self if keep else experiment.run())._isolate(wanted)
+                results = (self if keep else experiment.run_again())._isolate(wanted)
         failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
         tensors = {name: result for name, result in results.items() if name not in failures}
         found = {**(experiment.job.summarise(tensors) if self._first else summarise(tensors)), **failures}

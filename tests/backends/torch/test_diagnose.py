@@ -3,10 +3,12 @@
 import copy
 import gc
 import math
+import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -108,6 +110,30 @@ def test_write_in_place_names_both_lines():
 
     (finding,) = gradbridge.diagnose(loss, network()).findings
     assert finding.op == "sigmoid" and f"by mul on line {finding.location.line + 1}" in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        (random.seed, random.random),
+        (np.random.seed, np.random.rand),
+        (torch.manual_seed, lambda: torch.rand(())),
+    ],
+    ids=["python", "numpy", "torch"],
+)
+def test_random_branch_beside_a_failed_backward_pass(seed, draw):
+    params = {name: torch.ones(3, requires_grad=True) for name in ("taken", "skipped", "broken")}
+    seed(0)
+    first, second = draw(), draw()
+
+    def loss(params):
+        branch = params["taken" if draw() == first else "skipped"]
+        return (2 * branch).sum() + params["broken"].exp().add_(1).sum()
+
+    seed(0)
+    report = gradbridge.diagnose(loss, params)
+    assert statuses(report) == {"taken": "ok", "skipped": "unused", "broken": "error"}
+    assert (draw(), draw()) == (first, second)
 
 
 def test_state_carried_over_from_a_finished_step():
