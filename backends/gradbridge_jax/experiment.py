@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradbridge import GradbridgeError, UsageError
 from gradbridge.plugin import (
@@ -118,11 +116,9 @@ class JaxExperiment(Experiment):
 
     def _run_somehow(self) -> JaxRun:
         """Abstract tracing is quick and computes nothing, but some losses need their values."""
-        generators = random.getstate(), np.random.get_state(legacy=False)
 
         def attempt(how: Callable[[Nudge | None], JaxRun]) -> JaxRun:
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
+            self._problem.rewind()
             self._rerun = how
             return how(None)
 

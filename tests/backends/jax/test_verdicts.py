@@ -1,6 +1,7 @@
 """Each loss sends `a` through one construct, beside a healthy `b`."""
 
 import math
+import random
 
 import jax
 import jax.numpy as jnp
@@ -239,3 +240,16 @@ def test_too_long_a_program_is_refused(monkeypatch):
     monkeypatch.setenv("GRADBRIDGE_MAX_OPERATIONS", "10")
     with pytest.raises(gradbridge.GraphTooLargeError):
         gradbridge.diagnose(lambda p: sum([p["a"]] * 20).sum(), start())
+
+
+def test_eager_fallback_draws_the_same_random_numbers():
+    drawn = []
+
+    def loss(params):
+        drawn.append((random.random(), np.random.rand()))
+        return params["w"].sum() if params["w"][0] > 0 else -params["w"].sum()
+
+    random.seed(0)
+    np.random.seed(0)
+    assert gradbridge.diagnose(loss, {"w": jnp.ones(2)}).ok
+    assert len(drawn) > 1 and set(drawn) == {(random.Random(0).random(), np.random.RandomState(0).rand())}
