@@ -78,6 +78,7 @@ class EagerExperiment(Experiment):
             ):
                 raise
         self.is_untraceable = True
+        self.problem.rewind()
         return self.run(nudge)
 
     def run_shifted(self, names: Sequence[str]) -> Run:
@@ -103,6 +104,7 @@ class EagerExperiment(Experiment):
 
     def _is_cut_eagerly(self) -> bool:
         """Whether the NumPy call at which tracing stopped is the gradient fault, and not only a log."""
+        self.problem.rewind()
         flow = self.flow()
         if flow is None:
             return False

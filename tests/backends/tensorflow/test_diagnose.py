@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -122,6 +123,14 @@ def test_numpy_while_tracing_is_a_verdict_if_it_is_the_fault(name):
     report = diagnose(EXITS[name], tf.function)
     assert_blames(report, EXITS[name], "blocked", "left_framework")
     assert "run eagerly" in report.caveats[0]
+
+
+def test_eager_fallback_draws_the_same_random_numbers():
+    drawn = []
+    step = lambda h: (drawn.append(random.random()), h.numpy())[1]  # noqa: E731
+    random.seed(0)
+    assert_blames(diagnose(step, tf.function), step, "blocked", "left_framework")
+    assert len(drawn) > 1 and set(drawn) == {random.Random(0).random()}
 
 
 def test_numpy_while_tracing_stays_an_error_if_it_is_a_log():
