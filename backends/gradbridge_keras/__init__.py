@@ -10,11 +10,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradbridge.plugin import FrozenCause, Parameter, is_instance, join_name
+from gradbridge_keras.optimizers import is_unbuilt, optimizer_variables
 
 __all__ = [
     "describe",
     "engine_of",
     "is_layer",
+    "is_unbuilt",
     "is_variable",
     "named_weights",
     "optimizer_variables",
@@ -57,11 +59,3 @@ def state_variables(layers: Iterable[Any]) -> list[Any]:
     """Every variable that a forward pass may change: weights, seeds and metrics."""
     found = [variable for layer in layers for variable in (*layer.variables, *layer.metrics_variables)]
     return list({id(variable): variable for variable in found}.values())
-
-
-def optimizer_variables(optimizer: Any) -> list[Any] | None:
-    """The variables that a Keras 3 optimizer was built for. None if it is something else."""
-    if not is_instance(optimizer, "keras", "Optimizer"):
-        return None
-    # A wrapper that scales the loss knows them through its inner optimizer.
-    return list(getattr(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables", ()))

@@ -336,10 +336,5 @@ def replica_number() -> int:
     return number if isinstance(number, int) else 0
 
 
-def optimized_keys(optimizer: Any) -> list[Any]:
-    """The `unique_key` of each variable that a tf_keras optimizer was built for."""
-    return list(getattr(optimizer, "_index_dict", None) or getattr(optimizer, "_slots", None) or ())
-
-
 def unique_key(variable: Any) -> Any:
     return getattr(variable, "_unique_id", None)
