@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.resources import files
@@ -82,3 +83,19 @@ def assert_faulty_script(folder, script, kind, *arguments, env=None):
     assert blamed(watched.problems[0]).endswith("# culprit"), watched.stderr
     assert watched.stderr.count(f"[{kind}]") == 1, watched.stderr
     return watched
+
+
+def header(script, key):
+    """The words of a script's `# key: ...` lines."""
+    lines = re.findall(rf"^# {key}: (.+)$", script.read_text(), re.MULTILINE)
+    return [word for line in lines for word in line.split()]
+
+
+def culprits(script):
+    """The file and line of each of a script's `# culprit` marks."""
+    lines = enumerate(script.read_text().splitlines(), 1)
+    return {(str(script), number) for number, text in lines if text.endswith("# culprit")}
+
+
+def places(findings):
+    return {finding.location[:2] for finding in findings if finding.location}
