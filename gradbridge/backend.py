@@ -1,7 +1,8 @@
 """The contract between the core and a backend.
 
 A backend reports facts: parameters, a graph, gradient norms. The core draws every conclusion.
-Only the abstract members are required. Loading a backend must not import its framework.
+Only the abstract members are required. Loading a backend must import neither its framework nor NumPy:
+a watched script may still set their thread counts.
 """
 
 from __future__ import annotations
@@ -14,8 +15,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence import Flow, Gradients, Parameter
@@ -77,6 +76,10 @@ class Experiment(ABC):
             f"This backend cannot tell what a {describe_type(optimizer)} holds. Omit optimizer=."
         )
 
+    def fixed(self) -> Collection[str]:
+        """The parameters of networks that are set up not to learn, such as those in evaluation mode."""
+        return ()
+
     def replicas(self) -> Sequence[Experiment]:
         """One experiment for each replica that runs in this process. Each reports global norms."""
         return (self,)
@@ -115,6 +118,8 @@ class Backend(ABC):
     """The import name of the framework, then of libraries around it that `watch` has to hook."""
     distributions: Sequence[str] = ()
     """The names under which the framework may be installed, if they differ from its import name."""
+    oldest: Mapping[str, str] = MappingProxyType({})
+    """The oldest supported version of the framework, by import name. Below it the backend is not used."""
     hints: Mapping[str, str] = MappingProxyType({})
     """Advice in the framework's own terms, by kind of finding. It replaces the catalogue's."""
     import_advice: str = ""
@@ -167,10 +172,14 @@ class Backend(ABC):
 
     def zeros_like(self, value: Any) -> Any:
         """Dense zeros with the shape, dtype and device of an owned value."""
+        import numpy as np
+
         return np.zeros(value.shape, value.dtype)
 
     def to_numpy(self, dense: Any) -> Any:
         """An owned dense value as a NumPy array, with no loss of precision."""
+        import numpy as np
+
         return np.asarray(dense)
 
     def ragged_mask(self, ragged: Any) -> Any:

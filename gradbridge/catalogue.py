@@ -192,7 +192,7 @@ KINDS: dict[str, Kind] = {
         "The gradient is computed and never applied.",
         "create the optimizer after the model is complete, or freeze what should stay fixed.",
         "A parameter gets a gradient, but no optimizer holds it.",
-        "For a fixed network that the gradient only passes through. Freezing it also saves work.",
+        "For a fixed network that the gradient only passes through. In evaluation mode that is only a note.",
     ),
     "duplicate_indices": Kind(
         None,
@@ -211,5 +211,14 @@ KINDS: dict[str, Kind] = {
         "use these parameters on every rank, if need be with a weight of zero.",
         "Some ranks give a parameter a gradient and others do not, so their reductions do not match.",
         "When the engine is told to look for unused parameters.",
+    ),
+    "not_observed": Kind(
+        None,
+        "warning",
+        "gradbridge did not see the whole run",
+        "",
+        "set GRADBRIDGE_DEBUG=1 to see why, and put what it prints into a bug report.",
+        "A watch broke down, or could examine none of the gradient calls. It says nothing about the model.",
+        "Never. It cannot be allowed.",
     ),
 }

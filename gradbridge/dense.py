@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
-
 from gradbridge.errors import DensifyError, UsageError, describe_type
+from gradbridge.loaded import is_instance
 from gradbridge.naming import container_items, join_name, rebuilt
 from gradbridge.registry import registry
 
 DEFAULT_MAX_BYTES = 16 * 2**30
-_NUMBERS = (np.ndarray, np.generic, int, float, complex)
 
 
 def densify(
@@ -108,22 +106,30 @@ def _dense(value: Any, request: DenseRequest) -> Any:
     elif (result := registry().manager.hook.gradbridge_densify(gradient=value, request=request)) is None:
         if container_items(value) is not None:
             return _dense_container(value, request)
-        if not isinstance(value, _NUMBERS) and registry().owner(value) is None:
+        if not _is_number(value) and registry().owner(value) is None:
             raise request.error(f"no densifier knows the type {describe_type(value)}")
         result = value
     return _as_numpy(result) if request._to_numpy else result
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, complex)) or is_instance(value, "numpy", "ndarray", "generic")
+
+
 def _as_numpy(dense: Any) -> Any:
+    import numpy as np
+
     if backend := registry().owner(dense):
         return backend.to_numpy(dense)
-    return np.asarray(dense) if isinstance(dense, _NUMBERS) or hasattr(dense, "__array__") else dense
+    return np.asarray(dense) if _is_number(dense) or hasattr(dense, "__array__") else dense
 
 
 def _zeros(request: DenseRequest) -> Any:
+    import numpy as np
+
     like = request.like
     backend = registry().owner(like)
-    if backend is None and not hasattr(like, "shape") and not isinstance(like, _NUMBERS):
+    if backend is None and not hasattr(like, "shape") and not _is_number(like):
         return None  # Such as a function among the leaves of a model.
     shape = getattr(like, "shape", ()) if not getattr(like, "is_nested", False) else ()
     if isinstance(shape, Sequence) or hasattr(shape, "as_list"):
@@ -134,6 +140,8 @@ def _zeros(request: DenseRequest) -> Any:
 
 
 def _itemsize(like: Any) -> int:
+    import numpy as np
+
     dtype = getattr(like, "dtype", float)
     size = getattr(dtype, "itemsize", None) or getattr(dtype, "size", None)
     return size if isinstance(size, int) else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize

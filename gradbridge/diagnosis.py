@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gradbridge.analysis.assessment import Assessment, assess, link_of
+from gradbridge.analysis.excuses import Excuses
 from gradbridge.analysis.links import Escapes, rows_of
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.backend import Backend, Experiment, Nudge, Run
@@ -22,7 +21,7 @@ from gradbridge.hidden import HIDDEN_USE, has_hidden_use
 from gradbridge.problem import Problem
 from gradbridge.registry import registry
 from gradbridge.report import Link, Report
-from gradbridge.reporting import build_report, checked_patterns, publish
+from gradbridge.reporting import build_report, checked_excuses, publish
 from gradbridge.watching.pause import paused
 
 
@@ -36,6 +35,7 @@ def diagnose(
     optimizer: Any = None,
     backend: str | None = None,
     session: Any = None,
+    allow: str | Iterable[str] = (),
 ) -> Report:
     """Say which parameters get a gradient, and for the others why not and on which line.
 
@@ -43,13 +43,13 @@ def diagnose(
     named scalar terms. It may also be a symbolic loss, with its inputs in `feed`, or one that is already
     computed. Parameters, stored gradients, buffers and random state are left as they were.
 
-    `ignore` holds name patterns whose findings become notes. With `optimizer`, one or a list of them,
-    parameters that none of them holds are reported. `session` supplies a graph's current values.
+    Findings become notes for the name patterns in `ignore` and the kinds in `allow`. With `optimizer`, one or
+    a list of them, parameters that none of them holds are reported. `session` supplies a graph's values.
     """
     problem = Problem.checked(loss, params, args, feed, session, has_aux)
-    patterns = checked_patterns(ignore)
-    report, graph = examine(registry().choose(problem, backend), problem, patterns, optimizer)
-    return publish(report, graph, patterns)
+    excuses = checked_excuses(ignore, allow)
+    report, graph = examine(registry().choose(problem, backend), problem, excuses, optimizer)
+    return publish(report, graph, excuses)
 
 
 def connectivity(
@@ -70,7 +70,7 @@ def connectivity(
 
 
 def examine(
-    backend: Backend, problem: Problem, ignore: Sequence[str] = (), optimizer: Any = None
+    backend: Backend, problem: Problem, excuses: Excuses, optimizer: Any = None
 ) -> tuple[Report, Graph | None]:
     """The report of all ranks before plugins see it, and the graph if there is only one."""
     with _opened(backend, problem) as (experiment, generators):
@@ -82,12 +82,13 @@ def examine(
                 assessment.unheld = [
                     n for n, j in assessment.judgements.items() if not j.fault and n not in held
                 ]
-            reports.append(build_report(backend, assessment, ignore))
+                assessment.fixed = replica.fixed()
+            reports.append(build_report(backend, assessment, excuses))
             graphs.append(graph)
-        report = merge_ranks(reports, backend.hints, ignore)
+        report = merge_ranks(reports, backend.hints, excuses)
         if exchange := experiment.exchange():
             peers = [Report.from_json(text) for text in exchange(report.to_json())]
-            return merge_ranks(peers, backend.hints, ignore), None
+            return merge_ranks(peers, backend.hints, excuses), None
     return report, graphs[0] if len(graphs) == 1 else None
 
 
@@ -100,12 +101,16 @@ class _HostGenerators:
     """The state of Python's and NumPy's global generators, from which any framework's loss may draw."""
 
     def __init__(self) -> None:
+        import numpy as np
+
         self.python = random.getstate()
         self.numpy: Any = np.random.get_state(legacy=False)
         if self.numpy["bit_generator"] == "MT19937":  # NumPy restores it from a list three times as fast.
             self.numpy["state"]["key"] = self.numpy["state"]["key"].tolist()
 
     def restore(self) -> None:
+        import numpy as np
+
         random.setstate(self.python)
         np.random.set_state(self.numpy)
 

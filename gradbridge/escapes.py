@@ -9,11 +9,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradbridge.analysis.links import Escapes, trainable_nodes
 from gradbridge.analysis.reach import Reach
 from gradbridge.backend import Nudge, Run
+from gradbridge.debug import log_fallback
 from gradbridge.evidence import Gradient, Gradients, Parameter
 from gradbridge.graph import Graph, ancestors
 from gradbridge.locations import site_of
@@ -27,6 +26,8 @@ STRENGTHS = (GENTLE, 1.5, -1.5)
 
 def nudged(value: Any, strength: float) -> Any:
     """A value of the same type that differs. Gentle nudges leave branches and index arrays alone."""
+    import numpy as np
+
     if isinstance(value, list):
         return _nudged_list(value, strength)
     array = np.asarray(value)
@@ -48,6 +49,8 @@ def nudged(value: Any, strength: float) -> Any:
 
 
 def _nudged_list(values: list[Any], strength: float) -> Any:
+    import numpy as np
+
     if any(isinstance(value, list) for value in values):
         return [nudged(value, strength) for value in values]
     return nudged(np.asarray(values), strength).tolist()
@@ -141,7 +144,8 @@ class EscapeCheck:
     def _losses(self, indices: Collection[int], strength: float) -> dict[str, float] | None:
         try:
             return dict(self._run(indices, strength).losses() or {}) or None
-        except (Exception, SystemExit):  # The user's code met a value that we made up.
+        except (Exception, SystemExit):
+            log_fallback("the loss raised on a made-up value")
             return None
 
     def _find_summands(self, indices: Sequence[int]) -> None:
@@ -153,6 +157,7 @@ class EscapeCheck:
                 run = self._run(group, GENTLE)
                 additive = _norms(run.gradients()) == norms and run.losses() != self.losses
             except (Exception, SystemExit):
+                log_fallback("the loss raised on a made-up value")
                 continue
             if additive:
                 self.result.additive += [self.graph.escapes[index] for index in group]

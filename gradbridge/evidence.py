@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
+from gradbridge.debug import log_fallback
 from gradbridge.graph import Graph
 from gradbridge.locations import Location
 from gradbridge.vocabulary import CutCause, Form, FrozenCause
@@ -23,7 +22,7 @@ class Parameter(NamedTuple):
     """As NumPy spells it: "float32"."""
     frozen: FrozenCause | None = None
     location: Location | None = None
-    """Where it was made, if the framework knows."""
+    """Where it was made, or where it was frozen, if that is known."""
 
 
 class Gradient(NamedTuple):
@@ -68,6 +67,8 @@ class Health(enum.IntFlag):
     @classmethod
     def of(cls, values: Any) -> Health:
         """Read a number, or an array on the host."""
+        import numpy as np
+
         array = np.asarray(values)
         if not array.size:
             return cls.FINE
@@ -134,6 +135,8 @@ class Observation:
 
 def exact_norm(values: Any) -> float:
     """The L2 norm of an array on the host, free of underflow and overflow."""
+    import numpy as np
+
     array = np.asarray(values)
     magnitudes = np.abs(array.astype(np.complex128 if array.dtype.kind == "c" else np.float64))
     largest = float(magnitudes.max(initial=0.0))
@@ -158,6 +161,7 @@ def isolate_failures(
         try:
             found.update(measure(group))
         except Exception as error:
+            log_fallback(f"the gradient of {len(group)} parameter(s) raised")
             if len(group) == 1:
                 found[group[0]] = explain(error)
             else:

@@ -13,7 +13,7 @@ from gradbridge.vocabulary import CutCause
 DEFAULT_MAX_OPERATIONS = 2_000_000
 LIMIT_VARIABLE = "GRADBRIDGE_MAX_OPERATIONS"
 
-Role = Literal["sum", "stack", "scale", "quotient", "reduce", "input"]
+Role = Literal["sum", "stack", "scale", "quotient", "reduce", "input", "broadcast", "affine"]
 """What an operation does, as far as the analysis cares. Most operations have no role.
 
 sum: adds or subtracts its inputs.
@@ -22,6 +22,8 @@ scale: is linear in each input (multiply, negate, cast, reshape, copy).
 quotient: divides its first input by the others.
 reduce: takes a sum or a mean over axes.
 input: is data that came from outside, as opposed to a constant written in the code.
+broadcast: repeats its input along axes.
+affine: applies a weight and adds a bias in one operation, as a fused dense or normalising layer does.
 """
 
 

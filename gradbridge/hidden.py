@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gradbridge.backend import Run
+from gradbridge.debug import log_fallback
 from gradbridge.graph import Graph, ancestors
 
 HIDDEN_USE = (
@@ -31,7 +32,8 @@ def has_hidden_use(
     unused = _without_path(graph, list(without_gradient))
     try:
         return bool(unused) and losses_with(unused) != losses and losses_with(()) == losses
-    except (Exception, SystemExit):  # The user's code met values that we made up.
+    except (Exception, SystemExit):
+        log_fallback("the loss raised on made-up parameters")
         return False
 
 

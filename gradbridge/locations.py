@@ -10,9 +10,13 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from gradbridge.frames import is_stand_in
 
 Frame = tuple[str, int, str]
 """File, line and function name."""
@@ -42,10 +46,14 @@ class Location(NamedTuple):
         """Equal for all that happens on one line, whichever layer runs it."""
         return self.file, self.line, self.library and self.library.site
 
+    @property
+    def text(self) -> str:
+        """The line itself, or "" if it cannot be read."""
+        return self.source or linecache.getline(self.file, self.line).strip()
+
     def with_source(self) -> Location:
         """A copy that holds the text of its line, so that a saved report can show it."""
-        source = self.source or linecache.getline(self.file, self.line).strip() or None
-        return self._replace(source=source, library=self.library and self.library.with_source())
+        return self._replace(source=self.text or None, library=self.library and self.library.with_source())
 
 
 def site_of(location: Location | None) -> tuple[object, ...] | None:
@@ -64,6 +72,27 @@ def call_user_code(function: Callable[..., Any], *args: Any) -> Any:
 
 
 _BOUNDARY_CODE = call_user_code.__code__
+_sources: list[str] = []
+_locators: weakref.WeakSet[Locator] = weakref.WeakSet()
+
+
+@contextmanager
+def counted_as_source(paths: Sequence[str]) -> Iterator[None]:
+    """Until exit, what lies at or below these real paths is the user's code, wherever it is installed."""
+
+    def forget() -> None:
+        for locator in _locators if paths else ():
+            locator._kinds.clear()
+            locator._seen.clear()
+
+    _sources.extend(paths)
+    forget()
+    try:
+        yield
+    finally:
+        for path in paths:
+            _sources.remove(path)
+        forget()
 
 
 class Locator:
@@ -77,6 +106,7 @@ class Locator:
         self._kinds: dict[str, int] = {}
         self._seen: dict[tuple[object, ...], tuple[Location, CodeType, CodeType]] = {}
         """By instruction. The code objects are kept, so that no others take their identities."""
+        _locators.add(self)
 
     def here(self, inside: ModuleCall | None = None) -> Location | None:
         """The location of the code that is running now, perhaps `inside` a submodule of the model."""
@@ -129,7 +159,7 @@ class Locator:
         """
         scopes = []
         while frame is not None:
-            if self.is_user_file(frame.f_code.co_filename):
+            if self.is_user_file(frame.f_code.co_filename) and not is_stand_in(frame):
                 scopes.append((frame, _locals_of(frame)))
             frame = frame.f_back
         return scopes[::-1]
@@ -160,6 +190,10 @@ class Locator:
         if file not in self._kinds:
             if file.startswith((*self._hidden, "<frozen ", "<__array_function__")):
                 self._kinds[file] = _HIDDEN
+            elif _sources and (os.path.realpath(file) + os.sep).startswith(
+                tuple(os.path.join(path, "") for path in _sources)
+            ):
+                self._kinds[file] = _USER
             elif _INSTALL_FOLDERS.intersection(file.split(os.sep)):
                 self._kinds[file] = _LIBRARY
             else:

@@ -6,7 +6,10 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ClassMethodDescriptorType
 from typing import Any
+
+from gradbridge.frames import hide_frames
 
 Around = Callable[..., Any]
 """Called as `around(original, *args, **kwargs)` in place of the patched function."""
@@ -23,8 +26,10 @@ class _Slot:
         self.own_value = vars(owner).get(name, _ABSENT)
         self.interceptors: tuple[tuple[Around, int | None], ...] = ()
         found = _look_up(owner, name)
-        binding = type(found) if isinstance(found, (classmethod, staticmethod)) else None
+        binding: Any = type(found) if isinstance(found, (classmethod, staticmethod)) else None
         original = found.__func__ if binding else found
+        if isinstance(found, ClassMethodDescriptorType):  # A class method written in C.
+            binding = classmethod
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -32,7 +37,11 @@ class _Slot:
             for around, thread in self.interceptors:
                 if thread is None or thread == threading.get_ident():
                     call = functools.partial(around, call)
-            return call(*args, **kwargs)
+            try:
+                return call(*args, **kwargs)
+            except BaseException as error:
+                hide_frames(error)
+                raise
 
         self.replacement: Any = binding(patched) if binding else patched
 

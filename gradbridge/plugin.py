@@ -1,6 +1,7 @@
 """Everything that a plugin may use, beside the names in `gradbridge` itself."""
 
 from gradbridge.backend import Backend, Differentiation, Example, Experiment, Nudge, Run
+from gradbridge.debug import log_fallback, swallowed
 from gradbridge.dense import DenseRequest
 from gradbridge.errors import describe_error, describe_type
 from gradbridge.evidence import (
@@ -14,6 +15,7 @@ from gradbridge.evidence import (
     exact_norm,
     isolate_failures,
 )
+from gradbridge.frames import call_from, hide_frames
 from gradbridge.graph import Cut, Graph, Role, ancestors
 from gradbridge.hookspecs import hookimpl
 from gradbridge.loaded import is_instance
@@ -52,17 +54,21 @@ __all__ = [
     "Role",
     "Run",
     "ancestors",
+    "call_from",
     "container_items",
     "describe_error",
     "describe_type",
     "exact_norm",
+    "hide_frames",
     "hookimpl",
     "intercept",
     "is_instance",
     "isolate_failures",
     "join_name",
     "leaves",
+    "log_fallback",
     "name_uniquely",
     "replace_leaves",
+    "swallowed",
     "unique_names",
 ]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
+import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +15,7 @@ import pluggy
 
 from gradbridge import hookspecs
 from gradbridge.backend import Backend
+from gradbridge.debug import log_fallback
 from gradbridge.errors import (
     BackendUnavailableError,
     GradbridgeWarning,
@@ -40,6 +44,7 @@ class Registry:
                 if not self.manager.is_registered(plugin):
                     self.register(plugin, entry.name)
             except Exception as error:
+                log_fallback(f"the plugin {entry.name!r} is left out")
                 self.load_errors[entry.name] = describe_error(error)
 
     def register(self, plugin: object, name: str | None = None) -> None:
@@ -84,6 +89,12 @@ class Registry:
 
     def choose(self, problem: Problem, name: str | None = None) -> Backend:
         """The backend that was asked for, or the one that owns the arguments."""
+        backend = self._matching(problem, name)
+        if sentence := too_old(backend):
+            raise BackendUnavailableError(sentence)
+        return backend
+
+    def _matching(self, problem: Problem, name: str | None) -> Backend:
         chosen = None if name is None else self.named(name)
         values = [(f"params.{path}".rstrip("."), leaf) for path, leaf in self._leaves(problem.params)]
         if all(value is None for _, value in values):
@@ -110,6 +121,7 @@ class Registry:
             try:
                 yield convert(implementation.function(*(arguments[name] for name in implementation.argnames)))
             except Exception as error:
+                log_fallback(f"a plugin's {hook} is left out")
                 message = (
                     f"The plugin {implementation.plugin_name!r} failed in {hook}: {describe_error(error)}"
                 )
@@ -171,6 +183,20 @@ class Registry:
             for backend in offered:
                 backends.setdefault(backend.name, backend)
         self.backends = backends
+
+
+def too_old(backend: Backend) -> str | None:
+    """The sentence for a user whose imported framework is older than the backend supports."""
+    for module, oldest in backend.oldest.items():
+        version = str(getattr(sys.modules.get(module), "__version__", oldest))
+        if () < _release(version) < _release(oldest):
+            return f"gradbridge supports {module} {oldest} and newer, but this is {module} {version}."
+    return None
+
+
+@functools.cache
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 _lock = threading.RLock()

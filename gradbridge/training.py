@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
+from gradbridge.analysis.excuses import Excuses
 from gradbridge.backend import Backend, Differentiation
 from gradbridge.dense import DEFAULT_MAX_BYTES, densify
 from gradbridge.diagnosis import examine, links
@@ -69,7 +70,7 @@ def value_and_grad(
     if result.suspects and missing != "zeros":
         absent |= _confirmed_cuts(chosen, problem, result, will_raise=missing == "raise")
     if not result.gradients or (absent and missing == "raise"):
-        raise GradientError(examine(chosen, problem)[0])
+        raise GradientError(examine(chosen, problem, Excuses())[0])
     gradients = {name: None if name in absent else gradient for name, gradient in result.gradients.items()}
     dense = densify(
         gradients,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradbridge.analysis.biases import Biases, excused
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.analysis.links import Escapes, Row, rows_of, trainable_nodes
 from gradbridge.analysis.origins import Origins
@@ -45,6 +46,8 @@ class Assessment:
     dead_terms: list[HiddenCut] = field(default_factory=list)
     partial_cuts: list[HiddenCut] = field(default_factory=list)
     unheld: Sequence[str] = ()
+    fixed: Collection[str] = ()
+    """Those that the script shows are not meant to learn by gradient."""
     structural: bool = False
     caveats: Sequence[str] = ()
 
@@ -71,6 +74,9 @@ def assess(observation: Observation, escapes: Escapes | None = None) -> Assessme
         caveats=observation.caveats,
     )
     _explain_values(result, observation)
+    discarded = [name for name, j in judgements.items() if j.fault and j.fault.kind == "discarded"]
+    if graph is not None and discarded:
+        _excuse(judgements, filter(Biases(graph, _learning(judgements)).is_dropped, discarded))
     result.connectivity = _connectivity(judgements, rows)
     if graph is not None and rows[TOTAL].reach.crossed:
         trainable = trainable_nodes(graph, observation.parameters)
@@ -117,13 +123,26 @@ def _explain_values(result: Assessment, observation: Observation) -> None:
     if flow is None:
         return
     origins = Origins(flow)
-    learning = {name for name, judgement in judgements.items() if judgement.fault is None}
-    faults = origins.of_zeros([name for name, status in troubled.items() if status == "zero"], learning)
+    learning, zeros = _learning(judgements), [name for name, status in troubled.items() if status == "zero"]
+    faults = origins.of_zeros(zeros, learning)
     faults |= origins.of_nonfinite([name for name, status in troubled.items() if status == "nonfinite"])
     for name, fault in faults.items():
         judgements[name] = judgements[name]._replace(fault=fault)
+    if zeros and learning:
+        biases = Biases(flow.graph, learning)
+        _excuse(judgements, (name for name in zeros if biases.cancels(name, flow)))
     if result.loss_fault:
         result.loss_fault = origins.of_loss() or result.loss_fault
+
+
+def _learning(judgements: Mapping[str, Judgement]) -> set[str]:
+    return {name for name, judgement in judgements.items() if judgement.fault is None}
+
+
+def _excuse(judgements: dict[str, Judgement], biases: Iterable[str]) -> None:
+    for name in biases:
+        if fault := judgements[name].fault:
+            judgements[name] = judgements[name]._replace(fault=excused(fault))
 
 
 def _connectivity(

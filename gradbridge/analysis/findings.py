@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 from gradbridge.analysis.assessment import Assessment
-from gradbridge.analysis.fault import Fault
+from gradbridge.analysis.excuses import SCOPE_STEP, Excuses
+from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.analysis.terms import HiddenCut
 from gradbridge.catalogue import KINDS
 from gradbridge.locations import Location, site_of
@@ -19,12 +18,13 @@ from gradbridge.vocabulary import TOTAL, Severity
 
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 _UNCONFIRMED = "Whether the loss uses that value could not be confirmed."
-SCOPE_STEP = "recording is switched off"
+_ALL_FROZEN = "No parameter is left that could learn."
+_DECLARED_FIXED = "The script shows that they are meant to stay fixed, so this is taken as intended."
 
 
 class FindingWriter:
-    def __init__(self, assessment: Assessment, hints: Mapping[str, str], ignore: Sequence[str]) -> None:
-        self.assessment, self.hints, self.ignore = assessment, hints, ignore
+    def __init__(self, assessment: Assessment, hints: Mapping[str, str], excuses: Excuses) -> None:
+        self.assessment, self.hints, self.excuses = assessment, hints, excuses
 
     @cached_property
     def names(self) -> NameSummary:
@@ -44,14 +44,17 @@ class FindingWriter:
                 found += self._write(
                     "partial_cut", cut.fault._replace(detail=detail, hint=""), cut.parameters
                 )
-        if assessment.loss_fault and not all(map(self._is_ignored, assessment.judgements)):
+        if assessment.loss_fault and not all(map(self.excuses.ignores, assessment.judgements)):
             value = "NaN" if math.isnan(assessment.losses[TOTAL]) else "infinite"
             found.append(self._finding("nonfinite_loss", assessment.loss_fault, (), "error", value=value))
         repeats = [n for n, j in assessment.judgements.items() if j.gradient and j.gradient.duplicate_indices]
-        for kind, names in (("duplicate_indices", repeats), ("not_in_optimizer", assessment.unheld)):
-            if names:
-                found += self._write(kind, Fault(kind), names)
-        return by_severity(found)
+        found += self._write("duplicate_indices", Fault("duplicate_indices"), repeats)
+        unheld = Fault("not_in_optimizer")
+        found += self._write(unheld.kind, unheld, [n for n in assessment.unheld if n not in assessment.fixed])
+        fixed = [name for name in assessment.unheld if name in assessment.fixed]
+        hint = "freezing them would save the work."
+        found += self._write(unheld.kind, unheld._replace(detail=_DECLARED_FIXED, hint=hint), fixed, "note")
+        return by_severity(map(self.excuses.softened, found))
 
     def _of_parameters(self) -> Iterator[Finding]:
         judgements = self.assessment.judgements
@@ -62,6 +65,9 @@ class FindingWriter:
         all_frozen = bool(groups) and all(judgement.status == "frozen" for judgement in judgements.values())
         for faults in groups.values():
             fault = _representative(list(faults.values()))
+            if all_frozen:
+                place = judgements[next(iter(faults))].parameter.location
+                fault = fault._replace(location=sourced(place), detail=_ALL_FROZEN)
             severity: Severity | None = "error" if all_frozen else "note" if fault.benign else None
             yield from self._write(fault.kind, fault, list(faults), severity)
 
@@ -85,7 +91,7 @@ class FindingWriter:
     ) -> list[Finding]:
         """One finding, and a note for those of its parameters that the user ignores."""
         severity = severity or KINDS[kind].severity
-        ignored = {name for name in names if severity != "note" and self._is_ignored(name)}
+        ignored = {name for name in names if severity != "note" and self.excuses.ignores(name)}
         parts: list[tuple[list[str], Severity]] = [
             ([name for name in names if name not in ignored], severity),
             ([name for name in names if name in ignored], "note"),
@@ -117,22 +123,9 @@ class FindingWriter:
     def _hint(self, kind: str, fault: Fault) -> str:
         return fault.hint if fault.hint is not None else self.hints.get(kind, KINDS[kind].hint)
 
-    def _is_ignored(self, name: str) -> bool:
-        return is_ignored(name, self.ignore)
-
-
-def is_ignored(name: str, patterns: Sequence[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-
 
 def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: _SEVERITY_ORDER[finding.severity]))
-
-
-def softened(finding: Finding, ignore: Sequence[str]) -> Finding:
-    """A note in place of a finding whose parameters the user ignores."""
-    ignored = finding.parameters and all(is_ignored(name, ignore) for name in finding.parameters)
-    return replace(finding, severity="note") if ignored else finding
 
 
 def _places(finding: Finding) -> list[Location | None]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from gradbridge.analysis.findings import by_severity, softened
+from gradbridge.analysis.excuses import Excuses
+from gradbridge.analysis.findings import by_severity
 from gradbridge.catalogue import KINDS
 from gradbridge.locations import site_of
 from gradbridge.render.names import NameSummary
@@ -18,7 +19,7 @@ _HAS_GRADIENT = ("ok", "zero", "nonfinite")
 _MAX_RANKS_LISTED = 8
 
 
-def merge_ranks(reports: Sequence[Report], hints: Mapping[str, str], ignore: Sequence[str] = ()) -> Report:
+def merge_ranks(reports: Sequence[Report], hints: Mapping[str, str], excuses: Excuses) -> Report:
     """Merge reports, given in the order of their ranks. Losses are averaged."""
     if len(reports) == 1:
         return reports[0]
@@ -28,7 +29,7 @@ def merge_ranks(reports: Sequence[Report], hints: Mapping[str, str], ignore: Seq
             by_name.setdefault(verdict.name, []).append(verdict)
     merged = {name: min(all_, key=lambda v: _PRECEDENCE.index(v.status)) for name, all_ in by_name.items()}
     names = NameSummary({name: verdict.shape for name, verdict in merged.items()})
-    mismatches = [softened(finding, ignore) for finding in _mismatches(reports, merged, names, hints)]
+    mismatches = [excuses.softened(finding) for finding in _mismatches(reports, merged, names, hints)]
     terms = {term: [r.loss[term] for r in reports if term in r.loss] for r in reports for term in r.loss}
     return replace(
         reports[0],

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 
+from gradbridge.analysis.excuses import is_intended
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.graph import Cut, Graph, ancestors
 from gradbridge.locations import site_of
@@ -33,7 +34,7 @@ class Reach:
         frontier = [cut for sink in sinks for cut in self._flood(sink, None, None)]
         while frontier:
             self.crossed += frontier
-            frontier.sort(key=_blame_order)
+            frontier.sort(key=self._blame_order)
             frontier = [later for cut in frontier for later in self._flood(cut.source, cut.target, cut)]
 
     def depends_on(self, node: int) -> bool:
@@ -100,6 +101,14 @@ class Reach:
         """The nodes whose value anything reads."""
         return {source for node in range(len(self.graph)) for source in self.graph.sources(node)}
 
+    def _blame_order(self, cut: Cut) -> tuple[bool, bool, bool, int]:
+        """Among paths with equally few cuts, a framework's own detail is the least likely culprit.
+
+        Next come a mask, and a cut that is marked as intended and must not hide another.
+        """
+        is_meant = is_intended(self.graph.locations[cut.target]) or is_intended(cut.scope)
+        return cut.internal, cut.cause == "non_differentiable", is_meant, cut.target
+
     def _flood(self, start: int, onward: int | None, cut: Cut | None) -> list[Cut]:
         """Claim what `start` passes gradient to, and return the cuts at the edge of that region."""
         paths, inputs, cuts = self.onward, self.graph.inputs, self.graph.cuts
@@ -134,11 +143,6 @@ class Reach:
         while cut.target in self.first_cut:
             cut = self.first_cut[cut.target]
             yield self._step(cut.target, cut.cause)
-
-
-def _blame_order(cut: Cut) -> tuple[bool, bool, int]:
-    # Among paths with equally few cuts, a mask or a framework's own detail is the least likely culprit.
-    return cut.internal, cut.cause == "non_differentiable", cut.target
 
 
 def _with_source(step: Step) -> Step:

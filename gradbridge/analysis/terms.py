@@ -93,7 +93,7 @@ class _SummandFinder:
 
     def _is_held(self, summand: _Summand, feeding_live: set[int]) -> bool:
         """Whether it is a target, a baseline or a shift that the user holds constant on purpose."""
-        linear = ancestors([summand.node], lambda n: self.graph.inputs[n] if n in self.graph.roles else ())
+        linear = ancestors([summand.node], lambda n: self.graph.inputs[n] if self._is_linear(n) else ())
         if not summand.elementwise and not linear & feeding_live & self.dependent:
             return False
         reach = Reach(self.graph, [summand.node])
@@ -101,8 +101,11 @@ class _SummandFinder:
             cut.cause in _DELIBERATE for node, cut in reach.first_cut.items() if node in self.trainable
         )
 
+    def _is_linear(self, node: int) -> bool:
+        return self.graph.roles.get(node, "affine") != "affine"
+
     def _linear_sources(self, node: int) -> list[int]:
-        if node not in self.graph.roles and node not in self.graph.cuts:
+        if not self._is_linear(node) and node not in self.graph.cuts:
             return []
         is_discrete = any(cut.cause != "stop_gradient" for cut in self.graph.cuts.get(node, ()))
         return [s for s in self.graph.sources(node) if not is_discrete or s in self.live]
@@ -110,7 +113,7 @@ class _SummandFinder:
     def _parts(self, node: int) -> list[int]:
         """What a live addition adds, or what a constant factor multiplies."""
         role, inputs = self.graph.roles.get(node), self.graph.inputs[node]
-        if node not in self.live or role is None:
+        if node not in self.live or not self._is_linear(node):
             return []
         parts = [source for source in inputs if source in self.dependent]
         is_linear = role in _ADDITIVE or (len(parts) == 1 and (role != "quotient" or parts[0] == inputs[0]))

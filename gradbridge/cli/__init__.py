@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +16,6 @@ from gradbridge.render import terminal, text
 from gradbridge.watching.watcher import DEFAULT_STEPS
 
 WRONG_USAGE = 2
-_OPTIONS_WITH_VALUES = ("--steps", "--ignore", "--json", "--html")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,11 +24,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    own, program = _split(sys.argv[1:] if arguments is None else list(arguments))
-    options = _parser().parse_args(own)
+    parser, with_values = _parser()
+    own, program = _split(sys.argv[1:] if arguments is None else list(arguments), with_values)
+    options = parser.parse_args(own)
     try:
         if options.command == "run":
-            return run.run(program, options.steps, options.ignore, options.stop, options.json, options.html)
+            del options.command
+            return run.run(program, **vars(options))
         if options.command == "show":
             return lookup.show(options.file, options.html)
         if options.command == "explain":
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return WRONG_USAGE
 
 
-def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+def _split(arguments: list[str], with_values: Collection[str]) -> tuple[list[str], list[str]]:
     """Part our arguments from the script's, which argparse would reorder or take for ours."""
     if arguments[:1] != ["run"]:
         return arguments, []
@@ -47,11 +49,12 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     while index < len(arguments) and arguments[index].startswith("-") and arguments[index] != "-m":
         if arguments[index] == "--":
             return arguments[:index], arguments[index + 1 :]
-        index += 2 if arguments[index] in _OPTIONS_WITH_VALUES else 1
+        index += 2 if arguments[index] in with_values else 1
     return arguments[:index], arguments[index:]
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    """The parser, and those options of `run` that take a value."""
     parser = _Parser(
         prog="gradbridge", description="Find out why a model gets no gradient, and on which line."
     )
@@ -62,27 +65,30 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="run a training script and diagnose its gradients",
         usage="gradbridge run [options] (SCRIPT | -m MODULE) [its arguments]",
-        epilog="Exit status: the script's if it failed, else 1 for problems or if no gradient call was seen, "
-        "0 for none, and 2 for wrong usage.",
+        epilog="Exit status: the script's if it failed, else 1 for problems or if the training was not "
+        "observed, 0 for none, and 2 for wrong usage.",
         allow_abbrev=False,
     )
-    watch.add_argument(
-        "--steps",
-        type=int,
-        default=DEFAULT_STEPS,
-        metavar="N",
-        help="how many gradient calls to trace in full (default: %(default)s)",
-    )
-    watch.add_argument("--stop", action="store_true", help="end the script after the traced steps")
-    watch.add_argument(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="turn the findings for these parameters into notes; may be repeated",
-    )
-    watch.add_argument("--json", type=Path, metavar="FILE", help="save the reports")
-    watch.add_argument("--html", type=Path, metavar="FILE", help="save the reports as a page")
+    option = watch.add_argument
+    repeated = partial(option, action="append", default=[])
+    options = [
+        option(
+            "--steps",
+            type=int,
+            default=DEFAULT_STEPS,
+            metavar="N",
+            help="how many gradient calls to trace in full (default: %(default)s)",
+        ),
+        option("--stop", action="store_true", help="end the script after the traced steps"),
+        option(
+            "--eager", action="store_true", help="switch compilation off, so that every finding has a line"
+        ),
+        repeated("--ignore", metavar="PATTERN", help="make notes of the findings for these parameters"),
+        repeated("--allow", metavar="KIND", help="make notes of the findings of this kind"),
+        repeated("--source", metavar="PATH", help="count this installed file or folder as your own code"),
+        option("--json", dest="json_file", type=Path, metavar="FILE", help="save the reports"),
+        option("--html", dest="html_file", type=Path, metavar="FILE", help="save the reports as a page"),
+    ]
 
     show = commands.add_parser("show", help="print a saved report")
     show.add_argument("file", type=Path, metavar="FILE")
@@ -93,4 +99,4 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--backend", metavar="NAME", help="the framework of the examples")
 
     commands.add_parser("backends", help="list the backends, their frameworks' versions and load errors")
-    return parser
+    return parser, [each.option_strings[0] for each in options if each.nargs != 0]

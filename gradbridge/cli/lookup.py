@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from gradbridge.errors import GradbridgeWarning, ReportFormatError, UsageError, 
 from gradbridge.registry import registry
 from gradbridge.render import html, terminal
 from gradbridge.render.text import NOTHING_SEEN, Line, report_lines, visible, wrapped
+from gradbridge.reporting import unknown_kind
 from gradbridge.saved.files import load_reports, write_atomically
 
 
@@ -39,9 +39,7 @@ def explain(kind: str | None, backend_name: str | None) -> int:
         return 0
     kinds = [name for name, entry in KINDS.items() if kind in (name, entry.status, f"{entry.status}/{name}")]
     if not kinds:
-        close = difflib.get_close_matches(kind, KINDS, n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"The kinds are {', '.join(KINDS)}."
-        raise UsageError(f"There is no kind of finding named {kind!r}. {advice}")
+        raise unknown_kind(kind)
     known = registry().backends
     if backend_name is not None and backend_name not in known:
         raise UsageError(

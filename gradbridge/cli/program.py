@@ -7,12 +7,14 @@ import importlib.util
 import os
 import runpy
 import sys
+import threading
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import SourceFileLoader
-from types import ModuleType, TracebackType
+from types import ModuleType
 
 from gradbridge.errors import UsageError
+from gradbridge.frames import hide_frames
 
 
 def prepare(program: Sequence[str]) -> Callable[[], object]:
@@ -26,11 +28,11 @@ def prepare(program: Sequence[str]) -> Callable[[], object]:
         top = name.partition(".")[0]
         if not top or importlib.util.find_spec(top) is None:
             raise UsageError(f"There is no module named {name!r}.")
-        return lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
+        return lambda: _run_module(name, alter_argv=True)
     path = program[0]
     if os.path.isdir(path) or zipfile.is_zipfile(path):
         _start_as(program, os.path.abspath(path))
-        return lambda: runpy.run_path(path, run_name="__main__")
+        return lambda: _run_module("__main__", alter_argv=False)
     try:
         with open(path, "rb") as file:
             source = file.read()
@@ -41,11 +43,15 @@ def prepare(program: Sequence[str]) -> Callable[[], object]:
 
 
 def print_failure(error: BaseException) -> None:
-    """Show an uncaught exception without the frames that only started the program."""
-    traceback: TracebackType | None = error.__traceback__
-    while traceback and traceback.tb_frame.f_globals.get("__name__", "").startswith(("gradbridge.", "runpy")):
-        traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    """Show an uncaught exception as `python` does."""
+    hide_frames(error)
+    sys.excepthook(type(error), error, error.__traceback__)
+
+
+def wait_for_threads(earlier: Collection[threading.Thread]) -> None:
+    """Wait as `python` does for the threads that outlive the script's last line. They may be the training."""
+    if any(not thread.daemon and thread not in earlier for thread in threading.enumerate()):
+        vars(threading)["_shutdown"]()  # Unlike a join, it first tells idle thread pools to end.
 
 
 def _start_as(argv: Sequence[str], folder: str) -> None:
@@ -54,10 +60,19 @@ def _start_as(argv: Sequence[str], folder: str) -> None:
         sys.path[0] = folder
 
 
+def _new_main() -> dict[str, object]:
+    """It stays to the end, for the script's threads and exit hooks. runpy would put ours back."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    return vars(main)
+
+
+def _run_module(name: str, alter_argv: bool) -> None:
+    _new_main()
+    vars(runpy)["_run_module_as_main"](name, alter_argv)  # What `python -m` itself calls.
+
+
 def _run_source(source: bytes, path: str) -> None:
-    # runpy would put our own __main__ back at the end, while the script's threads and exit hooks still run.
-    main = ModuleType("__main__")
-    loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
-    sys.modules["__main__"] = main
-    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    main = _new_main()
+    main.update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
+    exec(compile(source, path, "exec", dont_inherit=True), main)

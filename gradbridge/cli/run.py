@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from gradbridge.cli import program
 from gradbridge.cli.output import checked_output
@@ -19,14 +21,8 @@ from gradbridge.watching.monitor import StopWatching
 from gradbridge.watching.watcher import Watcher
 
 
-def run(
-    command: Sequence[str],
-    steps: int,
-    ignore: Sequence[str],
-    stop: bool,
-    json_file: Path | None,
-    html_file: Path | None,
-) -> int:
+def run(command: Sequence[str], json_file: Path | None, html_file: Path | None, **options: Any) -> int:
+    """`options` are those of `watch`."""
     start = program.prepare(command)
     inputs = [Path(command[0])] if command[0] != "-m" else []
     json_file = json_file and checked_output(json_file, inputs)
@@ -38,12 +34,13 @@ def run(
         if html_file:
             write_atomically(html_file, html.page(reports))
 
-    watcher = Watcher(steps, ignore, stop, save if json_file or html_file else None)
+    watcher = Watcher(save=save if json_file or html_file else None, **options)
     save([])  # An earlier run's file must not pass for this one's if the script is killed early.
     watcher.__enter__()
-    process = os.getpid()
+    process, threads = os.getpid(), threading.enumerate()
     try:
         status = _run_to_the_end(start)
+        program.wait_for_threads(threads)
     finally:
         if os.getpid() == process:  # A child that the script forked ends here too.
             watcher.__exit__(None, None, None)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import random
 import sys
 from collections.abc import Iterable
 from typing import IO
 
-from rich.console import Console
-from rich.text import Text
-
 from gradbridge.render.text import Line
+
+# Importing rich draws from Python's global generator, which the user's training goes on to use.
+_generator = random.getstate()
+from rich.console import Console  # noqa: E402
+from rich.text import Text  # noqa: E402
+
+random.setstate(_generator)
 
 _STYLES = {
     "error": "bold red",

@@ -16,7 +16,8 @@ from gradbridge.render.names import NameSummary, counted
 from gradbridge.report import Finding, Report, Step
 
 WIDTH = 80
-NOTHING_SEEN = "gradbridge: no gradient call was seen, so nothing is known about the model."
+NOTHING_SEEN = "gradbridge: no gradient call was seen in this process, so nothing is known about the model."
+NO_STEP_SEEN = "gradbridge: no gradient call was a training step, so nothing is known about the model."
 _PLACED_STATUSES = ("blocked", "zero", "nonfinite", "error", "unknown")
 _SHORT_ASIDE = re.compile(r"\([^()]{1,24}\)")
 _GLUE = "\0"  # Holds words together while lines are wrapped. `visible` leaves none in the text.

@@ -10,7 +10,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from gradbridge.frames import call_from, hide_frames
+
 Callback = Callable[[str], None]
+_IMPORT_DEPTH = 6  # Through importlib's own frames to the import statement, which a module's warnings name.
 
 
 @contextmanager
@@ -71,8 +74,9 @@ class _NotifyingLoader(Loader):
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         try:
-            self._loader.exec_module(module)
-        except Exception:
+            call_from(sys._getframe(1), self._loader.exec_module, (module,), {}, _IMPORT_DEPTH)
+        except Exception as error:
             self._finder.failed(name)
+            hide_frames(error)
             raise
         self._finder.imported(name)

@@ -59,6 +59,8 @@ class Ledger:
         self.waiting: set[str] = set()
         self.mismatches: dict[tuple[str, ...], Finding] = {}
         self._held: set[str] | None = None
+        self.fixed: set[str] = set()
+        self.inputs: set[str] = set()
         self.spoiled: set[str] = set()
         self._losses: dict[str, float] = {}
         self._loss_fault: Fault | None = None
@@ -81,6 +83,8 @@ class Ledger:
         overflow = scaled and assessment.loss_fault is None
         worsened = False
         for name, judgement in assessment.judgements.items():
+            # A model that joins the run late has had no traced step of its own.
+            worsened |= not traced and name not in self.entries and judgement.status in ("unknown", "zero")
             entry = self.entries.get(name) or self.entries.setdefault(name, _Entry(judgement))
             if judgement.status == "nonfinite":
                 worsened |= self._spoil(name, entry, judgement, explained, scaled) and not overflow
@@ -119,7 +123,8 @@ class Ledger:
     @property
     def awaits_a_turn(self) -> bool:
         """Whether one optimizer has run while that of an untrained parameter has not, as in a GAN."""
-        queued = any(self._is_queued(name) for name in self.waiting)
+        unseen = (self._held or set()) - self.entries.keys()
+        queued = bool(unseen) or any(self._is_queued(name) for name in self.waiting)
         return queued and any(entry.intended for entry in self.entries.values())
 
     def known(self, window_over: bool, patience_over: bool) -> Assessment | None:
@@ -142,6 +147,7 @@ class Ledger:
             loss_fault=self._loss_fault if self.spoiled & sure.keys() else None,
             dead_terms=list(self._dead_terms.values()) if window_over else [],
             unheld=unheld,
+            fixed=self.fixed,
         )
 
     def final(self) -> Assessment:
@@ -156,6 +162,7 @@ class Ledger:
             dead_terms=list(self._dead_terms.values()),
             partial_cuts=[cut for cut in self._partial_cuts.values() if healthy.issuperset(cut.parameters)],
             unheld=self._unheld(),
+            fixed=self.fixed,
             structural=not self._measured,
             caveats=list(self._caveats),
         )
@@ -171,13 +178,13 @@ class Ledger:
 
     def _excused(self, judgement: Judgement) -> Judgement:
         """A network that is held constant and is in no optimizer, such as a target network, is meant so."""
-        fault, held = judgement.fault, self._held
-        if (
-            fault
-            and fault.kind in _HELD_CONSTANT
-            and held is not None
-            and judgement.parameter.name not in held
-        ):
+        fault, name = judgement.fault, judgement.parameter.name
+        if fault is None or judgement.status == "frozen" or name in (self._held or ()):
+            return judgement
+        is_held_constant = fault.kind in _HELD_CONSTANT and self._held is not None
+        # If every parameter is in evaluation mode, that mode says nothing about which should learn.
+        is_fixed = name in self.fixed and not self.fixed >= self.entries.keys()
+        if is_held_constant or (is_fixed and judgement.status in ("blocked", "unused", "zero", "unknown")):
             return judgement._replace(fault=fault._replace(benign=True, hint=_IN_NO_OPTIMIZER))
         return judgement
 
@@ -245,7 +252,8 @@ class Ledger:
 
     def _unheld(self) -> list[str]:
         reached = (name for name, entry in self.entries.items() if entry.best.fault is None)
-        return [] if self._held is None else [name for name in reached if name not in self._held]
+        unheld = (name for name in reached if name not in self.inputs)
+        return [] if self._held is None else [name for name in unheld if name not in self._held]
 
     def _relapse_location(self, name: str) -> bool:
         relapse = self.entries[name].relapse

@@ -12,10 +12,12 @@ from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.backend import Backend
+from gradbridge.catalogue import KINDS
+from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence import Observation
 from gradbridge.render.names import counted
-from gradbridge.report import Report
+from gradbridge.report import Finding, Report
 from gradbridge.reporting import build_report
 from gradbridge.watching.ledger import Ledger
 from gradbridge.watching.pause import paused
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 # Primes, so that the checks meet every phase of an alternating schedule.
 EARLY_INTERVAL, LATE_INTERVAL, EARLY_STEPS = 7, 29, 200
 MAX_RETRACES = 20
+MAX_CAVEATS = 20
 # A parameter that is unused or zero for this many steps may still be waiting for the right batch.
 PATIENCE = 100
 
@@ -52,8 +55,12 @@ class Monitor:
         self._observed = False
         self._spoiled_since: int | None = None
         self._breakdown: str | None = None
+        self._caveats: dict[str, None] = {}
+        self.eager = watcher.eager
+        """Whether the user asks for compilation to be switched off, so that every finding has a line."""
         self.steps = 0
         """How many steps have ended."""
+        self.saw_call = False
         self.silent = False
         """Set it on every rank but the one that should print and save."""
 
@@ -86,6 +93,7 @@ class Monitor:
         try:
             yield
         except Exception as error:
+            log_fallback(f"{self._backend.name} is no longer observed")
             if self._breakdown is None:
                 self._breakdown = (
                     f"gradbridge stopped observing {self._backend.name} after {counted(self.steps, 'step')}, "
@@ -124,6 +132,26 @@ class Monitor:
             if self._ledger.hold(names, stepped):
                 self._retrace()
 
+    def fixed(self, names: Collection[str]) -> None:
+        """The script shows that these are not meant to learn by gradient, so no optimizer need hold them."""
+        with self._lock:
+            self._ledger.fixed.update(names)
+
+    def inputs(self, names: Collection[str]) -> None:
+        """These are data whose gradient the script wants, as an attack does. They belong in no optimizer."""
+        with self._lock:
+            self._ledger.inputs.update(names)
+
+    def pass_over(self) -> None:
+        """A gradient call is no step, such as one inside a forward pass or a dry run."""
+        self.saw_call = True
+
+    def caveat(self, sentence: str) -> None:
+        """Have the summary say, once, what was not looked at."""
+        with self._lock:
+            if len(self._caveats) < MAX_CAVEATS:
+                self._caveats[sentence] = None
+
     def compare_ranks(self, observation: Observation, exchange: Callable[[str], Sequence[str]]) -> None:
         """Before a distributed backward pass, report at once if the ranks reach different parameters."""
         own = self._report(assess(observation))
@@ -149,20 +177,34 @@ class Monitor:
     def report(self) -> Report | None:
         """The verdicts of the run so far, or None if it has had no gradient call."""
         with self._lock:
-            if not self._ledger.entries and not self._ledger.mismatches:
+            unobserved = self._unobserved()
+            if not self._ledger.entries and not self._ledger.mismatches and not unobserved:
                 return None
             report = self._report(self._ledger.final())
-            findings = by_severity([*self._ledger.mismatches.values(), *report.findings])
-        summary = f"Judged over {counted(self.steps, 'step')}." if self.steps else None
+            findings = by_severity([*self._ledger.mismatches.values(), *report.findings, *unobserved])
+        is_judged = self.steps and not unobserved
+        summary = f"Judged over {counted(self.steps, 'step')}." if is_judged else None
         is_spoiled = self._spoiled_since and any(
             verdict.status == "nonfinite" for verdict in report.parameters
         )
         onset = f"NaN or Inf was first seen in step {self._spoiled_since}." if is_spoiled else None
-        caveats = tuple(filter(None, [*report.caveats, self._breakdown, onset, summary]))
-        return replace(report, findings=findings, caveats=caveats)
+        caveats = tuple(dict.fromkeys(filter(None, [*report.caveats, *self._caveats, onset, summary])))
+        return replace(
+            report,
+            findings=findings,
+            caveats=caveats,
+            structural=report.structural and bool(report.parameters),
+        )
+
+    def _unobserved(self) -> list[Finding]:
+        why = self._breakdown
+        if why is None and self.steps and not self._ledger.entries:
+            why = f"It saw {counted(self.steps, 'gradient call')}, and could examine none."
+        kind = KINDS["not_observed"]
+        return [Finding("not_observed", kind.severity, kind.headline, kind.hint, detail=why)] if why else []
 
     def _report(self, assessment: Assessment) -> Report:
-        return build_report(self._backend, assessment, self._watcher.ignore)
+        return build_report(self._backend, assessment, self._watcher.excuses)
 
     def _retrace(self) -> None:
         if self.steps >= self._trace_until and self._retraces < MAX_RETRACES:
@@ -170,7 +212,7 @@ class Monitor:
             self._trace_until = self.steps + 1 + self._watcher.steps
 
     def _note_mismatches(self, reports: Sequence[Report]) -> None:
-        merged = merge_ranks(reports, self._backend.hints, self._watcher.ignore)
+        merged = merge_ranks(reports, self._backend.hints, self._watcher.excuses)
         findings = [finding for finding in merged.findings if finding.kind == "rank_mismatch"]
         with self._lock:
             self._ledger.mismatches.update({finding.parameters: finding for finding in findings})
@@ -180,9 +222,10 @@ class Monitor:
         ledger = self._ledger
         if self.steps == self._window < PATIENCE and ledger.awaits_a_turn:
             self._window = self._trace_until = self.steps + 1
-        window_over = self.steps >= self._window
+        window_over = self.steps >= max(self._window, self._trace_until)
         patience_over = window_over and self.steps >= PATIENCE
         self._undecided = ledger.has_open_relapse or (bool(ledger.waiting) and not patience_over)
         known = ledger.known(window_over, patience_over)
-        findings = self._report(known).findings if known else ()
+        is_last = self._watcher.stop and self.steps >= self._window  # The closing summary comes next.
+        findings = self._report(known).findings if known and not is_last else ()
         self._watcher.announce(findings, self, f"after {counted(self.steps, 'step')}")

@@ -2,35 +2,49 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 
 from gradbridge.backend import Backend
+from gradbridge.debug import log_fallback
 from gradbridge.errors import GradbridgeWarning, UsageError, describe_error
-from gradbridge.locations import site_of
-from gradbridge.registry import registry
-from gradbridge.render import text
+from gradbridge.frames import hide_frames
+from gradbridge.locations import counted_as_source, site_of
+from gradbridge.registry import registry, too_old
+from gradbridge.render import terminal, text
 from gradbridge.report import Finding, Report
-from gradbridge.reporting import checked_patterns, publish
+from gradbridge.reporting import checked_excuses, publish
 from gradbridge.watching.imports import on_import
 from gradbridge.watching.monitor import Monitor, StopWatching
 
 DEFAULT_STEPS = 10
 SECONDS_BETWEEN_SAVES = 30.0
+Path = str | os.PathLike[str]
 
 
-def watch(*, steps: int = DEFAULT_STEPS, ignore: str | Iterable[str] = (), stop: bool = False) -> Watcher:
+def watch(
+    *,
+    steps: int = DEFAULT_STEPS,
+    ignore: str | Iterable[str] = (),
+    stop: bool = False,
+    eager: bool = False,
+    allow: str | Iterable[str] = (),
+    source: Path | Iterable[Path] = (),
+) -> Watcher:
     """Observe the gradient calls of the training code in a `with` block, and report to stderr.
 
     The first `steps` gradient calls are traced in full, and `stop` leaves the block after them.
-    `ignore` holds name patterns whose findings become notes.
+    Findings become notes for the name patterns in `ignore` and the kinds in `allow`.
+    `eager` switches compilation off. `source` names installed files or folders that are the user's own code.
     """
-    return Watcher(steps, ignore, stop)
+    return Watcher(steps, ignore, stop, eager=eager, allow=allow, source=source)
 
 
 class Watcher:
@@ -42,10 +56,17 @@ class Watcher:
         ignore: str | Iterable[str],
         stop: bool,
         save: Callable[[Sequence[Report]], None] | None = None,
+        *,
+        eager: bool = False,
+        allow: str | Iterable[str] = (),
+        source: Path | Iterable[Path] = (),
     ) -> None:
         if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
             raise UsageError(f"steps={steps!r} cannot be traced. Pass a whole number of at least 1.")
-        self.steps, self.ignore, self.stop = steps, checked_patterns(ignore), stop
+        self.steps, self.stop, self.eager = steps, stop, eager
+        self.excuses = checked_excuses(ignore, allow)
+        self._sources = _checked_sources(source)
+        self._too_old: dict[str, None] = {}
         self._save, self._saved_at = save, -SECONDS_BETWEEN_SAVES
         self._monitors: list[Monitor] = []
         self._hooks: ExitStack | None = None
@@ -55,13 +76,11 @@ class Watcher:
     @property
     def reports(self) -> list[Report]:
         """One report for each framework that made a gradient call, covering the run so far."""
-        if self._final is not None:
-            return self._final
-        return [report for monitor in self._monitors if (report := monitor.report())]
+        return self._current_reports() if self._final is None else self._final
 
     @property
     def ok(self) -> bool:
-        """Whether a gradient call was seen and no problem was found."""
+        """Whether a gradient call was seen, the watch lasted to the end, and no problem was found."""
         reports = self.reports
         return bool(reports) and all(report.ok for report in reports)
 
@@ -71,9 +90,10 @@ class Watcher:
         hooks = self._hooks = ExitStack()
         with ExitStack() as on_failure:
             on_failure.push(hooks)
+            hooks.enter_context(counted_as_source(self._sources))
             for backend in registry().backends.values():
                 self._monitors.append(Monitor(backend, self))
-                attach = partial(_attach, hooks, backend, self._monitors[-1])
+                attach = partial(self._attach, hooks, backend, self._monitors[-1])
                 hooks.enter_context(on_import(backend.modules, attach, partial(self._advise, backend)))
             on_failure.pop_all()
         return self
@@ -81,13 +101,16 @@ class Watcher:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
+        if error is not None:
+            hide_frames(error)
         with self._warning_on_failure("could not remove its hooks"), suppress(StopWatching):
             if self._hooks is not None:
                 self._hooks.close()
         with self._warning_on_failure("could not finish its report"):
-            self._final = self.reports
+            self._final = []  # A report that cannot be finished is not ok.
+            self._final = self._current_reports()
             if not self._is_silent:
-                self._final = [publish(report, None, self.ignore) for report in self._final]
+                self._final = [publish(report, None, self.excuses) for report in self._final]
                 self._checkpoint()
                 self._print(self._closing_lines(self._final))
         return isinstance(error, StopWatching) and self.stop
@@ -114,6 +137,18 @@ class Watcher:
     def _is_silent(self) -> bool:
         return any(monitor.silent for monitor in self._monitors)
 
+    def _current_reports(self) -> list[Report]:
+        reports = (report for monitor in self._monitors if (report := monitor.report()))
+        return [replace(report, caveats=(*report.caveats, *self._too_old)) for report in reports]
+
+    def _attach(self, hooks: ExitStack, backend: Backend, monitor: Monitor, module: str) -> None:
+        # An old framework may be imported only in passing, so it does not fail a run in another one.
+        if sentence := too_old(backend):
+            self._too_old[sentence] = None
+        else:
+            with monitor.guard():
+                hooks.enter_context(backend.watch(module, monitor))
+
     def _advise(self, backend: Backend, module: str) -> None:
         if backend.import_advice and module == backend.modules[0]:
             self._print(
@@ -122,7 +157,9 @@ class Watcher:
 
     def _closing_lines(self, reports: Sequence[Report]) -> Iterator[text.Line]:
         if not reports:
-            yield from text.wrapped(text.NOTHING_SEEN, "warning")
+            saw_call = any(monitor.saw_call for monitor in self._monitors)
+            for sentence in self._too_old or [text.NO_STEP_SEEN if saw_call else text.NOTHING_SEEN]:
+                yield from text.wrapped(sentence, "warning")
             return
         yield text.Line("gradbridge, at the end of the run:", "aside")
         standing = {_key(f) for report in reports for f in report.findings if f.severity != "note"}
@@ -132,9 +169,7 @@ class Watcher:
                     f"withdrawn, as later steps showed otherwise: {finding.message}", "ok"
                 )
         for report in reports:
-            untold = (f for f in report.findings if f.severity == "note" or _key(f) not in self._told)
-            yield from text.findings_lines(untold)
-            yield from text.summary_lines(report)
+            yield from text.report_lines(report)
 
     def _checkpoint(self) -> None:
         self._saved_at = time.monotonic()
@@ -143,8 +178,6 @@ class Watcher:
                 self._save(self.reports)
 
     def _print(self, lines: Iterable[text.Line]) -> None:
-        from gradbridge.render import terminal
-
         with suppress(OSError, ValueError):  # The script may have closed stderr.
             if sys.stderr is not None:
                 terminal.write(lines, sys.stderr)
@@ -154,12 +187,20 @@ class Watcher:
         try:
             yield
         except Exception as error:
+            log_fallback(what)
             self.warn(f"gradbridge {what}: {describe_error(error)}")
 
 
-def _attach(hooks: ExitStack, backend: Backend, monitor: Monitor, module: str) -> None:
-    with monitor.guard():
-        hooks.enter_context(backend.watch(module, monitor))
+def _checked_sources(source: Path | Iterable[Path]) -> list[str]:
+    paths = source if isinstance(source, Iterable) and not isinstance(source, str) else [source]
+    found = []
+    for path in paths:
+        if not isinstance(path, (str, os.PathLike)) or not os.path.exists(path):
+            raise UsageError(
+                f"The source {str(path)!r} does not exist. Name a file or a folder of your code."
+            )
+        found.append(os.path.realpath(path))
+    return found
 
 
 def _key(finding: Finding) -> object:

@@ -1,12 +1,15 @@
 import math
 
 import gradbridge
+from gradbridge.analysis.excuses import Excuses
 from gradbridge.analysis.ranks import merge_ranks
 from tests.core.sketches import healthy, summary, with_cut
 
 
 def merged(*sketches, ignore=()):
-    return merge_ranks([gradbridge.Report.from_json(s.report().to_json()) for s in sketches], {}, ignore)
+    return merge_ranks(
+        [gradbridge.Report.from_json(s.report().to_json()) for s in sketches], {}, Excuses(tuple(ignore))
+    )
 
 
 def test_a_mismatch_says_which_ranks_lack_what_and_why():

@@ -32,12 +32,13 @@ def judged(steps, **options):
     return summary(report)
 
 
-def test_a_fault_is_told_once_and_before_the_run_ends(capsys):
+def test_a_fault_is_told_once_when_it_is_known_and_again_in_the_summary(capsys):
     with gradbridge.watch(steps=3) as watcher:
         train([CUT] * 3)
         assert capsys.readouterr().err.count("error[stop_gradient]") == 1
         train([CUT] * 300)
-    assert "error[" not in capsys.readouterr().err and not watcher.ok
+        assert capsys.readouterr().err == ""
+    assert capsys.readouterr().err.count("error[stop_gradient]") == 1 and not watcher.ok
     assert summary(watcher.reports[0]) == [("error", "stop_gradient", 3, ("a",))]
 
 
@@ -139,10 +140,12 @@ def test_stop_leaves_the_block():
 def test_a_fault_of_our_own_is_one_warning_even_where_warnings_are_errors(capsys):
     with warnings.catch_warnings(), gradbridge.watch() as watcher:
         warnings.simplefilter("error")
+        train([GOOD] * 3)
         for _ in range(3):
             with SketchBackend.monitor.guard():
                 raise KeyError("bug")
     assert capsys.readouterr().err.count("GradbridgeWarning") == 1 and not watcher.ok
+    assert summary(watcher.reports[0]) == [("warning", "not_observed", None, ())]
 
 
 def test_a_diagnosis_inside_a_watched_block_is_no_step():
