@@ -74,11 +74,12 @@ def examine(
 ) -> tuple[Report, Graph | None]:
     """The report of all ranks before plugins see it, and the graph if there is only one."""
     with _opened(backend, problem) as (experiment, generators):
-        held = _held_names(experiment, optimizer)
+        _held_names(experiment, optimizer)  # A wrong argument is refused before the loss runs.
         reports, graphs = [], []
         for replica in experiment.replicas():
             assessment, graph = _Examination(replica, generators).assessment()
-            if held is not None:
+            # The loss may have built layers and its optimizer.
+            if (held := _held_names(experiment, optimizer)) is not None:
                 assessment.unheld = [
                     n for n, j in assessment.judgements.items() if not j.fault and n not in held
                 ]

@@ -15,6 +15,8 @@ from gradbridge.report import Finding
 NAN_STREAK = 3
 SCALED_NAN_STREAK = 30
 LOST_STREAK = 5
+# An optimizer shows itself by its first update, so a new parameter is given some time to get one.
+UNHELD_STREAK = 10
 
 # Among steps that do not train a parameter, the one that came closest explains it best.
 _CLOSENESS = ("frozen", "unknown", "unused", "blocked", "error", "ok", "zero")
@@ -38,6 +40,7 @@ class _Entry:
     merit: tuple[bool, bool, int] = (False, False, -1)
     latest: Judgement | None = None
     """From a step that was not yet followed by an update of this parameter."""
+    observations: int = 0
     trained: bool = False
     intended: bool = False
     """Some step was meant to train it."""
@@ -86,6 +89,7 @@ class Ledger:
             # A model that joins the run late has had no traced step of its own.
             worsened |= not traced and name not in self.entries and judgement.status in ("unknown", "zero")
             entry = self.entries.get(name) or self.entries.setdefault(name, _Entry(judgement))
+            entry.observations += 1
             if judgement.status == "nonfinite":
                 worsened |= self._spoil(name, entry, judgement, explained, scaled) and not overflow
                 continue
@@ -137,7 +141,7 @@ class Ledger:
                     sure[name] = entry.relapse.judgement
             elif patience_over or (window_over and self._had_its_chance(name)):
                 sure[name] = self._excused(entry.best)
-        unheld = self._unheld() if window_over else []
+        unheld = [n for n in self._unheld() if window_over and self.entries[n].observations >= UNHELD_STREAK]
         if not sure and not unheld and not (window_over and self._dead_terms):
             return None
         judgements = {name: sure.get(name, e.best._replace(fault=None)) for name, e in self.entries.items()}

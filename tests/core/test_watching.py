@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_the_steps():
         for steps in (300, 3000):
             train([CUT] * steps)
             sizes.append(len(pickle.dumps(SketchBackend.monitor._ledger)))
-    assert sizes[0] == sizes[1]
+    assert sizes[1] - sizes[0] < 10  # A count takes a byte more.
 
 
 def test_stop_leaves_the_block():
