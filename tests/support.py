@@ -76,12 +76,13 @@ def assert_healthy_script(folder, script, *arguments, env=None):
 
 
 def assert_faulty_script(folder, script, kind, *arguments, env=None):
-    """Watched, it has one problem, told once, on a line that ends with `# culprit`."""
+    """Watched, it has one problem, on a line that ends with `# culprit`, told at most once before the end."""
     watched = run_watched(folder, script, *arguments, env=env)
     assert watched.status == 1, watched.stderr
     assert [finding.kind for finding in watched.problems] == [kind], watched.stderr
     assert blamed(watched.problems[0]).endswith("# culprit"), watched.stderr
-    assert watched.stderr.count(f"[{kind}]") == 1, watched.stderr
+    during, _, closing = watched.stderr.partition("gradbridge, at the end of the run")
+    assert during.count(f"[{kind}]") <= closing.count(f"[{kind}]") == 1, watched.stderr
     return watched
 
 
