@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
@@ -35,21 +35,21 @@ _HINTS = {
 
 class JaxBackend(Backend):
     name = "jax"
-    modules = ("jax", "keras")
+    modules = ("jax", "keras", "optax", "flax.nnx")
+    oldest = MappingProxyType({"jax": "0.10"})
     hints = MappingProxyType(_HINTS)
 
     def owns(self, value: Any) -> bool:
         return recognition.belongs_to_jax(value)
 
     def accepts(self, problem: Problem) -> bool:
-        numbers = (isinstance(leaf, recognition.HOST_NUMBERS) for _, leaf in leaves(problem.params))
+        numbers = (recognition.is_host_number(leaf) for _, leaf in leaves(problem.params))
         return "jax" in sys.modules and callable(problem.loss) and any(numbers)
 
     def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
-        from gradbridge_jax.experiment import JaxExperiment
+        from gradbridge_jax.experiment import experiment_on
 
-        # The loss only ever sees copies of the model's state, so there is nothing to restore.
-        return nullcontext(JaxExperiment(problem))
+        return experiment_on(problem)
 
     def differentiate(self, problem: Problem) -> Differentiation:
         from gradbridge_jax.training import differentiate
@@ -61,7 +61,7 @@ class JaxBackend(Backend):
             return placed_definitions("jax", Locator("gradbridge_jax", "gradbridge_keras", "keras"))
         from gradbridge_jax.watching import watch
 
-        return watch(monitor)
+        return watch(module, monitor)
 
     def examples(self) -> Mapping[str, Example]:
         from gradbridge_jax.examples import EXAMPLES

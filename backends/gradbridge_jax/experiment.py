@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,18 @@ from gradbridge.plugin import (
     Failure,
     Flow,
     Gradients,
+    Graph,
     Nudge,
     Problem,
     Run,
     describe_error,
     isolate_failures,
+    log_fallback,
+    swallowed,
 )
 from gradbridge_jax import private, recognition
 from gradbridge_jax.eager import EagerRecorder, unwrapped
+from gradbridge_jax.guards import unguarded
 from gradbridge_jax.measuring import is_worth_compiling, measure
 from gradbridge_jax.models import Model
 from gradbridge_jax.optimizers import held_names
@@ -75,8 +79,15 @@ class JaxRun(Run):
         }
 
     def _measure(self, names: Sequence[str]) -> Gradients:
-        with private.without_nan_checks():
+        try:
             losses, gradients = measure(self.program, self.values, names, self._compiled)
+        except ValueError:
+            if not self._compiled:
+                raise
+            # One compiled program cannot span devices that the loss moves values between.
+            log_fallback("the gradient is computed one operation at a time")
+            losses, gradients = measure(self.program, self.values, names, compiled=False)
+            self._compiled = False
         self._losses = self._losses or losses
         return gradients
 
@@ -108,6 +119,7 @@ class JaxExperiment(Experiment):
         try:
             return Replay(self.places, self.rules).flow(run.program, run.values, run.failed)
         except Exception as error:
+            log_fallback("zeros and NaNs get no place")
             self.caveats = [*self.caveats, f"The pass could not be replayed: {describe_error(error)}"]
             return None
 
@@ -127,15 +139,17 @@ class JaxExperiment(Experiment):
             if not self.rules.need_values:
                 return run
         except UsageError:
-            pass  # A NumPy result is a verdict if it was computed from the parameters.
+            log_fallback(
+                "the loss is run eagerly"
+            )  # A NumPy result is a verdict if it was computed from the parameters.
         except GradbridgeError:
             raise
         except Exception:
-            pass  # If the error is the user's own, it comes again.
+            log_fallback("the loss is run eagerly")  # If the error is the user's own, it comes again.
         try:
             return attempt(self._eager)
         except CONVERSION_ERRORS:
-            with suppress(Exception):
+            with swallowed("running jitted functions as plain Python"):
                 run = attempt(partial(self._eager, inline=True))
                 if run.structure.converts_tracers:
                     return run
@@ -149,7 +163,9 @@ class JaxExperiment(Experiment):
             names.extend(terms)
             return list(terms.values())
 
-        closed = jax.make_jaxpr(loss)(self._model.values)
+        # A graph refuses the operation that passes the limit, so the loss need not run to its end.
+        with private.on_each_traced_operation(partial(Graph().add, "")):
+            closed = jax.make_jaxpr(loss)(self._model.values)
         jaxpr = closed.jaxpr
         terms = dict(zip(names, jaxpr.outvars, strict=True))
         program = Program(self._names, [*jaxpr.invars, *jaxpr.constvars], jaxpr.eqns, terms)
@@ -160,7 +176,6 @@ class JaxExperiment(Experiment):
         recorder = EagerRecorder(nudge)
         parameters = [recorder.add_parameter(value) for value in self._model.values]
         with (
-            private.without_nan_checks(),
             jax.disable_jit(inline or jax.config.jax_disable_jit),
             recorder.active(),
         ):
@@ -175,11 +190,18 @@ class JaxExperiment(Experiment):
         return JaxRun(recorder.program(self._names, terms), recorder.values, self, losses)
 
 
+@contextmanager
+def experiment_on(problem: Problem) -> Iterator[JaxExperiment]:
+    """The loss only ever sees copies of the model's state, so there is nothing to restore."""
+    with unguarded():
+        yield JaxExperiment(problem)
+
+
 def split(problem: Problem, result: Any, numbers: bool = False) -> tuple[dict[str, Any], Any]:
     """The checked terms and the auxiliary value. `numbers` admits Python's and NumPy's as terms."""
 
     def shape_of(value: Any) -> Any:
-        if not recognition.is_array(value) and not (numbers and isinstance(value, recognition.HOST_NUMBERS)):
+        if not recognition.is_array(value) and not (numbers and recognition.is_host_number(value)):
             return None
         if jnp.iscomplexobj(value):
             raise UsageError("The loss is complex, but must be real. Return its real part or its magnitude.")

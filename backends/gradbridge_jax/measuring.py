@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,13 +38,37 @@ def measure(
         # Two programs, because the compiler's peak memory grows with the size of each.
         jit = partial(jax.jit, compiler_options=_compiler_options(program))
         grads, terms = jit(differentiate)(with_copied_refs(values))
-        norms = jit(_stacked_norms)(grads) if grads else []
+        norms = of_each(jit(_stacked_norms), grads)
     else:
         grads, terms = differentiate(with_copied_refs(values))
-        norms = list(map(quick_norm, grads))
+        norms = [quick_norm(grad) for grad in grads]
     terms, norms = jax.device_get((terms, norms))
     losses = {name: float(np.asarray(term).item()) for name, term in zip(program.terms, terms, strict=True)}
     return losses, settled(names, grads, norms)
+
+
+def of_each(stacked: Callable[[list[Any]], Any], arrays: Sequence[Any]) -> list[Any]:
+    """One number on the host for each array. A compiled program takes those that share their devices."""
+    groups: dict[object, list[int]] = {}
+    for index, array in enumerate(arrays):
+        groups.setdefault(getattr(array, "sharding", None) and _devices_of(array.sharding), []).append(index)
+    results = jax.device_get([stacked([arrays[index] for index in group]) for group in groups.values()])
+    found = {
+        i: n
+        for group, each in zip(groups.values(), results, strict=True)
+        for i, n in zip(group, each, strict=True)
+    }
+    return [found[index] for index in range(len(arrays))]
+
+
+def _devices_of(sharding: Any) -> object:
+    return getattr(sharding, "mesh", None) or frozenset(sharding.device_set)
+
+
+def in_device_memory(array: Any) -> Any:
+    """JAX refuses to combine a value in host memory with any other."""
+    is_away = getattr(jax.typeof(array), "memory_space", None) == jax.memory.Space.Host
+    return jax.device_put(array, jax.memory.Space.Device) if is_away else array
 
 
 def is_worth_compiling(program: Program) -> bool:
@@ -62,12 +86,14 @@ def _compiler_options(program: Program) -> dict[str, int]:
 def sum_of(terms: Sequence[Any]) -> Any:
     """A float scalar, though a term may be a count or have the shape (1,)."""
     first, *others = (jnp.reshape(term, ()) if jnp.ndim(term) else term for term in terms)
-    total = sum(others, first)
+    with jax.numpy_dtype_promotion("standard"):
+        total = sum(others, first)
     return total if jnp.issubdtype(jnp.result_type(total), jnp.floating) else jnp.asarray(total, float)
 
 
 @jax.jit
 def quick_norm(gradient: Any) -> Any:
+    gradient = in_device_memory(gradient)
     magnitudes = jnp.abs(gradient) if jnp.iscomplexobj(gradient) else gradient
     wide = magnitudes.astype(jnp.float64 if magnitudes.dtype == jnp.float64 else jnp.float32)
     return jnp.sqrt(jnp.sum(wide * wide))
@@ -82,7 +108,8 @@ def safe_norm(gradient: Any) -> Any:
     """Twice the work of `quick_norm`, but it neither underflows nor overflows."""
     if not gradient.size:
         return jnp.zeros(())
-    largest = jnp.max(jnp.abs(gradient)).astype(float)
+    gradient = in_device_memory(gradient)
+    largest = _largest(gradient).astype(float)
     scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
     return scale * quick_norm(gradient / scale)
 
@@ -106,4 +133,4 @@ def _checked_norm(gradient: Any) -> float:
 
 @jax.jit
 def _largest(gradient: Any) -> Any:
-    return jnp.max(jnp.abs(gradient))
+    return jnp.max(jnp.abs(in_device_memory(gradient)))

@@ -16,9 +16,8 @@ def held_names(model: Model, optimizer: Any) -> set[str]:
     if recognition.is_nnx_optimizer(optimizer) and model.nnx:
         return _held_by_nnx(model, optimizer)
     if (variables := gradbridge_keras.optimizer_variables(optimizer)) is not None:
-        held = set(map(id, variables))
-        # One that is not built yet will take whatever its first call gives it.
-        return {name for name, slot in model.trainable.items() if id(slot.key) in held or not optimizer.built}
+        held, takes_all = set(map(id, variables)), gradbridge_keras.is_unbuilt(optimizer)
+        return {name for name, slot in model.trainable.items() if takes_all or id(slot.key) in held}
     raise UsageError(
         f"optimizer is a {describe_type(optimizer)}, which holds none of these parameters. Pass an "
         "nnx.Optimizer with an NNX model or a Keras optimizer with a Keras model. For Optax, omit optimizer=."

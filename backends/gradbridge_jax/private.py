@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType, FrameType
-from typing import Any
+from functools import cache, partial
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+from jax.extend import core, linear_util, source_info_util
 
+import gradbridge
 from gradbridge.plugin import intercept
 
 _DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_need_to_rebuild_with_fdo", "_infer_params")
 _CACHES = ("_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes")
 _GRAD_FRAME = "value_and_grad_f"
 _MAX_HOOK_FRAMES = 8
+_OURS = ("gradbridge.", "gradbridge_jax.")
 _PACKAGE = os.path.join(os.path.dirname(__file__), "")
 
 
@@ -74,18 +79,142 @@ def unbatched(tracer: Any) -> Any:
     return tracer, [axis for axis in reversed(axes) if axis is not None]
 
 
-def intercept_grad(around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route the `vjp` that every `grad` and `value_and_grad` calls, however and whenever it was imported."""
-    return intercept(sys.modules["jax._src.api"], "vjp", around, all_threads=True)
+def settings_unlike(values: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Those of JAX's settings that have another value now, each with the given one."""
+    known = sys.modules["jax._src.config"].config_states
+    found = ((known[name], value) for name, value in values.items() if name in known)
+    return [(setting, value) for setting, value in found if setting.value not in (value, None)]
 
 
-def grad_request() -> tuple[Any, Any, tuple[Any, ...]] | None:
-    """In `intercept_grad`, the function, argnums and arguments of the call. None if it is no `grad`."""
-    frame = _nearby_frame(_GRAD_FRAME)
-    if frame is None:
-        return None
-    names = frame.f_locals
-    return names["fun"], names["argnums"], names["args"]
+@contextmanager
+def overridden(setting: Any, value: Any) -> Iterator[None]:
+    if not isinstance(value, bool):
+        with setting(value):
+            yield
+        return
+    # The context manager of jax_debug_nans would leave this thread's hook switched off behind it.
+    before = setting.swap_local(value)
+    try:
+        yield
+    finally:
+        setting.set_local(before)
+
+
+@cache
+def hide_from_messages() -> None:
+    """Have JAX pass over our frames, as it does its own, when it names a line or filters a traceback."""
+    for folder in (_PACKAGE, os.path.join(os.path.dirname(gradbridge.__file__), "")):
+        source_info_util.register_exclusion(folder)
+        sys.modules["jax._src.traceback_util"].register_exclusion(folder)
+
+
+def on_each_traced_operation(hook: Callable[[], object]) -> AbstractContextManager[None]:
+    def add(original: Callable[..., None], *args: Any) -> None:
+        hook()
+        original(*args)
+
+    return intercept(sys.modules["jax._src.interpreters.partial_eval"].JaxprStackFrame, "add_eqn", add)
+
+
+@contextmanager
+def _intercept_api(name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Patch a public function inside JAX's wrapper of it, so that names imported earlier follow too."""
+    cell, holder = _inside(name)
+    try:
+        with intercept(holder, "function", around, all_threads=True):
+            cell.cell_contents = holder.function
+            yield
+    finally:
+        cell.cell_contents = holder.function
+
+
+@cache
+def _inside(name: str) -> tuple[Any, SimpleNamespace]:
+    wrapper = getattr(sys.modules["jax._src.api"], name)
+    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("fun")]
+    return cell, SimpleNamespace(function=cell.cell_contents)
+
+
+def intercept_vjp(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Route `vjp`, on which `grad` and `jacrev` build, through `around(vjp, function, *primals)`."""
+    api = sys.modules["jax._src.api"]
+    if not hasattr(api, "_vjp"):
+        return _intercept_api("vjp", around)
+
+    # In JAX 0.10.0 the three share a function that takes a WrappedFun.
+    def around_wrapped(original: Callable[..., Any], wrapped: Any, *primals: Any, **options: Any) -> Any:
+        def vjp(function: Any, *primals: Any, **options: Any) -> Any:
+            return original(
+                linear_util.wrap_init(function, debug_info=wrapped.debug_info), *primals, **options
+            )
+
+        return around(vjp, wrapped.call_wrapped, *primals, **options)
+
+    return intercept(api, "_vjp", around_wrapped, all_threads=True)
+
+
+@contextmanager
+def intercept_pull_back(call: Callable[..., Any], with_refs: Callable[..., Any]) -> Iterator[None]:
+    """Route the two uses of what `vjp` returns. That stays JAX's own object, which is a pytree."""
+    kind = sys.modules["jax._src.api"].VJP
+    with (
+        intercept(kind, "__call__", call, all_threads=True),
+        intercept(kind, "with_refs", with_refs, all_threads=True),
+    ):
+        yield
+
+
+def constant_part(pull_back: Any) -> Any:
+    """What a pull-back keeps when it is passed into or out of a jitted function."""
+    return pull_back.fun
+
+
+@contextmanager
+def intercept_forward_mode(around: Callable[..., Any]) -> Iterator[None]:
+    """Route `jvp`, `jacfwd` and `linearize`."""
+    api = sys.modules["jax._src.api"]
+    with intercept(api, "_jvp", around, all_threads=True), _intercept_api("linearize", around):
+        yield
+
+
+class Request(NamedTuple):
+    """A gradient call, as the script made it."""
+
+    function: Any
+    argnums: Any
+    """None for `vjp`, which differentiates every argument."""
+    args: Sequence[Any]
+    is_grad: bool
+    caller: FrameType | None
+    """The first frame outside JAX."""
+
+
+def gradient_request(function: Any, primals: Sequence[Any]) -> Request | None:
+    """In `intercept_vjp`. None if JAX calls for a purpose of its own."""
+    request = Request(function, None, primals, False, None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _is_plumbing(frame):
+        name = frame.f_code.co_name
+        if frame.f_globals.get("__name__") == "jax._src.api" and name in ("vjp", "jacfun", _GRAD_FRAME):
+            names = frame.f_locals
+            if name != "vjp":
+                return Request(
+                    names["fun"], names["argnums"], names["args"], name == _GRAD_FRAME, _outside(frame)
+                )
+            request = request._replace(function=names["fun"])
+        frame = frame.f_back
+    return request._replace(caller=frame) if _outside(frame) is frame else None
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return module in ("jax._src.api", "jax._src.traceback_util") or module.startswith(_OURS)
+
+
+def _outside(frame: FrameType | None) -> FrameType | None:
+    while frame and frame.f_globals.get("__name__", "").startswith(("jax.", *_OURS)):
+        frame = frame.f_back
+    return frame
 
 
 def has_only_unhooked_grads(tracebacks: Iterable[Any]) -> bool:
@@ -134,6 +263,11 @@ def intercept_dispatch(call: Callable[..., Any], execute: Callable[..., Any]) ->
         yield
 
 
+def is_dispatched_directly(plan: Any) -> bool:
+    """In `call`, whether a later hit in the C++ cache will be one of the script's own jitted function."""
+    return not (is_transformed() or jax.config.jax_debug_key_reuse or plan.params["jaxpr"].jaxpr.is_high)
+
+
 class _UnfinishedProfile:
     def is_enabled(self) -> bool:
         return True
@@ -142,8 +276,10 @@ class _UnfinishedProfile:
         return False
 
 
-def uncached(result: tuple[Any, ...]) -> tuple[Any, ...]:
+def uncached(result: tuple[Any, ...], function: Any) -> tuple[Any, ...]:
     """The result of `execute`, marked like that of a profiled run, so that the next call is slow too."""
+    if function is not None:
+        evictions.add(function)
     outputs, executable, _, constants = result
     return outputs, executable, _UnfinishedProfile(), constants
 
@@ -183,56 +319,89 @@ def _unjoined(hook: Any) -> Any:
 
 
 @contextmanager
-def after_fast_calls(hook: Callable[..., None]) -> Iterator[None]:
-    """Call `hook(jitted, args, kwargs, output)` after each hit in the C++ cache, as jax_debug_nans does."""
+def after_fast_calls(hook: Callable[..., None]) -> Iterator[Callable[[], None]]:
+    """Call `hook(jitted, args, kwargs, output)` after each hit in the C++ cache, as jax_debug_nans does.
+
+    A thread that has set a hook of its own has to call the result.
+    """
     api: Any = sys.modules["jax._src.api"]
     slot = api._post_hook_state
     shared = _SharedHook(slot, hook)
     try:
         shared.set_global(slot.get_global())
-        shared.set_local(slot.get_local())
         api._post_hook_state = shared
-        yield
+        yield lambda: shared.set_local(shared.get_local())
     finally:
         shared.is_active, api._post_hook_state = False, slot
         slot.set_global(shared.get_global())
         slot.set_local(shared.get_local())
 
 
-@contextmanager
-def without_nan_checks() -> Iterator[None]:
-    """Switch off jax_debug_nans and jax_debug_infs, which would raise at what we are looking for."""
-    if not (jax.config.jax_debug_nans or jax.config.jax_debug_infs):
-        yield
-        return
-    # JAX's own context managers leave this thread's hook switched off behind them.
-    slot = getattr(sys.modules["jax._src.api"], "_post_hook_state", None)
-    hook = slot and slot.get_local()
-    try:
-        with jax.debug_nans(False), jax.debug_infs(False):
-            yield
-    finally:
-        if slot:
-            slot.set_local(hook)
-
-
 def function_behind(jitted: Any) -> Any:
     return getattr(jitted, "_fun", None)
 
 
+class _Evictions:
+    """Stands in for jax_no_tracing while functions are out of the C++ cache that a plain run has in it.
+
+    JAX takes any miss in that cache for tracing. Real tracing has a second check, which still raises.
+    """
+
+    def __init__(self) -> None:
+        self._config: Any = sys.modules["jax._src.config"]
+        self._setting = jax.no_tracing
+        self._functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def add(self, function: Any) -> None:
+        self._functions[id(function)] = function
+        self._config.no_tracing = self
+
+    def withdraw(self) -> None:
+        """It outlasts a watch only for the functions that this leaves uncached."""
+        if not self._functions:
+            self._config.no_tracing = self._setting
+
+    @property
+    def value(self) -> bool:
+        frame = sys._getframe(1)
+        if self._setting.value and frame.f_code.co_name == "cache_miss":
+            return id(frame.f_locals["fun"]) not in self._functions
+        return bool(self._setting.value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._setting, name)
+
+    def __call__(self, *value: Any) -> Any:
+        return self._setting(*value)
+
+
+evictions = _Evictions()
+
+
 def take_slow_path(jitted: Any) -> None:
     """Empty a jitted function's C++ cache. It is neither traced nor compiled again for that."""
+    evictions.add(jitted._fun)
     jitted._clear_cache()
 
 
-def take_slow_path_everywhere() -> None:
-    for name in _CACHES:
-        getattr(sys.modules["jax._src.pjit"], name).clear()
+def compiled_functions() -> list[Any]:
+    """The jitted functions that have been called, other than JAX's and ours."""
+    if not any(getattr(sys.modules["jax._src.pjit"], name).size() for name in _CACHES):
+        return []
+    kind = type(jax.jit(len))
+    jitted = (each for each in gc.get_objects() if type(each) is kind and each._cache_size())
+    return [each for each in jitted if not _module_of(each).startswith(("jax._src.", *_OURS))]
+
+
+def _module_of(jitted: Any) -> str:
+    function = function_behind(jitted)
+    return str(getattr(function.func if isinstance(function, partial) else function, "__module__", ""))
 
 
 def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
-    """The jaxpr that an earlier call ran, and its inputs."""
-    call, inputs = sys.modules["jax._src.pjit"]._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
+    """The jaxpr that an earlier call ran, and its inputs. It raises sooner than run the function again."""
+    with jax.no_tracing(True):
+        call, inputs = sys.modules["jax._src.pjit"]._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
     return call.params["jaxpr"], inputs
 
 

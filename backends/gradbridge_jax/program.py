@@ -26,6 +26,10 @@ class Program(NamedTuple):
     """A variable for each name, then one for each array that the loss found elsewhere."""
     eqns: Sequence[Any]
     terms: Mapping[str, Any]
+    outputs: Sequence[Any] = ()
+    """The results of a function that is no loss. They stand in for the terms, weighted by cotangents."""
+    blind: str | None = None
+    """Why operations are missing."""
 
     def evaluate(self, values: Sequence[Any]) -> list[Any]:
         """The value of each term."""

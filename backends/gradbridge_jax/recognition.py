@@ -5,18 +5,19 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-import numpy as np
-
 import gradbridge_keras
 from gradbridge.plugin import is_instance
 
-HOST_NUMBERS = (np.ndarray, np.generic, int, float, complex)
 _PYTHON_CONTAINERS = (dict, list, tuple)
 
 
 def is_array(value: Any) -> bool:
     """Whether it is a JAX array, or a tracer that stands for one."""
     return is_instance(value, "jax", "Array")
+
+
+def is_host_number(value: Any) -> bool:
+    return isinstance(value, (int, float, complex)) or is_instance(value, "numpy", "ndarray", "generic")
 
 
 def is_ordinary(value: Any) -> bool:
@@ -34,7 +35,7 @@ def is_sparse(value: Any) -> bool:
 
 def is_float0(value: Any) -> bool:
     """Whether it is the empty gradient that JAX gives to integers."""
-    return isinstance(value, np.ndarray) and value.dtype.names == ("float0",)
+    return is_instance(value, "numpy", "ndarray") and value.dtype.names == ("float0",)
 
 
 def is_nnx_module(value: Any) -> bool:
@@ -95,7 +96,7 @@ def belongs_to_jax(value: Any) -> bool:
         return is_repeat or is_stateful(node)
 
     members = sys.modules["jax"].tree_util.tree_leaves(value, is_leaf)
-    return any(isinstance(leaf, HOST_NUMBERS) or _is_native(leaf) for leaf in members)
+    return any(is_host_number(leaf) or _is_native(leaf) for leaf in members)
 
 
 def _is_native(value: Any) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from gradbridge import GraphTooLargeError
+from gradbridge.plugin import Graph, describe_error, log_fallback
 from gradbridge_jax.program import ESCAPE, Program, apply, read, variables
 from gradbridge_jax.rules import is_refusal
 
@@ -16,8 +18,13 @@ from gradbridge_jax.rules import is_refusal
 class Recorder(jax.core.Trace):
     """Hands every operation to the trace beneath it, and knows values by their identity."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_guest: bool = False) -> None:
+        """A guest in the script's own pass never raises, even when the pass is too long."""
         super().__init__()
+        self._is_guest, self._counted = is_guest, Graph()
+        self.blind: str | None = None
+        """Says what could not be recorded."""
+        self.is_full = False
         self.requires_low = False
         self.parent_trace = core.find_top_trace(())
         self.inputs: list[Any] = []
@@ -25,18 +32,22 @@ class Recorder(jax.core.Trace):
         """The value of each input."""
         self.eqns: list[Any] = []
         self._known: dict[int, tuple[Any, Any]] = {}
-        self._running: tuple[Any, list[Any], Any, Any] | None = None
+        self._running: tuple[Any, Sequence[Any], Any, Any] | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with core.set_current_trace(self):
             yield
 
-    def program(self, names: Sequence[str], terms: Mapping[str, Any]) -> Program:
+    def program(self, names: Sequence[str], terms: Mapping[str, Any], outputs: Sequence[Any] = ()) -> Program:
         """What was recorded. `names` belong to the first inputs."""
         ends = {name: self.atom(term) for name, term in terms.items()}
+        return Program(names, self.inputs, self.eqns, ends, list(map(self.atom, outputs)), self.blind)
+
+    def forget(self) -> None:
+        """Let go of the values that were computed."""
         self._known.clear()
-        return Program(names, self.inputs, self.eqns, ends)
+        self._running = None
 
     def add_input(self, value: Any) -> Any:
         var = self._remember(value)
@@ -68,7 +79,8 @@ class Recorder(jax.core.Trace):
     def note_failed_operation(self, error: Exception) -> None:
         """Add the operation that JAX has just refused to differentiate, as if it had run."""
         if is_refusal(error) and self._running is not None and "subfuns" not in self._running[2]:
-            primitive, atoms, params, source = self._running
+            primitive, operands, params, source = self._running
+            atoms = list(map(self.atom, operands))
             avals = primitive.abstract_eval(*(atom.aval for atom in atoms), **params)[0]
             outputs = [core.Var(aval) for aval in (avals if primitive.multiple_results else [avals])]
             self.eqns.append(core.new_jaxpr_eqn(atoms, outputs, primitive, params, core.no_effects, source))
@@ -80,11 +92,9 @@ class Recorder(jax.core.Trace):
         return list(result) if primitive.multiple_results else [result]
 
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
-        atoms = [self.atom(operand) for operand in operands]
-        self._running = (primitive, atoms, params, source_info_util.current())
+        self._running = (primitive, operands, params, source_info_util.current())
         results = self.run(primitive, operands, params)
-        # An operation may hand back its own operand, which then keeps its variable.
-        self._note(primitive, atoms, [self._remember(result, keep=True) for result in results], params)
+        self._note_operation(primitive, operands, results, params)
         self._running = None
         return results if primitive.multiple_results else results[0]
 
@@ -128,14 +138,33 @@ class Recorder(jax.core.Trace):
         for eqn in jaxpr.eqns:
             inputs = read(env, eqn.invars)
             results = self.run_equation(eqn, inputs)
-            outputs = [self._remember(result, keep=True) for result in results]
-            self._note(eqn.primitive, [self.atom(value) for value in inputs], outputs, eqn.params)
+            self._note_operation(eqn.primitive, inputs, results, eqn.params)
             env.update(zip(eqn.outvars, results, strict=True))
         return read(env, jaxpr.outvars)
 
     def run_equation(self, eqn: Any, operands: Sequence[Any]) -> list[Any]:
         with core.set_current_trace(self.parent_trace):
             return apply(eqn, operands)
+
+    def _note_operation(
+        self, primitive: Any, operands: Sequence[Any], results: Sequence[Any], params: Any
+    ) -> None:
+        if self.is_full:
+            return
+        try:
+            self._counted.add("")
+            atoms = list(map(self.atom, operands))
+            # An operation may hand back its own operand, which then keeps its variable.
+            self._note(primitive, atoms, [self._remember(result, keep=True) for result in results], params)
+        except Exception as error:
+            if not self._is_guest:
+                raise
+            log_fallback(f"{primitive} is left out of the record")
+            self.blind = f"An operation ({primitive}) could not be recorded: {describe_error(error)}"
+            if isinstance(error, GraphTooLargeError):
+                self.is_full = True
+                self.eqns.clear()
+                self.forget()
 
     def _remember(self, value: Any, keep: bool = False) -> Any:
         var = core.Var(jax.typeof(value))

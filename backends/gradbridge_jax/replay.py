@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from gradbridge.plugin import Flow, Graph, Health
+from gradbridge.plugin import TOTAL, Flow, Graph, Health, Role, swallowed
 from gradbridge_jax import private, recognition
 from gradbridge_jax.devices import Devices
 from gradbridge_jax.places import Place, Places
 from gradbridge_jax.program import Program, apply, called_body, is_mutable, opened, silenced, variables
-from gradbridge_jax.rules import Rules
+from gradbridge_jax.rules import Rules, role_of
 from gradbridge_jax.trees import is_inexact
 
 MAX_UNROLLED_OPERATIONS = 20_000
@@ -52,20 +51,22 @@ class Replay:
         self._contributions: dict[tuple[int, int], Health] = {}
 
     def flow(self, program: Program, values: Sequence[Any], skipped: Collection[str] = ()) -> Flow:
-        """`skipped` are parameters that JAX cannot differentiate."""
+        """`skipped` are parameters that JAX cannot differentiate. The cotangents of outputs end `values`."""
         graph, count = self._graph, len(program.names)
         items = [
             self._item(jnp.asarray(value), graph.add_parameter(name), name not in skipped)
             for name, value in zip(program.names, values, strict=False)
         ]
         items += map(self._input, values[count:])
-        env = dict(zip(program.inputs, items, strict=True))
-        with private.without_nan_checks():
-            self._walk(program.eqns, env, Place())
-            ends = self._read(env, program.terms.values())
-            for term, end in zip(program.terms, ends, strict=True):
-                graph.terms[term] = graph.add("constant") if end.node is None else end.node
-            self._backward(ends)
+        env = dict(zip(program.inputs, items, strict=False))
+        self._walk(program.eqns, env, Place())
+        ends = dict(zip(program.terms, self._read(env, program.terms.values()), strict=True))
+        if program.outputs:
+            pairs = [*self._read(env, program.outputs), *items[len(program.inputs) :]]
+            (ends[TOTAL],) = self._step(_weighted, pairs, Place(op="vjp"))
+        for term, end in ends.items():
+            graph.terms[term] = graph.add("constant") if end.node is None else end.node
+        self._backward(list(ends.values()))
         return Flow(graph, self._values, self._cotangents, self._contributions)
 
     def _walk(self, eqns: Sequence[Any], env: dict[Any, _Item], outer: Place) -> None:
@@ -89,9 +90,12 @@ class Replay:
         if any(map(is_mutable, (*eqn.invars, *eqn.outvars))):
             return self._ref_operation(eqn, operands, place)
         lost = [index for index, answer in self._rules.ask(eqn, live).items() if not answer.outputs]
+        role = role_of(eqn, live)
         if self._devices is None:
-            return self._step(lambda *values: apply(eqn, values), operands, place, lost)
-        return self._step(self._devices.operation(eqn, [o.value for o in operands]), operands, place, lost)
+            return self._step(lambda *values: apply(eqn, values), operands, place, lost, role)
+        return self._step(
+            self._devices.operation(eqn, [o.value for o in operands]), operands, place, lost, role
+        )
 
     def _shard_map(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
         devices = self._devices = Devices(eqn)
@@ -151,13 +155,18 @@ class Replay:
         return results[: len(eqn.outvars)]
 
     def _step(
-        self, function: Callable[..., Any], operands: Sequence[_Item], place: Place, lost: Sequence[int] = ()
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[_Item],
+        place: Place,
+        lost: Sequence[int] = (),
+        role: Role | None = None,
     ) -> list[_Item]:
         """Run one operation. `lost` are the positions of the operands to which it passes no gradient."""
         graph, op = self._graph, place.op or ""
         kept = [item for index, item in enumerate(operands) if index not in lost and item.node is not None]
         sources = {item.node: item.value for item in kept if item.live and item.node is not None}
-        node = graph.add(op, place.location, [item.node for item in kept if item.node is not None])
+        node = graph.add(op, place.location, [item.node for item in kept if item.node is not None], role)
         for index in lost:
             graph.cut(operands[index].node or 0, node, "non_differentiable")
 
@@ -191,7 +200,8 @@ class Replay:
             self._contributions.update({(node, step.node): health for node, health in healths.items()})
             self._cotangents[step.node] = Health.joint(list(healths.values()))
             cotangents = [present[n] if n in present else _zeros(aval) for n, aval in step.outputs]
-            with suppress(Exception):  # The parameters behind a failing rule have that as their verdict.
+            # The parameters behind a failing rule have that as their verdict.
+            with swallowed("replaying a gradient rule"):
                 for source, sent in zip(step.sources, step.pull_back(cotangents), strict=True):
                     self._contributions[step.node, source] = _health(sent)
                     _accumulate(arriving, source, sent)
@@ -228,6 +238,14 @@ def _unstack(array: Any) -> list[Any]:
 
 _stack.defvjp(lambda rows: (_stack(rows), None), lambda _, cotangent: (_unstack(cotangent),))
 _unstack.defvjp(lambda array: (_unstack(array), None), lambda _, cotangents: (_stack(cotangents),))
+
+
+def _weighted(*values: Any) -> list[Any]:
+    """The sum of the first half, weighted by the second."""
+    half = len(values) // 2
+    return [
+        sum(jnp.sum(value * weight).real for value, weight in zip(values[:half], values[half:], strict=True))
+    ]
 
 
 def _health(value: Any) -> Health:

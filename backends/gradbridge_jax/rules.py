@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from gradbridge.plugin import describe_error
+from gradbridge.plugin import Role, describe_error, log_fallback
 from gradbridge_jax import private
 from gradbridge_jax.places import is_in_jax
 from gradbridge_jax.program import CUSTOM_RULES, bind
@@ -18,6 +18,15 @@ from gradbridge_jax.trees import is_inexact
 
 CONVERSION_ERRORS = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 _REFUSAL = re.compile(r"not (implemented|supported)|do(es)? not (support|work)", re.IGNORECASE)
+_SCALING = "mul neg convert_element_type reshape squeeze copy pvary psum psum_invariant"
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("add", "add_any", "sub"), "sum"),
+    "stack": "stack",
+    "broadcast_in_dim": "broadcast",
+    **dict.fromkeys(_SCALING.split(), "scale"),
+    "div": "quotient",
+    "reduce_sum": "reduce",
+}
 
 
 class Answer(NamedTuple):
@@ -63,6 +72,14 @@ class Rules:
         return self._answers[key]
 
 
+def role_of(eqn: Any, dependent: Collection[int]) -> Role | None:
+    """`dependent` are the positions of the operands that depend on a parameter."""
+    if eqn.primitive.name == "concatenate" and all(var.aval.size == 1 for var in eqn.invars):
+        return "stack"  # As in jnp.array([first, second]).
+    role = _ROLES.get(eqn.primitive.name)
+    return None if role == "quotient" and 0 not in dependent else role
+
+
 def is_refusal(error: Exception) -> bool:
     """Whether an exception says that there is no rule, as opposed to a rule that fails."""
     return isinstance(error, NotImplementedError) or bool(_REFUSAL.search(str(error)))
@@ -90,6 +107,7 @@ def _probe(eqn: Any, inputs: Sequence[int], floats: frozenset[int]) -> dict[int,
     except Exception as error:
         if len(inputs) > 1:
             return {index: _probe(eqn, [index], floats)[index] for index in inputs}
+        log_fallback(f"{eqn.primitive} is judged by the error that differentiating it raises")
         if is_refusal(error):
             return {inputs[0]: Answer(frozenset(), refusal=describe_error(error))}
         return {inputs[0]: Answer(floats, None, describe_error(error), isinstance(error, CONVERSION_ERRORS))}

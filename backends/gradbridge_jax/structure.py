@@ -8,22 +8,15 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from gradbridge.plugin import Failure, Graph, Role, ancestors
+from gradbridge import GraphTooLargeError
+from gradbridge.plugin import TOTAL, Failure, Graph, Role, ancestors, log_fallback
 from gradbridge_jax import cuts, private
 from gradbridge_jax.cuts import Reason
 from gradbridge_jax.places import Place, Places
 from gradbridge_jax.program import ESCAPE, Program, called_body, is_mutable, opened
-from gradbridge_jax.rules import Rules
+from gradbridge_jax.rules import Rules, role_of
 from gradbridge_jax.trees import is_inexact
 
-_SCALING = "mul neg convert_element_type reshape squeeze broadcast_in_dim copy pvary psum psum_invariant"
-_ROLES: dict[str, Role] = {
-    **dict.fromkeys(("add", "add_any", "sub"), "sum"),
-    "stack": "stack",
-    **dict.fromkeys(_SCALING.split(), "scale"),
-    "div": "quotient",
-    "reduce_sum": "reduce",
-}
 _REF_WRITES = ("swap", "addupdate")
 
 
@@ -42,6 +35,7 @@ _Value = int | _Cell | None
 class Structure:
     def __init__(self, program: Program, places: Places, rules: Rules) -> None:
         self.graph = Graph()
+        self.graph.blind = program.blind
         self._places, self._rules = places, rules
         self._live: set[int] = set()
         """The nodes that may pass a gradient on to a parameter."""
@@ -62,6 +56,8 @@ class Structure:
         self._end_call()
         for term, end in zip(program.terms, _read(self._env, program.terms.values()), strict=True):
             self.graph.terms[term] = end if isinstance(end, int) else self.graph.add("constant")
+        if program.outputs:
+            self.graph.terms[TOTAL] = self.graph.add("vjp", None, _nodes(_read(self._env, program.outputs)))
 
     @property
     def converts_tracers(self) -> bool:
@@ -110,7 +106,13 @@ class Structure:
                 if place.call != self._call:
                     self._end_call()
                     self._call = place.call
-                env.update(zip(eqn.outvars, self._equation(eqn, operands, place), strict=True))
+                try:
+                    env.update(zip(eqn.outvars, self._equation(eqn, operands, place), strict=True))
+                except GraphTooLargeError:
+                    raise
+                except Exception:
+                    log_fallback(f"{eqn.primitive} is taken to pass every gradient")
+                    env.update(dict.fromkeys(eqn.outvars, self._add(place, _nodes(operands))))
 
     def _equation(self, eqn: Any, operands: list[_Value], place: Place) -> Sequence[_Value]:
         name = eqn.primitive.name
@@ -134,11 +136,7 @@ class Structure:
     def _operation(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
         sources = {index: node for index, node in enumerate(operands) if isinstance(node, int)}
         answers = self._rules.ask(eqn, [index for index, node in sources.items() if node in self._live])
-        role = _ROLES.get(eqn.primitive.name)
-        if role == "quotient" and 0 not in sources:
-            role = None
-        elif eqn.primitive.name == "concatenate" and all(var.aval.size == 1 for var in eqn.invars):
-            role = "stack"  # As in jnp.array([first, second]).
+        role = role_of(eqn, sources)
         results: list[_Value] = []
         for output in range(len(eqn.outvars)) or [None]:
             lost = {index: answer for index, answer in answers.items() if output not in answer.outputs}

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import gradbridge
-from gradbridge.plugin import TOTAL, Differentiation, Problem
+from gradbridge.plugin import TOTAL, Differentiation, Problem, swallowed
 from gradbridge_jax import private
 from gradbridge_jax.experiment import split
-from gradbridge_jax.measuring import sum_of
+from gradbridge_jax.guards import unguarded
+from gradbridge_jax.measuring import in_device_memory, of_each, sum_of
 from gradbridge_jax.models import Model
 from gradbridge_jax.places import Places
 from gradbridge_jax.recording import Recorder
@@ -38,7 +38,8 @@ def differentiate(problem: Problem) -> Differentiation:
             recorder.add_input(values[name])
         with recorder.active():
             total, rest = loss(values)
-        structure = Structure(recorder.program(names, {TOTAL: total}), Places(), Rules())
+        with unguarded():
+            structure = Structure(recorder.program(names, {TOTAL: total}), Places(), Rules())
         unreached.update(set(names) - structure.connected())
         return total, rest
 
@@ -60,7 +61,7 @@ def differentiate(problem: Problem) -> Differentiation:
 
 def _raise_diagnosis(problem: Problem, error: Exception) -> None:
     report = None
-    with suppress(Exception):  # The first error is then the one to show.
+    with swallowed("diagnosing a failed gradient call"):  # The first error is then the one to show.
         report = gradbridge.diagnose(
             problem.loss, problem.params, *problem.args, has_aux=problem.has_aux, backend="jax"
         )
@@ -69,10 +70,11 @@ def _raise_diagnosis(problem: Problem, error: Exception) -> None:
 
 
 def _all_zero(gradients: Mapping[str, Any]) -> list[str]:
-    flags = jax.device_get(_nonzero(list(gradients.values()))) if gradients else ()
+    with unguarded():
+        flags = of_each(_nonzero, list(gradients.values()))
     return [name for name, is_nonzero in zip(gradients, flags, strict=True) if not is_nonzero]
 
 
 @jax.jit
 def _nonzero(gradients: Sequence[Any]) -> Any:
-    return jnp.stack([jnp.any(gradient != 0) for gradient in gradients])
+    return jnp.stack([jnp.any(in_device_memory(gradient) != 0) for gradient in gradients])

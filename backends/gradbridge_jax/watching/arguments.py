@@ -4,40 +4,41 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from gradbridge.plugin import intercept
+from gradbridge.plugin import Locator, intercept
 from gradbridge_jax import recognition
-from gradbridge_jax.trees import Path, flatten, is_inexact, is_linen_state, name_of
+from gradbridge_jax.private import Request
+from gradbridge_jax.trees import Path, flatten, is_linen_state, name_of
 
+# They only pass a transformation on to JAX.
+_LIFTERS = ("flax.", "equinox._ad", "equinox._module", "haiku.", "jax.", "gradbridge.", "gradbridge_jax.")
 _NNX_WRAPPERS = ((GetAttrKey("states"), SequenceKey(0)), (GetAttrKey("__state__"),))
 
 
 class Arguments:
-    def __init__(self, function: Any, argnums: int | Sequence[int], args: Sequence[Any]) -> None:
-        self.function, self.args = function, args
-        self.positions = [n % len(args) for n in ([argnums] if isinstance(argnums, int) else argnums)]
-        self.is_bare = all(jax.tree_util.all_leaves([args[position]]) for position in self.positions)
-
-    @property
-    def are_inputs(self) -> bool:
-        """As in grad(loss, argnums=1)(params, x): plain arrays, after a model that is held fixed."""
-        if not self.is_bare:
-            return False
-        before = [arg for arg in self.args[: min(self.positions)] if not jax.tree_util.all_leaves([arg])]
-        return any(map(is_inexact, jax.tree.leaves(before)))
+    def __init__(self, request: Request) -> None:
+        self.function, self.args = request.function, request.args
+        argnums = range(len(self.args)) if request.argnums is None else request.argnums
+        differentiated = [n % len(self.args) for n in ([argnums] if isinstance(argnums, int) else argnums)]
+        models = [position for position in differentiated if not _is_bare(self.args[position])]
+        self.is_bare = not models
+        # `vjp` has no argnums, so it is often given the batch beside the model.
+        self.positions = models if models and request.argnums is None else differentiated
+        self.chosen = [p in self.positions for p in differentiated for _ in jax.tree.leaves(self.args[p])]
+        """For each leaf that JAX differentiates, whether it counts as a parameter."""
 
     @property
     def label(self) -> str:
         return self._argument_name(self.positions[0])
 
     def names(self) -> list[str]:
-        """One for each leaf, in JAX's order."""
+        """One for each chosen leaf, in JAX's order."""
         prefixed = self.is_bare or len(self.positions) > 1
         names = []
         for position in self.positions:
@@ -66,6 +67,18 @@ class Arguments:
         return parameter.name if is_named else f"arg{position}"
 
 
+def _is_bare(argument: Any) -> bool:
+    return bool(jax.tree_util.all_leaves([argument]))
+
+
+def is_the_scripts_own(request: Request) -> bool:
+    """Any `grad` is. A solver takes Jacobians for its own ends, and zero blocks in them are no fault."""
+    frame = request.caller
+    while frame and frame.f_globals.get("__name__", "").startswith(_LIFTERS):
+        frame = frame.f_back
+    return request.is_grad or frame is None or Locator("jax").is_user_file(frame.f_code.co_filename)
+
+
 def _unwrapped(path: Path) -> Path:
     """Without the keys of the containers in which NNX's transformations pass a model to JAX's."""
     for wrapper in _NNX_WRAPPERS:
@@ -76,20 +89,20 @@ def _unwrapped(path: Path) -> Path:
 
 
 @contextmanager
-def keras_paths() -> Iterator[dict[int, str]]:
-    """Keras differentiates a bare list. Its variables show when a stateless call pairs them with it."""
-    paths: dict[int, str] = {}
+def keras_variables() -> Iterator[dict[int, Any]]:
+    """Keras differentiates a bare list. Its variables show, by value, when a stateless call pairs the two."""
+    variables: dict[int, Any] = {}
 
     def around(
         original: Callable[..., None], scope: Any, state_mapping: Any = None, *a: Any, **k: Any
     ) -> None:
         pairs = list(state_mapping or ())
         original(scope, pairs, *a, **k)
-        paths.update({id(value): variable.path for variable, value in pairs})
+        variables.update({id(value): variable for variable, value in pairs})
 
     scope = getattr(sys.modules.get("keras"), "StatelessScope", None)
     if scope is None:
-        yield paths
+        yield variables
         return
     with intercept(scope, "__init__", around):
-        yield paths
+        yield variables

@@ -1,28 +1,53 @@
-"""The hook on `jax.grad` and `jax.value_and_grad`, on which Flax, Equinox and Keras build their own."""
+"""The hook on `jax.vjp`, on which `grad`, `jacrev` and those of Flax, Equinox and Keras build."""
 
 from __future__ import annotations
 
+import sys
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from gradbridge.plugin import TOTAL, intercept, unique_names
+import gradbridge_keras
+from gradbridge.plugin import TOTAL, Parameter, call_from, intercept, unique_names
 from gradbridge_jax import private, recognition
+from gradbridge_jax.guards import own_work
 from gradbridge_jax.models import describe
 from gradbridge_jax.program import Program
 from gradbridge_jax.recording import Recorder
 from gradbridge_jax.rules import CONVERSION_ERRORS
 from gradbridge_jax.trees import is_inexact
-from gradbridge_jax.watching.arguments import Arguments, keras_paths
+from gradbridge_jax.watching.arguments import Arguments, is_the_scripts_own, keras_variables
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.taps import Reading, Site, tap
 
+MAX_KINDS = 50
+"""For this many combinations of function and shapes, the first two eager calls are always traced."""
+
+_CALL = "A gradient call"
+_FORWARD_MODE = "Forward-mode derivatives (jvp, jacfwd, linearize) are counted as steps, and not examined."
+_LIBRARYS_OWN = "Calls of vjp or jacrev inside a library are counted as steps, and not examined."
+_INTO_REFS = "Gradients that are accumulated into refs are counted as steps, and their values not examined."
+_FAILED = "A gradient call was counted as a step, and not examined."
+
 
 class _Nesting(threading.local):
+    """A gradient inside a differentiated function or a custom rule, as in a penalty, is part of that loss."""
+
     depth = 0
+    forward_depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
 
 
 class GradientCalls:
@@ -30,101 +55,231 @@ class GradientCalls:
         self._observer, self._monitor = observer, observer.monitor
         self._nesting = _Nesting()
         self._found_names: dict[object, list[str]] = {}
+        self._kinds: Counter[object] = Counter()
+        self._calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()
+        """By pull-back. They hold values, so they must not outlive it."""
+        self._sites: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
+        """By the constant part of a pull-back. None stands for an eager call that is only counted."""
 
-    def around(self, vjp: Callable[..., Any], function: Any, *primals: Any, **options: Any) -> Any:
-        monitor, call = self._monitor, None
-        # A gradient inside a differentiated function, as in a penalty or a force, is part of that loss.
-        if monitor.paused or self._nesting.depth:
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with (
+            private.intercept_vjp(self._vjp),
+            private.intercept_pull_back(self._pull_back, self._with_refs),
+            private.intercept_forward_mode(self._forward_mode),
+        ):
+            yield
+
+    @property
+    def _is_outermost(self) -> bool:
+        return not (self._nesting.depth or own_work.depth or self._monitor.paused)
+
+    def _vjp(self, vjp: Callable[..., Any], function: Any, *primals: Any, **options: Any) -> Any:
+        if not self._is_outermost:
             return vjp(function, *primals, **options)
-        is_step = False
-        with monitor.guard():
-            arguments = Arguments(*request) if (request := private.grad_request()) else None
-            is_step = arguments is not None and not arguments.are_inputs
-            if arguments and is_step and (monitor.checking or private.is_staging()):
-                call = _Call(self._observer, arguments, primals, self._found_names)
-            elif arguments and arguments.is_bare:
-                is_step &= not self._observer.takes_for_inputs(primals)
-        self._nesting.depth += 1
-        try:
-            if call is not None:
-                return call.run(vjp, function, options)
-            result = vjp(function, *primals, **options)
-        finally:
-            self._nesting.depth -= 1
-        if is_step:
-            monitor.step()
+        call = None
+        site: Site | None = self._unexamined(_FAILED)
+        with self._observer.attempt(_CALL):
+            request = private.gradient_request(function, primals)
+            if request is None or not is_the_scripts_own(request):
+                site = self._unexamined(_LIBRARYS_OWN)
+            elif (is_traced := self._is_traced(request.function, primals)) or self._monitor.checking:
+                call = _Call(self._observer, request, primals, self._found_names, is_traced)
+            else:
+                site = None
+            del request  # It holds frames.
+        with self._nesting:
+            result = call.run(vjp, function, options) if call else vjp(function, *primals, **options)
+        with self._observer.attempt(_CALL):
+            if call and call.site:
+                self._calls[result[1]], site = call, replace(call.site, has_loss=False)
+            self._sites[private.constant_part(result[1])] = site
         return result
+
+    def _is_traced(self, function: Any, primals: Any) -> bool:
+        if private.is_staging():
+            return True
+        kind = getattr(function, "__code__", None), tuple(map(np.shape, jax.tree.leaves(primals)))
+        if kind in self._kinds or len(self._kinds) < MAX_KINDS:
+            self._kinds[kind] += 1
+        return self._monitor.tracing or 0 < self._kinds[kind] <= 2
+
+    def _pull_back(self, original: Callable[..., Any], pull_back: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_outermost:
+            return original(pull_back, *args, **kwargs)
+        call, key = self._calls.get(pull_back), private.constant_part(pull_back)
+        try:
+            with self._nesting:
+                gradients = original(pull_back, *args, **kwargs)
+        except Exception as error:
+            if call and call.site:
+                with self._observer.lock, self._observer.attempt(_CALL):
+                    self._observer.explain_backward(call.site, error)
+            raise
+        if call:
+            reading = self._blank(_FAILED, gradients)
+            with self._observer.attempt(_CALL):
+                reading = call.reading(gradients, [*args, *kwargs.values()])
+            self._tap(reading)
+        elif site := self._sites.get(key):
+            self._tap(self._reading_elsewhere(site, gradients))
+        elif key in self._sites and not private.is_staging():
+            self._monitor.step()
+        return gradients
+
+    def _reading_elsewhere(self, site: Site, gradients: Any) -> Reading:
+        """A pull-back that has crossed the boundary of a jit has left the forward pass behind."""
+        leaves = [leaf for leaf in jax.tree.leaves(gradients) if is_inexact(leaf)]
+        if site.unexamined or [leaf.shape for leaf in leaves] != [p.shape for p in site.parameters]:
+            return self._blank(site.unexamined or _FAILED, gradients)
+        return Reading(site, [0.0, *leaves])
+
+    def _with_refs(self, original: Callable[..., Any], *args: Any) -> Any:
+        if self._is_outermost:
+            self._tap(self._blank(_INTO_REFS, ()))
+        return original(*args)
+
+    def _forward_mode(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nesting = self._nesting
+        is_step = self._is_outermost and not nesting.forward_depth
+        nesting.forward_depth += 1
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            nesting.forward_depth -= 1
+        if is_step:
+            self._tap(self._blank(_FORWARD_MODE, result[0]))
+        return result
+
+    def _blank(self, why: str, results: Any) -> Reading:
+        """It hangs on a result, so that it goes, as any tap does, if that is differentiated in turn."""
+        arrays = [
+            leaf for leaf in jax.tree.leaves(results) if recognition.is_array(leaf) and is_inexact(leaf)
+        ]
+        return Reading(self._unexamined(why), arrays[:1] or [0.0])
+
+    def _unexamined(self, why: str) -> Site:
+        return Site([], "", False, self._observer.deliver, has_loss=False, unexamined=why)
+
+    def _tap(self, reading: Reading) -> None:
+        with self._observer.attempt(_CALL):
+            tap(reading)
 
 
 class _Call:
     """One gradient call that is looked at."""
 
     def __init__(
-        self, observer: Observer, arguments: Arguments, primals: Any, found_names: dict[object, list[str]]
+        self,
+        observer: Observer,
+        request: private.Request,
+        primals: Any,
+        found_names: dict[object, list[str]],
+        is_traced: bool,
     ) -> None:
-        self._observer, self._monitor, self._primals = observer, observer.monitor, primals
-        self._is_staged = private.is_staging()
-        leaves = jax.tree.leaves(primals)
-        self._floats = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
-        self._leaves = self._float_leaves(primals)
-        names = arguments.names()
-        self._names = [names[index] for index in self._floats]
-        self._arguments, self._found_names = arguments, found_names
-        self._recorder: Recorder | None = None
+        self._observer, self._primals, self._found_names = observer, primals, found_names
+        self._is_staged, self._is_traced, self._is_grad = private.is_staging(), is_traced, request.is_grad
+        arguments = self._arguments = Arguments(request)
+        are_floats = [is_inexact(jax.typeof(leaf)) for leaf in jax.tree.leaves(primals)]
+        chosen = [index for index, is_chosen in enumerate(arguments.chosen) if is_chosen]
+        facts = zip(chosen, arguments.names(), arguments.state_flags(), strict=True)
+        described = {index: (name, is_state) for index, name, is_state in facts if are_floats[index]}
+        self._names = [name for name, _ in described.values()]
+        self._are_state = [is_state for _, is_state in described.values()]
+        self._floats = [
+            *described,
+            *(i for i, is_float in enumerate(are_floats) if is_float and i not in described),
+        ]
+        """The positions of the parameters among the leaves, then those of the other floats."""
+        self._inputs = self._float_leaves(primals)
+        self._frozen: list[Parameter] = []
         self._program: Program | None = None
         self._refused: Any = None
+        self._loss: Any = 0.0
+        self._checks_keys = False
+        self.site: Site | None = None
 
     def run(self, vjp: Callable[..., Any], function: Any, options: dict[str, Any]) -> Any:
         def recorded(*tracers: Any) -> Any:
             return self._record(function, tracers, options.get("has_aux", False))
 
-        is_recorded = self._is_staged or self._monitor.tracing
-        loss, pull_back, *aux = vjp(recorded if is_recorded else function, *self._primals, **options)
-        site = None
-        with self._monitor.guard():
-            site = self._site()
-            if self._is_staged or not is_inexact(loss):  # Then its values may never be seen.
-                self._observer.observe_structure(site)
-        if site is None:
-            return loss, pull_back, *aux
-        return loss, lambda cotangent: self._pull_back(site, loss, pull_back, cotangent), *aux
+        self._checks_keys = jax.config.jax_debug_key_reuse
+        result = vjp(recorded if self._is_traced else function, *self._primals, **options)
+        with self._observer.lock, self._observer.attempt(_CALL):
+            has_loss = self._is_loss(result[0])
+            self._loss = result[0] if has_loss else 0.0
+            site = self._site(has_loss)
+            if not self._names:
+                self._observer.observe_frozen(
+                    self._frozen or [Parameter(site.label, (), "float32", "not_trainable")]
+                )
+            elif self._is_staged or (has_loss and not is_inexact(result[0])):  # Its values may never be seen.
+                self._observer.postpone(site)
+            self.site = site
+        return result
 
-    def _pull_back(self, site: Site, loss: Any, pull_back: Callable[[Any], Any], cotangent: Any) -> Any:
-        try:
-            gradients = pull_back(cotangent)
-        except Exception as error:
-            with self._monitor.guard():
-                self._observer.explain_backward(site, error)
-            raise
-        with self._monitor.guard():
-            found = self._recorder.values[len(self._leaves) :] if self._recorder else ()
-            inputs = [*self._leaves, *found] if site.program and not any(map(_is_unfit, found)) else []
-            tap(Reading(site, [loss, *self._float_leaves(gradients), *inputs]))
-        return gradients
+    def reading(self, gradients: Any, cotangents: Any) -> Reading:
+        assert self.site is not None
+        inputs, program = self._inputs, self._program
+        if program and program.outputs:
+            inputs = [*inputs, *filter(_is_float, jax.tree.leaves(cotangents))]
+        is_whole = program and not program.blind and len(inputs) == len(program.inputs) + len(program.outputs)
+        inputs = inputs if is_whole and all(map(self._is_fit, inputs)) else []
+        return Reading(self.site, [self._loss, *self._float_leaves(gradients)[: len(self._names)], *inputs])
+
+    def _is_fit(self, value: Any) -> bool:
+        """A mutable array has changed by now, and JAX's check of random keys would count the tap as a use."""
+        if not recognition.is_array(value):
+            return recognition.is_host_number(value)
+        return not (self._checks_keys and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+    def _is_loss(self, result: Any) -> bool:
+        is_number = recognition.is_array(result) or recognition.is_host_number(result)
+        return is_number and (self._is_grad or (np.shape(result) == () and _is_float(result)))
 
     def _record(self, function: Any, tracers: Sequence[Any], has_aux: bool) -> Any:
-        recorder = self._recorder = Recorder()
+        caller = sys._getframe(2)
+        recorder = Recorder(is_guest=True)
         leaves = self._float_leaves(tracers)
         for leaf in leaves:
             recorder.add_input(leaf)
         try:
-            with self._noting_conversions(recorder, leaves), keras_paths() as paths, recorder.active():
+            with (
+                self._noting_conversions(recorder, leaves),
+                keras_variables() as variables,
+                recorder.active(),
+            ):
                 # NNX objects may be changed only under the trace that made them.
-                result = function(*jax.tree.map(lambda leaf: leaf, tracers))
+                result = call_from(caller, function, jax.tree.map(lambda leaf: leaf, tracers), {})
         except Exception as error:
-            with self._monitor.guard():
-                self._adopt_names(paths, leaves)
+            with self._observer.lock, self._observer.attempt(_CALL):
+                self._adopt_names(variables, leaves)
                 self._explain_forward(recorder, error)
             raise
-        with self._monitor.guard():
-            self._adopt_names(paths, leaves)
-            loss = result[0] if has_aux and isinstance(result, (tuple, list)) and result else result
-            if not self._is_staged:
-                recorder.note_unread_arrays(jax.tree.leaves(result))
-            if recognition.is_array(loss) or isinstance(loss, recognition.HOST_NUMBERS):
-                self._program = recorder.program(self._names, {TOTAL: loss})
-            recorder.values[: len(leaves)] = self._leaves
-        return result
+        else:
+            with self._observer.attempt(_CALL):
+                self._adopt_names(variables, leaves)
+                self._finish(recorder, result, has_aux)
+            return result
+        finally:
+            self._refused = None
+            recorder.forget()
+            recorder.values.clear()
+
+    def _finish(self, recorder: Recorder, result: Any, has_aux: bool) -> None:
+        if recorder.blind:
+            self._observer.monitor.caveat(recorder.blind)
+        if recorder.is_full or not self._names:
+            return
+        if not self._is_staged:
+            recorder.note_unread_arrays(jax.tree.leaves(result))
+        output = result[0] if has_aux and isinstance(result, (tuple, list)) and result else result
+        if self._is_loss(output):
+            self._program = recorder.program(self._names, {TOTAL: output})
+        else:
+            leaves = jax.tree.leaves(output)
+            self._program = recorder.program(self._names, {}, list(filter(_is_float, leaves)) or leaves)
+        self._inputs += recorder.values[len(self._inputs) :]
 
     def _explain_forward(self, recorder: Recorder, error: Exception) -> None:
         refused = None
@@ -133,7 +288,7 @@ class _Call:
         else:
             recorder.note_failed_operation(error)
         self._program = recorder.program(self._names, {})
-        self._observer.explain_forward(self._site(), error, refused)
+        self._observer.explain_forward(self._site(has_loss=False), error, refused)
 
     @contextmanager
     def _noting_conversions(self, recorder: Recorder, leaves: Sequence[Any]) -> Iterator[None]:
@@ -147,36 +302,37 @@ class _Call:
             return original(tracer)
 
         with ExitStack() as hooks:
-            with self._monitor.guard():
+            with self._observer.attempt("Conversions to Python numbers"):
                 for kind in CONVERSION_ERRORS:
                     hooks.enter_context(intercept(kind, "__init__", refuse))
                 if leaves and not self._is_staged:
                     hooks.enter_context(intercept(type(leaves[0]), "to_concrete_value", reveal))
             yield
 
-    def _adopt_names(self, paths: dict[int, str], leaves: Sequence[Any]) -> None:
+    def _adopt_names(self, variables: dict[int, Any], leaves: Sequence[Any]) -> None:
         """Steps that are not recorded cannot find Keras' names, so they are kept for them."""
-        if paths:
-            names = [paths.get(id(leaf), name) for leaf, name in zip(leaves, self._names, strict=True)]
+        if variables:
+            pairs = zip(leaves, self._names, strict=False)
+            names = [variables[id(leaf)].path if id(leaf) in variables else name for leaf, name in pairs]
             self._found_names[self._signature()] = names
+            described = (gradbridge_keras.describe(each.path, each) for each in variables.values())
+            self._frozen = [parameter for parameter in described if parameter.frozen == "not_trainable"]
 
     def _signature(self) -> object:
         function = self._arguments.function
-        shapes = tuple(jax.typeof(leaf).shape for leaf in self._leaves)
+        shapes = tuple(map(np.shape, self._inputs[: len(self._names)]))
         return getattr(function, "__code__", None), tuple(self._names), shapes
 
-    def _site(self) -> Site:
+    def _site(self, has_loss: bool) -> Site:
         names = unique_names(self._found_names.get(self._signature(), self._names))
-        arguments = self._arguments
-        flags = arguments.state_flags()
-        parameters = list(map(describe, names, self._leaves, (flags[index] for index in self._floats)))
-        return Site(parameters, arguments.label, arguments.is_bare, self._observer.deliver, self._program)
+        parameters = list(map(describe, names, self._inputs, self._are_state))
+        arguments, deliver = self._arguments, self._observer.deliver
+        return Site(parameters, arguments.label, arguments.is_bare, deliver, self._program, has_loss)
 
     def _float_leaves(self, tree: Any) -> list[Any]:
         leaves = jax.tree.leaves(tree)
         return [leaves[index] for index in self._floats]
 
 
-def _is_unfit(value: Any) -> bool:
-    """Such as a mutable array, which has changed by now."""
-    return not recognition.is_array(value) and not isinstance(value, recognition.HOST_NUMBERS)
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float) or is_inexact(value)

@@ -20,7 +20,10 @@ import jax
 import jax.numpy as jnp
 
 from gradbridge import GradbridgeWarning
+from gradbridge.plugin import describe_error, log_fallback, swallowed
 from gradbridge_jax import private, recognition
+from gradbridge_jax.guards import own_work
+from gradbridge_jax.measuring import in_device_memory, of_each
 from gradbridge_jax.program import nested_equations
 from gradbridge_jax.trees import is_inexact
 from gradbridge_jax.watching.observer import Observer
@@ -36,9 +39,9 @@ _COMPILED_EARLIER = (
     "The jitted function {!r} was traced before the watch began, so its gradients are not seen. "
     "Call jax.clear_caches() before the watch."
 )
-_CALLS_BACK = (
-    "A jitted step holds a callback, which is not run a second time while watching, so only its structure "
-    "was read."
+_NOT_MEASURED = (
+    "The gradients of a jitted step could not be computed a second time, so only its structure was read "
+    "({}). With --eager its values are read too."
 )
 
 
@@ -61,10 +64,12 @@ class CompiledSteps:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._monitor = observer, observer.monitor
         self._running = _Running()
+        self._lock = observer.lock
         self._hooks = ExitStack()
         self._step_functions: dict[int, _StepFunction] = {}
         self._jitted: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_counting = self._has_warned = self._is_suspect = False
+        self._join_thread: Callable[[], None] | None = None
+        self._has_warned = self._is_suspect = False
         self._history: deque[Callable[[], tuple[Any, Sequence[Any]]]] = deque(maxlen=HISTORY_STEPS)
         self._inspected: weakref.WeakSet[Any] = weakref.WeakSet()
         self._checked_until = -1
@@ -74,45 +79,50 @@ class CompiledSteps:
     def hooked(self) -> Iterator[None]:
         with self._hooks:
             self._hooks.enter_context(private.intercept_dispatch(self._call, self._execute))
-            private.take_slow_path_everywhere()  # Functions that were compiled earlier show themselves once.
+            self._hooks.callback(private.evictions.withdraw)
+            for jitted in private.compiled_functions():  # Those compiled earlier show themselves once.
+                private.take_slow_path(jitted)
             try:
                 yield
             finally:
-                with self._monitor.guard():
+                with self._lock, self._observer.attempt("The last steps"):
                     self._look_back()
 
     def _call(self, original: Callable[..., Any], plan: Any, inputs: Any, function: Any, *rest: Any) -> Any:
-        self._running.function = None if private.is_transformed() else function
+        self._running.function = function if private.is_dispatched_directly(plan) else None
         try:
             return original(plan, inputs, function, *rest)
         finally:
             self._running.function = None
 
     def _execute(self, original: Callable[..., Any], *inputs: Any, jaxpr: Any, **options: Any) -> Any:
-        monitor, function, steps = self._monitor, self._running.function, 0
-        with monitor.guard():
-            if not monitor.paused and (shadow := _shadow_of(jaxpr)) is not None:
+        monitor, function, steps, is_observed = self._monitor, self._running.function, 0, False
+        if monitor.paused or own_work.depth:
+            return original(*inputs, jaxpr=jaxpr, **options)
+        with self._lock, self._observer.attempt("A jitted step"):
+            if (shadow := _shadow_of(jaxpr)) is not None:
+                steps = len(shadow.sites)
                 self._last_full.setdefault(shadow, -math.inf)
-                is_observed = monitor.checking and self._check(shadow, inputs)
-                steps = sum(map(self._observer.is_step, shadow.sites))
-            elif not monitor.paused and function is not None:
+                is_observed = self._check(shadow, inputs)
+            elif function is not None:
                 self._warn_if_compiled_earlier(jaxpr, options["name"])
         result = original(*inputs, jaxpr=jaxpr, **options)
         if not steps:
             return result
-        with monitor.guard():
+        with self._lock, monitor.guard():
             if function is not None and self._remember(function, steps, inputs).is_small and not is_observed:
                 self._history.append(lambda: (jaxpr, inputs))
         is_next_wanted = self._end(steps, result[0])
         with monitor.guard():
-            if function is None or is_next_wanted:
-                return private.uncached(result)
+            if function is None or is_next_wanted or self._observer.is_undecided:
+                return private.uncached(result, function)
         return result
 
     def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
         known = self._step_functions.get(id(private.function_behind(jitted)))
         if known is not None:
-            self._jitted.add(jitted)
+            with self._lock:
+                self._jitted.add(jitted)
             if known.is_small:
                 self._history.append(partial(private.flat_call, jitted, args, kwargs))
             self._end(known.steps, output)
@@ -125,7 +135,7 @@ class CompiledSteps:
         has_backward_pass = any("transpose(" in str(source.name_stack) for source in sources)
         if has_backward_pass and private.has_only_unhooked_grads({source.traceback for source in sources}):
             self._has_warned = True
-            self._observer.add_caveat(_COMPILED_EARLIER.format(name))
+            self._monitor.caveat(_COMPILED_EARLIER.format(name))
             with suppress(GradbridgeWarning):  # A script that turns warnings into errors must go on.
                 warnings.warn(_COMPILED_EARLIER.format(name), GradbridgeWarning, stacklevel=1)
 
@@ -138,12 +148,13 @@ class CompiledSteps:
             monitor.step()
         if not monitor.checking:
             return False
-        with monitor.guard():
+        with self._observer.attempt("The results of a jitted step"):
             self._is_suspect = not _are_finite(jax.tree.leaves(results))
-        if not (self._is_suspect or self._is_wanted() or any(map(self._is_due, list(self._last_full)))):
-            return False
-        for jitted in list(self._jitted):
-            private.take_slow_path(jitted)
+        with self._lock:
+            if not (self._is_suspect or self._is_wanted() or any(map(self._is_due, list(self._last_full)))):
+                return False
+            for jitted in list(self._jitted):
+                private.take_slow_path(jitted)
         return True
 
     def _is_wanted(self) -> bool:
@@ -164,44 +175,56 @@ class CompiledSteps:
 
     def _count_fast_calls(self) -> None:
         """The hook runs after every jitted call, so eager scripts are spared it."""
-        if not self._is_counting:
-            self._is_counting = True
-            self._hooks.enter_context(private.after_fast_calls(self._after_fast_call))
+        if self._join_thread is None:
+            self._join_thread = self._hooks.enter_context(private.after_fast_calls(self._after_fast_call))
+        self._join_thread()
 
     def _check(self, shadow: Shadow, inputs: Sequence[Any]) -> bool:
         """Look at a step that is about to run. True if its gradients were computed."""
-        monitor = self._monitor
-        if not shadow.can_run:
-            self._observer.add_caveat(_CALLS_BACK)
-            for site in shadow.sites if monitor.tracing else ():
-                self._observer.observe_structure(site)
+        monitor, observer = self._monitor, self._observer
+        is_new = any(map(observer.is_new, shadow.sites))
+        if not (monitor.checking or is_new):
             return False
         is_spoiled = self._is_suspect and not monitor.tracing and not _are_finite(inputs)
         if is_spoiled:
             self._look_back()
         self._history.clear()
-        if not (self._is_wanted() or self._is_due(shadow) or is_spoiled):
+        if not (self._is_wanted() or self._is_due(shadow) or is_spoiled or is_new):
             return False
         self._last_full[shadow] = monitor.steps
-        self._observe(shadow, inputs)
+        self._observe(shadow, inputs, trace=is_new)
         return True
 
     def _look_back(self) -> None:
         """By the time of a check a NaN has spread to every weight. The last clean step shows its birth."""
-        calls = [recall() for recall in self._history]
+        calls = []
+        for recall in list(self._history):
+            with swallowed("recalling an earlier step"):
+                calls.append(recall())
         self._history.clear()
         calls = [(jaxpr, inputs) for jaxpr, inputs in calls if not any(map(_is_gone, inputs))]
         first_spoiled = next(
             (i for i, (_, inputs) in enumerate(calls) if not _are_finite(inputs)), len(calls)
         )
         for jaxpr, inputs in calls[max(first_spoiled - 1, 0) : first_spoiled + 2]:
-            if (shadow := _shadow_of(jaxpr)) is not None and shadow.can_run:
+            if (shadow := _shadow_of(jaxpr)) is not None:
                 self._observe(shadow, inputs, trace=True)
 
     def _observe(self, shadow: Shadow, inputs: Sequence[Any], trace: bool = False) -> None:
-        for index, (site, summary) in enumerate(zip(shadow.sites, shadow.summaries(inputs), strict=True)):
-            if summary is not None and self._observer.is_step(site):
-                self._observer.observe(site, summary, partial(shadow.sample, inputs, index), trace)
+        observer, summaries = self._observer, []
+        try:
+            if shadow.obstacle is None and any(site.parameters for site in shadow.sites):
+                summaries = shadow.summaries(inputs)
+        except Exception as error:
+            log_fallback("a jitted step is judged by its structure")
+            shadow.obstacle = _NOT_MEASURED.format(describe_error(error))
+        for index, site in enumerate(shadow.sites):
+            if site.unexamined or shadow.obstacle:
+                self._monitor.caveat(site.unexamined or shadow.obstacle or "")
+                observer.observe_structure(site)
+            elif summaries and summaries[index] is not None:
+                sample, glimpses = (partial(read, inputs, index) for read in (shadow.sample, shadow.glimpses))
+                observer.observe(site, summaries[index], sample, glimpses, trace)
 
 
 def _shadow_of(jaxpr: Any) -> Shadow | None:
@@ -216,10 +239,9 @@ def _is_gone(value: Any) -> bool:
 
 
 def _are_finite(inputs: Sequence[Any]) -> bool:
-    with private.without_nan_checks():
-        return bool(_all_finite([v for v in inputs if is_inexact(v) and not recognition.is_ref(v)]))
+    return all(of_each(_each_finite, [v for v in inputs if is_inexact(v) and not recognition.is_ref(v)]))
 
 
 @jax.jit
-def _all_finite(arrays: Sequence[Any]) -> Any:
-    return jnp.array([jnp.isfinite(array).all() for array in arrays], bool).all()
+def _each_finite(arrays: Sequence[Any]) -> Any:
+    return jnp.stack([jnp.isfinite(in_device_memory(array)).all() for array in arrays])

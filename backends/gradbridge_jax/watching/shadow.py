@@ -21,6 +21,7 @@ from gradbridge_jax.program import (
     opened,
     read,
     silenced,
+    variables,
     with_copied_refs,
 )
 from gradbridge_jax.watching.observer import calls_user_code
@@ -28,6 +29,11 @@ from gradbridge_jax.watching.taps import TAP, Reading, Sample, Site
 
 MAX_ITERATIONS = 10
 """Of a scan that holds a gradient call, only the first few are computed."""
+
+_CALLS_BACK = (
+    "A jitted step holds a callback, which is not run a second time while watching, so only its structure "
+    "was read. With --eager its values are read too."
+)
 
 _Extract = Callable[[Reading], Sequence[Any]]
 
@@ -44,6 +50,23 @@ class _Rows(NamedTuple):
 
     is_reached: Any
     values: Sequence[Any]
+
+
+def note_discarded_gradients(jaxpr: Any) -> None:
+    """A step that reads some gradients and drops the others does not mean to train those parameters."""
+    if taps := [eqn for eqn in jaxpr.eqns if eqn.primitive is TAP]:
+        used = {
+            *variables(jaxpr.outvars),
+            *(v for e in jaxpr.eqns if e.primitive is not TAP for v in variables(e.invars)),
+        }
+        for eqn in taps:
+            site = eqn.params["site"]
+            gradients = Reading(site, eqn.invars).gradients
+            dropped = frozenset(i for i, var in enumerate(gradients) if variables([var]) and var not in used)
+            site.discarded = dropped if len(dropped) < len(gradients) else frozenset()
+    for eqn in jaxpr.eqns:
+        for body in _bodies(eqn) if taps_in([eqn]) else ():
+            note_discarded_gradients(body)
 
 
 def taps_in(eqns: Sequence[Any], shard_map: Any = None) -> list[tuple[Any, Any]]:
@@ -69,13 +92,16 @@ class Shadow:
     def __init__(self, closed: Any, taps: Sequence[tuple[Any, Any]]) -> None:
         self._taps = taps
         self.sites: list[Site] = [tap.params["site"] for tap, _ in taps]
-        self.can_run = not calls_user_code(list(nested_equations(closed.jaxpr.eqns)))
+        self.obstacle = _CALLS_BACK if calls_user_code(list(nested_equations(closed.jaxpr.eqns))) else None
+        """Why it cannot be run."""
+        note_discarded_gradients(closed.jaxpr)
         # The jaxpr itself is not held, since it is the weak key under which this is kept.
         jaxpr = closed.jaxpr
         body = _Body((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
         self._constants = closed.consts
         self._summaries = jax.jit(partial(_collect, body, lambda r: [jnp.stack(r.summary())]))
         self._operands = jax.jit(partial(_collect, body, lambda r: r.operands))
+        self._glimpses = jax.jit(partial(_collect, body, Reading.glimpses))
 
     def summaries(self, inputs: Sequence[Any]) -> list[Any]:
         """For each site the mean loss and each norm's root mean square, or None if it was not reached."""
@@ -85,6 +111,10 @@ class Shadow:
             with np.errstate(all="ignore"):
                 found.append([rows[:, 0].mean(), *np.sqrt((rows[:, 1:] ** 2).mean(0))] if len(rows) else None)
         return found
+
+    def glimpses(self, inputs: Sequence[Any], index: int) -> list[Any]:
+        is_reached, values = jax.device_get(self._run(self._glimpses, inputs)[index])
+        return [rows[is_reached][0] for rows in values]
 
     def sample(self, inputs: Sequence[Any], index: int) -> Sample:
         """The inputs of one site's program, from the iteration or the devices that reach its tap."""
@@ -100,8 +130,7 @@ class Shadow:
         return Sample(list(map(devices.from_rows, reading.inputs, site.program.inputs)), devices)
 
     def _run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        with private.without_nan_checks():
-            return function(with_copied_refs([*self._constants, *inputs]))
+        return function(with_copied_refs([*self._constants, *inputs]))
 
 
 def _collect(body: _Body, extract: _Extract, inputs: Sequence[Any]) -> list[_Rows]:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradbridge.plugin import Graph, Parameter
+from gradbridge.plugin import Parameter
 from gradbridge_jax.devices import Devices
-from gradbridge_jax.measuring import safe_norm
+from gradbridge_jax.measuring import in_device_memory, safe_norm
 from gradbridge_jax.program import Program
 
 BatchAxes = tuple[tuple[int | None, ...], ...]
 """For each enclosing vmap, outermost first, the axis that it added to each operand."""
+GLIMPSE_SIZE = 16
 
 
 @dataclass(eq=False)
@@ -33,7 +33,13 @@ class Site:
     deliver: Callable[[Reading], None]
     """Takes the values, if the call is eager."""
     program: Program | None = None
-    graphs: dict[tuple[str, ...], Graph] = field(default_factory=dict)
+    has_loss: bool = True
+    """Otherwise it is a `vjp` or `jacrev` of another kind of function, and a zero stands in for the loss."""
+    unexamined: str | None = None
+    """Why it is only counted. It has no parameters then."""
+    discarded: frozenset[int] = frozenset()
+    """The parameters whose gradient the compiled step never reads."""
+    outlines: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return self.label
@@ -63,7 +69,12 @@ class Reading(NamedTuple):
 
     def summary(self) -> list[Any]:
         """The loss, then the norm of each gradient."""
-        return [jnp.mean(self.operands[0]).real.astype(float), *map(safe_norm, self.gradients)]
+        loss = jnp.mean(self.operands[0]).real.astype(float) if self.site.has_loss else jnp.zeros(())
+        return [loss, *map(safe_norm, self.gradients)]
+
+    def glimpses(self) -> list[Any]:
+        """The first few values of each parameter."""
+        return [in_device_memory(v).ravel()[:GLIMPSE_SIZE] for v in self.inputs[: len(self.site.parameters)]]
 
     def sample(self) -> Sample:
         """Of a batch it takes the first member with a NaN or Inf, or else the first."""
@@ -72,13 +83,26 @@ class Reading(NamedTuple):
             axes = reading.batch_axes[0]
             measured = zip([reading.operands[0], *reading.gradients], axes, strict=False)
             spoiled = [_first_nonfinite(value, axis) for value, axis in measured if axis is not None]
-            index = min((found for found in spoiled if found is not None), default=0)
+            index = min((found for found in spoiled if found is not None), default=None)
+            first_cotangent = len(axes) - len(self.site.program.outputs if self.site.program else ())
+            input_axes = axes[1 + len(self.site.parameters) : first_cotangent]
+            is_jacobian = index is None and all(axis is None for axis in input_axes)
             operands = [
-                value if axis is None else jax.lax.index_in_dim(value, index, axis, keepdims=False)
+                value
+                if axis is None
+                else _blend(value, axis)
+                if is_jacobian
+                else jnp.take(value, index or 0, axis)
                 for value, axis in zip(reading.operands, axes, strict=True)
             ]
             reading = Reading(self.site, operands, reading.batch_axes[1:])
         return Sample(reading.inputs)
+
+
+def _blend(rows: Any, axis: int) -> Any:
+    """A cotangent that stands for all rows of a Jacobian. Equal weights would cancel in a softmax."""
+    weights = jnp.linspace(1, 2, rows.shape[axis]).astype(rows.dtype)
+    return jnp.moveaxis(rows, axis, -1) @ weights
 
 
 def _first_nonfinite(value: Any, axis: int) -> int | None:
@@ -111,3 +135,4 @@ mlir.register_lowering(TAP, lambda context, *operands, **params: [])
 batching.primitive_batchers[TAP] = _batch
 # A gradient that is differentiated in turn is part of a loss, and no step.
 ad.primitive_jvps[TAP] = lambda primals, tangents, **params: ([], [])
+ad.primitive_transposes[TAP] = lambda cotangents, *operands, **params: [None] * len(operands)

@@ -9,63 +9,22 @@ from jax import grad
 
 import gradbridge
 from gradbridge_jax import private
+from tests.backends.jax.loops import (
+    X,
+    assert_one_problem,
+    dead,
+    descend,
+    fit,
+    healthy,
+    repeat,
+    rounded,
+    singular,
+    start,
+    watched,
+)
 from tests.support import blamed, problems
 
 pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
-
-X = jnp.linspace(-1.0, 1.0, 12).reshape(4, 3)
-
-
-def start():
-    return {"a": jnp.array([0.5, 1.5, 2.5]), "b": jnp.array([0.1, 0.2, 0.3])}
-
-
-def fit(a, b, x=X):
-    return jnp.mean((jnp.tanh(x * a) * b - 1.0) ** 2)
-
-
-def healthy(p, x=X):
-    return fit(p["a"], p["b"], x)
-
-
-def rounded(p, x=X):
-    a = jnp.round(p["a"])  # culprit
-    return fit(a, p["b"], x)
-
-
-def dead(p, x=X):
-    a = jax.nn.relu(-p["a"])  # culprit
-    return fit(a, p["b"], x + 1) + p["b"].sum()
-
-
-def singular(p, x=X):
-    a = jnp.sqrt(p["a"] - jax.lax.stop_gradient(p["a"]))  # culprit
-    return fit(a, p["b"], x) + p["b"].sum()
-
-
-def descend(loss, p, *args):
-    return jax.tree.map(lambda value, slope: value - 0.01 * slope, p, grad(loss)(p, *args))
-
-
-def watched(train, **options):
-    with gradbridge.watch(**options) as watcher:
-        train()
-    (report,) = watcher.reports
-    assert not any("stopped observing" in c or "before the watch" in c for c in report.caveats), report
-    return report
-
-
-def assert_one_problem(report, kind, *names):
-    (finding,) = problems(report)
-    assert (finding.kind, finding.parameters) == (kind, names), report
-    assert blamed(finding).endswith("# culprit"), report
-
-
-def repeat(step, times=3):
-    p = start()
-    for _ in range(times):
-        p = step(p)
-    return p
 
 
 def per_example(loss):
@@ -245,7 +204,7 @@ def test_without_the_private_dispatch_names_there_is_a_caveat(monkeypatch):
     assert any("only their structure" in caveat for caveat in report.caveats)
 
 
-def test_gradients_for_inputs_are_no_steps():
+def test_a_gradient_inside_a_loss_is_no_step_and_an_input_may_get_zeros():
     def physics(p):
         return jnp.mean(grad(lambda x: healthy(p, x))(X) ** 2)
 
@@ -257,7 +216,7 @@ def test_gradients_for_inputs_are_no_steps():
             grad(lambda x, p=p: 0.0 * healthy(p, x))(X)
 
     report = watched(train)
-    assert report.ok and list(report) == ["a", "b"] and "Judged over 2 steps." in report.caveats
+    assert report.ok and list(report) == ["a", "b", "x"] and "Judged over 6 steps." in report.caveats
 
 
 @pytest.mark.parametrize("loop", ["eager", "jit", "scan"])

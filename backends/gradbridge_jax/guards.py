@@ -1,0 +1,45 @@
+"""Keeping our own computations clear of the checks that a script has switched on for its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from gradbridge_jax import private
+
+_HARMLESS = {
+    "jax_no_tracing": False,
+    "jax_no_execution": False,
+    "jax_debug_nans": False,
+    "jax_debug_infs": False,
+    "jax_debug_key_reuse": False,
+    "jax_check_tracer_leaks": False,
+    "jax_log_compiles": False,
+    "jax_explain_cache_misses": False,
+    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_transfer_guard_host_to_device": "allow",
+    "jax_transfer_guard_device_to_device": "allow",
+    "jax_transfer_guard_device_to_host": "allow",
+}
+
+
+class _OwnWork(threading.local):
+    depth = 0
+
+
+own_work = _OwnWork()
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    """In this thread, until exit. No setting that is changed here affects a result."""
+    own_work.depth += 1
+    try:
+        with ExitStack() as stack:
+            for setting, value in private.settings_unlike(_HARMLESS):
+                stack.enter_context(private.overridden(setting, value))
+            yield
+    finally:
+        own_work.depth -= 1

@@ -1,0 +1,141 @@
+"""The parameters that a script's optimizers are told to leave alone."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from gradbridge.plugin import Parameter, intercept, swallowed
+from gradbridge_jax.trees import flatten, name_of
+
+_MAX_WRAPPERS = 12
+_Leaf = tuple[str, tuple[int | None, ...]]
+
+
+class _Declaration(NamedTuple):
+    leaves: frozenset[_Leaf]
+    """The whole tree that the optimizer was given."""
+    chosen: frozenset[str]
+    freezes: bool
+    """Whether the chosen are frozen. Otherwise they are trained, and the rest is left out."""
+
+
+class Intent(NamedTuple):
+    frozen: set[str]
+    left_out: set[str]
+
+
+class Declarations:
+    def __init__(self) -> None:
+        self._known: dict[_Declaration, None] = {}
+
+    def about(self, parameters: Sequence[Parameter]) -> Intent:
+        """What one optimizer freezes or leaves out and no other one trains."""
+        frozen: set[str] = set()
+        covered: set[str] = set()
+        trained: set[str] = set()
+        for leaves, chosen, freezes in list(self._known):
+            names = _matched(leaves, frozenset((p.name, p.shape) for p in parameters))
+            (frozen if freezes else trained).update(own for name, own in names.items() if name in chosen)
+            if not freezes:
+                covered.update(names.values())
+        return Intent(frozen - trained, covered - trained)
+
+    @contextmanager
+    def hooked(self, module: str) -> Iterator[None]:
+        library: Any = sys.modules[module]
+        with ExitStack() as hooks:
+            with swallowed(f"hooking the optimizers of {module}"):
+                if module == "optax":
+                    hooks.enter_context(
+                        intercept(library.MaskedState, "__new__", self._masked, all_threads=True)
+                    )
+                else:
+                    hooks.enter_context(
+                        intercept(library.Optimizer, "update", self._update, all_threads=True)
+                    )
+            yield
+
+    def _masked(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`partition` and `freeze` build on `masked`, whose functions end by making this state.
+
+        So a transformation shows itself even if it was made before the watch, and is never wrapped.
+        """
+        with swallowed("reading an Optax mask"):
+            frame: Any = sys._getframe(1)
+            while frame.f_globals.get("__name__", "").startswith(("gradbridge.", "gradbridge_jax.")):
+                frame = frame.f_back
+            tree = {"init_fn": "params", "update_fn": "updates"}.get(frame.f_code.co_name)
+            if tree and f"masked_{tree}" in (names := frame.f_locals):
+                stages = list(_stages(names["inner"].update))
+                freezes = any(map(_gives_zeros, stages))
+                # An optimizer is a chain with a learning rate. A mask around one stage, such as weight
+                # decay, says nothing about what is trained.
+                makers = set(map(_made_by, stages))
+                if freezes or ("chain" in makers and makers & {"scale", "scale_by_schedule"}):
+                    self._declare(names[tree], names[f"masked_{tree}"], freezes)
+        return original(*args, **kwargs)
+
+    def _update(
+        self, original: Callable[..., Any], optimizer: Any, model: Any, *rest: Any, **more: Any
+    ) -> Any:
+        with swallowed("reading the filter of an nnx.Optimizer"):
+            nnx = sys.modules["flax.nnx"]
+            if optimizer.wrt is not nnx.Param:
+                everything, chosen = nnx.state(model, nnx.Param), nnx.state(model, optimizer.wrt)
+                is_empty = not _leaves(chosen)
+                self._declare(everything, everything if is_empty else chosen, freezes=is_empty)
+        return original(optimizer, model, *rest, **more)
+
+    def _declare(self, tree: Any, chosen: Any, freezes: bool) -> None:
+        self._known[_Declaration(_leaves(tree), frozenset(name for name, _ in _leaves(chosen)), freezes)] = (
+            None
+        )
+
+
+def _leaves(tree: Any) -> frozenset[_Leaf]:
+    paths, leaves, _ = flatten(tree)
+    return frozenset((name_of(p), tuple(getattr(v, "shape", ()))) for p, v in zip(paths, leaves, strict=True))
+
+
+def _matched(declared: frozenset[_Leaf], own: frozenset[_Leaf]) -> dict[str, str]:
+    """From the optimizer's names to those of the gradient call, if one tree is a part of the other."""
+    if (prefix := _prefix(declared, own)) is not None:
+        return {name: prefix + name for name, _ in declared}
+    if (prefix := _prefix(own, declared)) is not None:
+        return {prefix + name: name for name, _ in own}
+    return {}
+
+
+def _prefix(part: frozenset[_Leaf], whole: frozenset[_Leaf]) -> str | None:
+    """Where in `whole` the part lies. None unless there is exactly one such place."""
+    if part <= whole:
+        return ""
+    first = min(name for name, _ in part)
+    prefixes = {name.removesuffix(first) for name, _ in whole if name.endswith(f".{first}")}
+    fitting = [p for p in prefixes if all((p + name, shape) in whole for name, shape in part)]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _stages(update: Any, depth: int = 0) -> Iterator[Any]:
+    """An update function, and those of the chains and wrappers of Optax that it is made of."""
+    if isinstance(update, tuple):  # A transformation, or the functions of a chain.
+        for member in update:
+            yield from _stages(member, depth)
+    elif inspect.isfunction(update) and update.__module__.startswith("optax.") and depth < _MAX_WRAPPERS:
+        yield update
+        speaks_for_itself = _made_by(update) in ("masked", "partition")
+        for value in () if speaks_for_itself else inspect.getclosurevars(update).nonlocals.values():
+            yield from _stages(value, depth + 1)
+
+
+def _made_by(function: Any) -> str:
+    return str(function.__qualname__.partition(".")[0])
+
+
+def _gives_zeros(stage: Any) -> bool:
+    rate = inspect.getclosurevars(stage).nonlocals.get("step_size") if _made_by(stage) == "scale" else None
+    return _made_by(stage) == "set_to_zero" or (isinstance(rate, (int, float)) and rate == 0)
