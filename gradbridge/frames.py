@@ -59,6 +59,7 @@ def call_from(
 
 
 def is_stand_in(frame: FrameType) -> bool:
+    """Whether `call_from` made this frame."""
     return frame.f_code.co_argcount == 3 and frame.f_code.co_varnames == _STAND_IN.co_varnames
 
 

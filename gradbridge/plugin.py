@@ -15,7 +15,7 @@ from gradbridge.evidence import (
     exact_norm,
     isolate_failures,
 )
-from gradbridge.frames import call_from, hide_frames
+from gradbridge.frames import call_from, hide_frames, is_stand_in
 from gradbridge.graph import Cut, Graph, Role, ancestors
 from gradbridge.hookspecs import hookimpl
 from gradbridge.loaded import is_instance
@@ -63,6 +63,7 @@ __all__ = [
     "hookimpl",
     "intercept",
     "is_instance",
+    "is_stand_in",
     "isolate_failures",
     "join_name",
     "leaves",
