@@ -63,4 +63,5 @@ def _has_plain_hash(operation: Any) -> bool:
 
 def _frame_at(place: Location) -> Call:
     name = place.function or "<module>"
-    return FunctionType(_FORWARD.replace(co_filename=place.file, co_firstlineno=place.line, co_name=name), {})
+    code = _FORWARD.replace(co_filename=place.file, co_firstlineno=place.line, co_name=name)
+    return FunctionType(code, {"__name__": __name__})  # As a frame of ours, it is kept out of tracebacks.

@@ -45,6 +45,7 @@ class TensorFlowBackend(Backend):
     name = "tensorflow"
     modules = ("tensorflow", "keras", "tf_keras")
     distributions = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-intel", "tf-nightly")
+    oldest = MappingProxyType({"tensorflow": "2.15"})
     hints = MappingProxyType(HINTS)
 
     def owns(self, value: Any) -> bool:

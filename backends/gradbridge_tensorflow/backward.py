@@ -8,7 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Failure, Graph, Health, Observation, Parameter, ancestors, describe_error
+from gradbridge.plugin import (
+    Failure,
+    Graph,
+    Health,
+    Observation,
+    Parameter,
+    ancestors,
+    describe_error,
+    log_fallback,
+    swallowed,
+)
 from gradbridge_tensorflow import internals, norms, sites
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.walk import CALLS
@@ -155,6 +165,7 @@ class Backward:
             return original(tensor)
         except Exception as error:
             if self.tolerant and self.failures:
+                log_fallback("unused zeros are left out")
                 return tensor
             self.failures.setdefault(None, error)
             raise
@@ -198,13 +209,15 @@ class Backward:
             self.failures.setdefault(key, error)
             if not tolerant:
                 raise
+            log_fallback("a gradient function raises, and gives no gradient")
             return [None] * inputs
         if drops or self.observing:
             listed = results if isinstance(results, (list, tuple)) else [results]
             if drops:
                 self._dropped[key] = [position for position, result in enumerate(listed) if result is None]
             if self.observing and tf.executing_eagerly():
-                self.note(key, cotangents, listed, norms.health_of)
+                with swallowed("looking at a gradient function's values"):
+                    self.note(key, cotangents, listed, norms.health_of)
             elif self.observing:
                 self.passes.append((key, cotangents, listed))
         return results

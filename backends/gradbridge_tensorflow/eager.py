@@ -22,6 +22,7 @@ from gradbridge.plugin import (
     Problem,
     Run,
     ancestors,
+    log_fallback,
 )
 from gradbridge_tensorflow import exits, internals, isolation, norms, optimizers, tapes, variables
 from gradbridge_tensorflow.recorder import Recorder
@@ -42,13 +43,17 @@ def as_number(tensor: Any) -> float:
 
 class EagerExperiment(Experiment):
     def __init__(self, problem: Problem, parameters: Mapping[str, Any]) -> None:
-        self.problem, self.variables = problem, parameters
-        self.parameters = variables.described(problem.params, self.variables)
-        self.trainable = {p.name: self.variables[p.name] for p in self.parameters if not p.frozen}
-        self.saved = isolation.SavedVariables()
+        self.problem = problem
+        self.saved, self.randomness = isolation.SavedVariables(), isolation.Randomness()
+        self.is_untraceable = self._has_run = False
+        self._take(parameters)
+
+    def _take(self, parameters: Mapping[str, Any]) -> None:
+        self.variables = parameters
+        self.parameters = variables.described(self.problem.params, parameters)
+        self.trainable = {p.name: parameters[p.name] for p in self.parameters if not p.frozen}
         self.functions = isolation.FreshFunctions()
         self.own_calls = OwnCalls(self.trainable)
-        self.is_untraceable = False
 
     @property
     def caveats(self) -> Sequence[str]:  # type: ignore[override]
@@ -65,21 +70,33 @@ class EagerExperiment(Experiment):
                 yield
             finally:
                 self.saved.restore()
+                self.randomness.finish()
 
     def run(self, nudge: Nudge | None = None) -> Run:
         self.saved.restore()
         try:
-            return EagerRun(self, self.problem.args, nudge)
+            run = EagerRun(self, self.problem.args, nudge)
         except Exception as error:
-            if (
-                self.is_untraceable
-                or not _NUMPY_WHILE_TRACING.search(str(error))
-                or not self._is_cut_eagerly()
-            ):
+            if not self._finds_a_way_around(error):
                 raise
-        self.is_untraceable = True
+            log_fallback("the loss runs again, less compiled")
+        else:
+            if self._has_run or len(built := variables.named(self.problem.params)) <= len(self.variables):
+                self._has_run = True
+                return run
+            self._take(built)  # The call has built further layers, which are to be judged too.
+            self._has_run = True
         self.problem.rewind()
         return self.run(nudge)
+
+    def _finds_a_way_around(self, error: Exception) -> bool:
+        # A step that differentiates itself can be compiled alone, though not under a tape or with our taps.
+        if isinstance(error, tf.errors.OpError):
+            return self.own_calls.are_any and self.functions.give_up_xla()
+        if self.is_untraceable or not _NUMPY_WHILE_TRACING.search(str(error)):
+            return False
+        self.is_untraceable = self._is_cut_eagerly()
+        return self.is_untraceable
 
     def run_shifted(self, names: Sequence[str]) -> Run:
         self.saved.restore()
@@ -97,6 +114,7 @@ class EagerExperiment(Experiment):
         try:
             return EagerRun(self, self.problem.args, observing=True).flow()
         except Exception:  # Some code runs only when it is traced.
+            log_fallback("the loss cannot run eagerly, so zeros and NaNs have no place")
             return None
 
     def held_by(self, optimizer: Any) -> Collection[str]:
@@ -132,7 +150,7 @@ class EagerRun(Run):
             self._tape.watch(
                 [value for value in experiment.trainable.values() if not variables.is_variable(value)]
             )
-            stack.enter_context(isolation.private_randomness())
+            drawn = stack.enter_context(experiment.randomness.repeated())
             stack.enter_context(
                 experiment.functions.substituted(eagerly=observing or experiment.is_untraceable)
             )
@@ -142,6 +160,9 @@ class EagerRun(Run):
             self._terms = self._split(experiment.problem.call(experiment.problem.params, args))
         recorder.settle()
         self.graph = graph = recorder.trace.graph
+        if drawn and recorder.trace.initial_values:
+            initial = ancestors(recorder.trace.initial_values, graph.sources)
+            experiment.randomness.keep([tensor for tensor in drawn if recorder.find(tensor) in initial])
         graph.terms = {name: node_of(recorder.value(term)) for name, term in self._terms.items()}
         graph.parameters = {
             n: node for n, v in experiment.variables.items() if (node := recorder.find(v)) is not None
@@ -210,6 +231,7 @@ class EagerRun(Run):
             with backward.observed():
                 results = self._tape.gradient(list(self._terms.values()), list(wanted.values()))
         except Exception as error:
+            log_fallback("the backward pass raises")
             return {name: backward.explain(error) for name in wanted if name in self.graph.parameters}
         self.raw = dict(zip(wanted, results, strict=True))
         found: dict[str, Gradient | Failure | None] = dict(zip(wanted, norms.measure(results), strict=True))

@@ -47,5 +47,5 @@ def opened(problem: Problem) -> Iterator[Experiment]:
         yield TracingExperiment(problem, parameters)
         return
     experiment = EagerExperiment(problem, parameters)
-    with experiment.restoring():
-        yield replicas.distributed(experiment)
+    with experiment.restoring(), replicas.distributed(experiment) as whole:
+        yield whole

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API, and every patch.
+"""Every use and every patch of TensorFlow's private API.
 
 A patch whose target has gone is left out, and `caveats` then says what that costs.
 """
@@ -21,9 +21,15 @@ from tensorflow.python.framework import meta_graph, op_def_library, op_def_regis
 from tensorflow.python.ops import resource_variable_ops, script_ops
 from tensorflow.python.util import tf_stack
 
-from gradbridge.plugin import Frame, intercept
+from gradbridge.plugin import Frame, intercept, log_fallback
 
 _FUNCTIONS = "eager.polymorphic_function"
+# A variable that is created while tracing is no ResourceVariable, which has these methods of its own.
+ASSIGNMENTS = {
+    f"{kind}.{method} calls": f"ops.resource_variable_ops:{kind}.{method}"
+    for kind in ("ResourceVariable", "UninitializedVariable")
+    for method in ("assign", "assign_add", "assign_sub")
+}
 _TARGETS = {
     "fast operations": "pywrap_tfe:TFE_Py_FastPathExecute",
     "slow operations": "pywrap_tfe:TFE_Py_Execute",
@@ -37,6 +43,10 @@ _TARGETS = {
     "tape stops": "eager.backprop:GradientTape._pop_tape",
     "tape watches": "eager.backprop:GradientTape.watch",
     "tape gradients": "eager.backprop:GradientTape.gradient",
+    "jacobians": "eager.backprop:GradientTape.jacobian",
+    "batch jacobians": "eager.backprop:GradientTape.batch_jacobian",
+    "forward derivatives": "eager.forwardprop:ForwardAccumulator.jvp",
+    **ASSIGNMENTS,
     "function calls": f"{_FUNCTIONS}.polymorphic_function:Function.__call__",
     "graph calls": f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",
     "conversions to NumPy": "framework.ops:_EagerTensorBase._numpy",
@@ -65,6 +75,7 @@ tensor_id: Callable[[Any], int] = attrgetter("_id")
 """Unique among eager tensors, and never used again."""
 dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")
 rank: Callable[[Any], int] = methodcaller("_rank")
+size: Callable[[Any], int] = methodcaller("_num_elements")
 stop_recording: Callable[[], AbstractContextManager[None]] = record.stop_recording
 is_recording: Callable[[], bool] = record.could_possibly_record
 operation_definition: Callable[[str], Any] = op_def_registry.get
@@ -82,6 +93,7 @@ def hook(
             owner = getattr(owner, parent)
         getattr(owner, name)
     except (ImportError, AttributeError):
+        log_fallback(f"{what} are not hooked")
         _missing.add(what)
         return nullcontext()
     return intercept(owner, name, around, all_threads=all_threads)
@@ -229,9 +241,16 @@ def translated(function: Callable[..., Any]) -> Any:
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
 
 
-def untraced_copy(function: Any) -> Any:
+def untraced_copy(function: Any, *, keeps_xla: bool) -> Any:
     """A tf.function with the same code and options, and no traces."""
-    return function._clone(None)
+    copy = function._clone(None)
+    if not keeps_xla:
+        copy._jit_compile = False
+    return copy
+
+
+def uses_xla(function: Any) -> bool:
+    return bool(function._jit_compile)
 
 
 def is_plain_function(function: Any) -> bool:
@@ -313,12 +332,17 @@ def stored_type(handle: Any) -> Any:
     return tf.as_dtype(data.shape_and_type[0].dtype) if known else None
 
 
+def seed_sequence() -> random.Random | None:
+    """The generator from which eager operations draw their seeds. None without `tf.random.set_seed`."""
+    eager = context.context()
+    return None if eager._seed is None else eager._rng
+
+
 @contextmanager
 def kept_seed_sequence() -> Iterator[None]:
-    """Leave the sequence from which eager operations draw their seeds where it is."""
+    """Leave the global seed as it is, should the block set another."""
     eager = context.context()
     seed, generator = eager._seed, getattr(eager, "_rng", None)
-    eager._rng = random.Random(0)
     try:
         yield
     finally:

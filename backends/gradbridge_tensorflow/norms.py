@@ -15,6 +15,8 @@ from gradbridge_tensorflow import internals
 # Below this, the squares of float32 values have lost digits or vanished.
 _TRUSTED_FROM = 1e-15
 _GROUP = 256
+SLICE = 2**20
+"""How many values are converted or copied at a time, so that no large tensor exists twice."""
 
 
 def form_of(gradient: Any) -> Form:
@@ -27,7 +29,7 @@ def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
     """Summarise eager gradients, with one transfer to the host unless a norm looks like 0, NaN or Inf."""
     with internals.stop_recording():
         values = {index: _distinct_values(g) for index, g in enumerate(gradients) if g is not None}
-        halves = [tf.raw_ops.L2Loss(t=_real(tensor)) for tensor in values.values()]
+        halves = [_half_square(tensor) for tensor in values.values()]
         if len({half.dtype for half in halves}) > 1:
             halves = [tf.cast(half, tf.float64) for half in halves]
         squares = internals.host_values(_packed(halves)).tolist() if halves else []
@@ -35,10 +37,18 @@ def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
     for (index, tensor), half in zip(values.items(), squares, strict=True):
         norm, gradient = math.sqrt(2 * half), gradients[index]
         if not _TRUSTED_FROM < norm < math.inf:
-            norm = exact_norm(internals.host_values(tensor))
+            flat = internals.host_values(tensor).reshape(-1)
+            norm = exact_norm([exact_norm(flat[i : i + SLICE]) for i in range(0, flat.size, SLICE)])
         form = form_of(gradient)
         found[index] = Gradient(norm, form, form == "sparse" and len(tensor) < len(gradient.values))
     return found
+
+
+def _half_square(tensor: Any) -> Any:
+    if tensor.dtype in (tf.float32, tf.float64) or internals.size(tensor) <= SLICE:
+        return tf.raw_ops.L2Loss(t=_real(tensor))
+    flat = tf.reshape(tensor, [-1])
+    return sum(_half_square(flat[i : i + SLICE]) for i in range(0, len(flat), SLICE))
 
 
 def _packed(scalars: Sequence[Any]) -> Any:
@@ -99,7 +109,11 @@ def health_of(value: Any) -> Health | None:
     ):
         return None
     with np.errstate(all="ignore"):
-        return Health.of(internals.host_values(value))
+        array = internals.host_values(value)
+        if value.dtype in (tf.float32, tf.float64) or not array.size:
+            return Health.of(array)
+        flat, wide = array.reshape(-1), np.float32 if value.dtype.is_floating else array.dtype
+        return Health.joint(Health.of(flat[i : i + SLICE].astype(wide)) for i in range(0, flat.size, SLICE))
 
 
 def joint_health(healths: Iterable[Health | None]) -> Health | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, Health, Nudge
+from gradbridge.plugin import Flow, Gradients, Graph, Health, Location, Nudge, log_fallback
 from gradbridge_tensorflow import exits, internals, norms, rules, sites, variables
 from gradbridge_tensorflow.backward import Backward
 from gradbridge_tensorflow.owner import Owner
@@ -19,6 +19,7 @@ from gradbridge_tensorflow.walk import Walk
 Original = Callable[..., Any]
 
 _RESOURCE = tf.resource.as_datatype_enum
+_MAX_AXES = 8
 
 
 class Recorder:
@@ -40,6 +41,8 @@ class Recorder:
         self._latest: tuple[Any, ...] | None = None
         self._call_key: object = None
         self._custom_depth = 0
+        self.values_read = 0
+        """How many numbers were looked at for zeros and NaNs."""
 
     @property
     def paused(self) -> bool:
@@ -88,11 +91,19 @@ class Recorder:
             if internals.dtype_number(tensor) == _RESOURCE:
                 found = self.trace.cell()
             else:
-                found = self.trace.graph.add("input", role="input" if internals.rank(tensor) else None)
+                found = self.trace.graph.add("input", role="input" if _is_data(tensor) else None)
                 if self.observing:
                     self._observe([found], [tensor])
             self._values[key] = found
         return found
+
+    def add_unseen(
+        self, label: str, location: Location | None, read: Sequence[Any], ids: Sequence[int]
+    ) -> None:
+        """Add a call that ran before recording began. It made the tensors with these ids from variables."""
+        values = [self.value(variables.storage_of(variable)) for variable in read]
+        node = self.trace.graph.add(label, location, self.trace.sources(values))
+        self._values.update(dict.fromkeys(ids, node))
 
     def forget_writes(self, handles: Sequence[Any]) -> None:
         for handle in handles:
@@ -104,7 +115,7 @@ class Recorder:
         known = None if self.paused or self._custom_depth else self._values.get(internals.tensor_id(tensor))
         if isinstance(known, int):
             with self._own_work():
-                number = self.trace.graph.escape(known, label, sites.LOCATOR.here())
+                number = self.trace.graph.escape(known, label, sites.running())
                 return self.nudge(number, value) if self.nudge else value
         return value
 
@@ -170,11 +181,24 @@ class Recorder:
         self._pauses += 1
         try:
             with self._owner.guard():
-                self._add_operation(kind, inputs, attributes, outputs or ())
+                try:
+                    self._add_operation(kind, inputs, attributes, outputs or ())
+                except Exception as error:
+                    self._add_opaque(rules.label_of(kind), inputs, outputs, error)
         finally:
             self._pauses -= 1
 
+    def _add_opaque(self, label: str, inputs: Any, outputs: Any, error: Exception) -> None:
+        given, results = (
+            [each for each in tf.nest.flatten(tensors) if isinstance(each, internals.EagerTensor)]
+            for tensors in (inputs, outputs)
+        )
+        node = self.trace.opaque(label, sites.running(), list(map(self.value, given)), error)
+        self._values.update(dict.fromkeys(map(internals.tensor_id, results), node))
+
     def _add_operation(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+        if kind == "VarHandleOp" and isinstance(cell := self.value(outputs[0]), Cell):
+            cell.is_new = True
         rule = rules.of_eager(kind, inputs, attributes, outputs)
         if not (inputs and outputs) and not rule.writes:
             return
@@ -198,6 +222,7 @@ class Recorder:
         found: dict[int, list[Health | None]] = {}
         for node, tensor in zip(nodes, tensors if self.observing else (), strict=False):
             found.setdefault(node, []).append(norms.health_of(tensor))
+            self.values_read += internals.size(tensor)
         self._health |= {node: joint for node, all_ in found.items() if (joint := norms.joint_health(all_))}
 
     def _bind(self, tensors: Sequence[Any], values: Sequence[Value]) -> None:
@@ -237,7 +262,7 @@ class Recorder:
 
     def _add_custom(self, label: str | None, key: object, outputs: Any, inputs: Any) -> None:
         values = [self.value(tensor) for tensor in inputs]
-        location = sites.LOCATOR.here()
+        location = sites.running()
         if label is not None:
             results = [node for tensor in outputs if (node := self.find(tensor)) is not None]
             node = self.trace.custom(label, location, values, results)
@@ -282,7 +307,7 @@ class Recorder:
         return outputs
 
     def _inline(self, function: Any, values: Sequence[Value]) -> list[Value]:
-        location = sites.LOCATOR.here()
+        location = sites.running()
         results = Walk(self.trace, function.graph, location).call(values)
         if not self.observing:
             return results
@@ -303,6 +328,7 @@ class Recorder:
                 if not self.backward.tolerant:
                     self._owner.call_failed(function, error)
                     raise
+                log_fallback("a function cannot be differentiated, and runs off the tape")
             finally:
                 self._call_key = None
             with internals.stop_recording():
@@ -310,6 +336,12 @@ class Recorder:
 
 
 _MAY_HIDE_READS = {internals.PlainVariable, list, tuple}
+
+
+def _is_data(tensor: Any) -> bool:
+    """As opposed to a number, a shape or axes that are written in the code."""
+    rank = internals.rank(tensor)
+    return rank > 1 or (rank == 1 and not (tensor.dtype.is_integer and internals.size(tensor) <= _MAX_AXES))
 
 
 def _with_visible_reads(argument: Any) -> Any:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 
-import gradbridge_keras
 from gradbridge import UsageError
-from gradbridge.plugin import Experiment, Flow, Gradient, Gradients, Nudge, Run, intercept, leaves
+from gradbridge.plugin import Experiment, Flow, Gradient, Gradients, Nudge, Run, intercept, log_fallback
 from gradbridge_tensorflow import internals, norms, variables
 from gradbridge_tensorflow.eager import EagerExperiment, EagerRun
 
@@ -19,20 +19,18 @@ _NESTED = (
 )
 
 
-def distributed(experiment: EagerExperiment) -> Experiment:
+@contextmanager
+def distributed(experiment: EagerExperiment) -> Iterator[Experiment]:
     """The experiment itself, unless its parameters are mirrored."""
     owners = (internals.strategy_of(variables.unwrapped(value)) for value in experiment.variables.values())
     strategy = next((owner for owner in owners if owner is not None), None)
     if strategy is None:
-        return experiment
-    # Mirrored variables are written on the strategy's main thread, where no recorder sees it.
-    layers = [leaf for _, leaf in leaves(experiment.problem.params) if gradbridge_keras.is_layer(leaf)]
-    for value in (*experiment.variables.values(), *gradbridge_keras.state_variables(layers)):
-        for part in strategy.experimental_local_results(variables.unwrapped(value)):
-            experiment.saved.before_write(variables.storage_of(part))
+        yield experiment
+        return
     context = tf.distribute.get_replica_context()
     is_inside = context is not None and context.strategy is strategy
-    return _CallingReplica(experiment, context) if is_inside else _AllReplicas(experiment, strategy)
+    with experiment.saved.under(strategy):
+        yield _CallingReplica(experiment, context) if is_inside else _AllReplicas(experiment, strategy)
 
 
 class _Finished(Run):
@@ -115,6 +113,7 @@ class _Replica(_Part):
                 lambda _, args: EagerRun(self.whole, args, None, True).flow()
             )
         except Exception:  # Some code runs only when it is traced.
+            log_fallback("the loss cannot run eagerly, so zeros and NaNs have no place")
             return None
         return flows[self._index]
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
-from gradbridge.plugin import CutCause, Role
+from gradbridge.plugin import CutCause, Role, log_fallback
 from gradbridge_tensorflow import internals
 
 Edge = Literal["passes", "unread"] | CutCause
@@ -35,11 +35,11 @@ _NAMED_CUTS: dict[str, CutCause] = {
     "PyFuncStateless": "left_framework",
 }
 ROLES: dict[str, Role] = {
-    **dict.fromkeys(("Add", "AddV2", "AddN", "Sub"), "sum"),
+    **dict.fromkeys(("Add", "AddV2", "AddN", "Sub", "BiasAdd"), "sum"),
     "Pack": "stack",
-    **dict.fromkeys(
-        ("Mul", "MulNoNan", "Neg", "Cast", "Identity", "Reshape", "Squeeze", "ExpandDims"), "scale"
-    ),
+    **dict.fromkeys(("Mul", "MulNoNan", "Neg", "Cast", "Identity", "ReadVariableOp"), "scale"),
+    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), "scale"),
+    "BroadcastTo": "broadcast",
     **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), "quotient"),
     **dict.fromkeys(("Sum", "Mean"), "reduce"),
 }
@@ -131,7 +131,8 @@ def writes_variable(kind: str) -> bool:
         return False
     first = definition.input_arg[0]
     is_resource = first.type == tf.resource.as_datatype_enum
-    return bool(first.is_ref or (is_resource and (not definition.output_arg or kind.startswith("Rng"))))
+    is_counter = kind.startswith(("Rng", "ResourceCountUpTo"))
+    return bool(first.is_ref or (is_resource and (not definition.output_arg or is_counter)))
 
 
 def _ask(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[Any]) -> Rule:
@@ -169,12 +170,14 @@ def probe(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[A
             stand_ins = [_stand_in(tensor) for tensor in inputs]
             operation = internals.scratch_operation(kind, stand_ins, [t.dtype for t in outputs], attributes)
         except Exception:
+            log_fallback(f"{kind} cannot be built alone, and is taken to pass its gradient")
             return None
         try:
             rule = internals.gradient_rule(gradient_override(operation) or kind)
             cotangents = [_stand_in(tensor) for tensor in operation.outputs]
             results = rule(operation, *cotangents) if rule else [None] * len(inputs)
         except Exception as error:
+            log_fallback(f"the gradient function of {kind} cannot be asked")
             # Any other error may concern only these attributes or shapes, so the real pass decides.
             return ["no_gradient_rule"] * len(inputs) if type(error) is LookupError else None
     results = results if isinstance(results, (list, tuple)) else [results]

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Health, describe_error
+from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Health, describe_error, log_fallback
 from gradbridge_tensorflow import internals, norms, rules, variables
 from gradbridge_tensorflow.backward import Backward
 from gradbridge_tensorflow.trace import Trace
@@ -92,6 +92,7 @@ def current_values(session: Any, wanted: Sequence[Any]) -> dict[str, Any]:
     try:
         return dict(zip([v.name for v in wanted], session.run(list(wanted)), strict=True))
     except tf.errors.OpError:
+        log_fallback("some variables are not initialised")
         halves = (wanted[: len(wanted) // 2], wanted[len(wanted) // 2 :]) if len(wanted) > 1 else ()
         return {name: value for half in halves for name, value in current_values(session, half).items()}
 
@@ -139,6 +140,7 @@ class Shadow:
             losses, summaries = run([names, self._summaries])
             gradients = {name: norms.from_summary(self.gradients[name], s) for name, s in summaries.items()}
         except tf.errors.OpError as error:
+            log_fallback("the backward pass raises")
             losses = run(names)
             detail = f"Running the backward pass raises {describe_error(error)}"
             gradients = dict.fromkeys(self._summaries, Failure("backward_failed", None, None, detail))
@@ -161,6 +163,7 @@ class Shadow:
             with self._backward.observed():
                 results = tf.gradients(targets, sources) if targets and sources else []
         except Exception as error:
+            log_fallback("building the backward pass raises")
             read = self._trace.graph.parameters
             self._failed = {name: self._backward.explain(error) for name in trainable if name in read}
             return
@@ -200,6 +203,7 @@ class Shadow:
         try:
             arrays = run(fetches)
         except tf.errors.OpError:
+            log_fallback("zeros and NaNs have no place")
             return None
 
         def health(value: Any) -> Health | None:

@@ -38,10 +38,23 @@ def here() -> Location | None:
     return LOCATOR.in_frames(internals.current_frames())
 
 
+def running() -> Location | None:
+    """As `here`, and quick. Eager code is seldom translated, though Keras 2 does it to a loss."""
+    location = LOCATOR.here()
+    return here() if _is_translated(location) else location
+
+
 def of_eager(rule: Rule, detailed: bool) -> Site:
     if not detailed:
-        return Site(LOCATOR.here(), rule.label)
-    return _detailed(rule, list(_live_frames()), internals.eager_scope())
+        return Site(running(), rule.label)
+    site = _detailed(rule, list(_live_frames()), internals.eager_scope())
+    if _is_translated(site.location):
+        return _detailed(rule, internals.current_frames(), internals.eager_scope())
+    return site
+
+
+def _is_translated(location: Location | None) -> bool:
+    return location is not None and "__autograph_generated" in location.file
 
 
 def of_operation(rule: Rule, operation: Any, detailed: bool) -> Site:

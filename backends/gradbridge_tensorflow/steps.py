@@ -52,6 +52,10 @@ class OwnCalls:
         with tapes.followed(), internals.hook("tape gradients", gradient):
             yield
 
+    @property
+    def are_any(self) -> bool:
+        return bool(self._outcomes)
+
     def outcome(self, traced: TracedCall) -> Outcome:
         return self._outcomes[id(traced.call)][1]()
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import copy
+import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,8 @@ class TapeLog:
     """The positions at which recording went on, off, on and so forth."""
     watches: dict[int, int] = field(default_factory=dict)
     """The position at which each plain tensor was first watched, by `id`."""
+    follows_a_call: bool = False
+    """An earlier gradient call is in the same trace, so the variables may have been updated since."""
 
     def recorded(self, position: int) -> bool:
         return bisect.bisect_right(self.switches, position) % 2 == 1
@@ -61,6 +64,9 @@ class Call:
     replica: int = 0
     is_plain: bool = True
     """It has no option that changes which gradient is computed."""
+    is_inner: bool = False
+    """Another tape records it, so its result is part of a loss, as in a gradient penalty."""
+    is_jacobian: bool = False
     note: Any = None
     """What the observer of the call wants to find again."""
     storage: dict[int, Any] = field(default_factory=dict)
@@ -73,7 +79,9 @@ class Call:
         if self.log is None:
             return 0
         if not variables.is_variable(source):
-            return self.log.watches.get(id(source), self.position)
+            pairs = zip(self.sources, self.results, strict=False)
+            has_gradient = any(each is source and result is not None for each, result in pairs)
+            return 0 if has_gradient else self.log.watches.get(id(source), self.position)
         inner = variables.unwrapped(source)
         if self.log.watches_variables and inner.trainable:
             return 0
@@ -125,6 +133,11 @@ def _captures_of(graph: Any) -> list[tuple[Any, Any]]:
     return pairs
 
 
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.tapes: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
 class Tapes:
     """Follows the tapes that the user opens. `position` gives the eager one, or None if there is no trace."""
 
@@ -134,6 +147,8 @@ class Tapes:
         self._position, self._opening = position, opening
         self._logs: weakref.WeakKeyDictionary[Any, TapeLog] = weakref.WeakKeyDictionary()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._open = _Open()
+        self._has_eager_call = False
 
     @contextmanager
     def followed(self, *, all_threads: bool = False) -> Iterator[None]:
@@ -151,9 +166,12 @@ class Tapes:
         logs = [log for tape, log in list(self._logs.items()) if tape is not besides]
         return any(len(log.switches) % 2 and log.graph is None for log in logs)
 
+    def is_inside_another(self, tape: Any) -> bool:
+        return any(other is not tape for other in self._open.tapes)
+
     def forget_eager(self) -> None:
         for tape in [tape for tape, log in list(self._logs.items()) if log.graph is None]:
-            del self._logs[tape]
+            self._logs.pop(tape, None)
 
     def begin_call(self, tape: Any, target: Any, sources: Any) -> Call:
         """Describe a gradient call that is about to run. `tape` is None for `tf.gradients`."""
@@ -161,7 +179,11 @@ class Tapes:
         watched = tape.watched_variables() if log else ()
         targets = [variables.storage_of(each) for each in tf.nest.flatten(target)]
         position, replica = self._now() or 0, internals.replica_number()
-        return Call(targets, tf.nest.flatten(sources), [], log, position, watched, replica)
+        log = log and replace(log, switches=list(log.switches))  # A Jacobian switches the tape on again.
+        call = Call(targets, tf.nest.flatten(sources), [], log, position, watched, replica)
+        call.is_inner = self.is_inside_another(tape)
+        self._has_eager_call |= tf.executing_eagerly() and not call.is_inner
+        return call
 
     def keep(self, call: Call) -> None:
         """Attach a call to the graph that is being built."""
@@ -195,15 +217,18 @@ class Tapes:
     def _start(self, original: Callable[..., Any], tape: Any) -> None:
         is_fresh, is_eager = internals.is_fresh(tape), tf.executing_eagerly()
         original(tape)
-        if is_fresh and is_eager:
+        self._open.tapes.add(tape)
+        if is_fresh:
             self._opening()
         if is_fresh and self._now() is not None:
             graph = None if is_eager else weakref.proxy(tf.compat.v1.get_default_graph())
-            self._logs[tape] = TapeLog(graph, sites.here(), internals.watches_variables(tape))
+            log = self._logs[tape] = TapeLog(graph, sites.here(), internals.watches_variables(tape))
+            log.follows_a_call = self._has_eager_call if is_eager else bool(calls_in(graph))
         self._switch(tape)
 
     def _stop(self, original: Callable[..., Any], tape: Any) -> None:
         original(tape)
+        self._open.tapes.discard(tape)
         self._switch(tape)
 
     def _watch(self, original: Callable[..., Any], tape: Any, tensor: Any) -> None:
@@ -228,16 +253,34 @@ def view(graph: Graph, traced: TracedCall, parameters: Mapping[str, Any]) -> Gra
     if call.log is not None:
         starts = {n: traced.place(call.watched_from(parameters[name])) for name, n in seen.parameters.items()}
         switches = [traced.place(position) for position in call.log.switches]
+        if call.log.follows_a_call:
+            _forget_updates(seen, switches[0])
+        starts |= {n: 0 for n in starts if call.log.watches_variables and _is_computed(seen, n, switches[0])}
         _cut_unrecorded(seen, replace(call.log, switches=switches), starts)
     targets = [node for node in map(traced.node_of, call.targets) if node is not None and node < end]
     seen.terms = {TOTAL: targets[0] if len(targets) == 1 else seen.add("add", None, targets, "sum")}
     return seen
 
 
+def _forget_updates(graph: Graph, opened: int) -> None:
+    """A step starts from the values that earlier steps left in the variables, however they came about."""
+    writes = {n for n, cuts in graph.cuts.items() if n < opened and cuts and cuts[0].cause == "state_write"}
+    writes.update(node for node in range(opened) if graph.ops[node] == "variable")
+    for node in range(opened, len(graph)):
+        if not writes.isdisjoint(graph.inputs[node]):
+            graph.inputs[node] = [source for source in graph.inputs[node] if source not in writes]
+
+
+def _is_computed(graph: Graph, node: int, opened: int) -> bool:
+    """Whether a tensor was computed from a variable under the tape, which then follows it unasked."""
+    behind = ancestors([node], lambda n: graph.inputs[n] if n >= opened else ()) - {node}
+    return any(graph.ops[n] == "parameter" for n in behind)
+
+
 def _cut_unrecorded(graph: Graph, log: TapeLog, starts: Mapping[int, int]) -> None:
     """`starts` holds, for the node of each parameter, the position from which it was watched."""
     recorded = [log.recorded(node) for node in range(len(graph))]
-    live = _descendants(graph, starts)
+    live = descendants(graph.inputs, starts)
     for node, sources in enumerate(graph.inputs):
         if recorded[node]:
             lost = [source for source in sources if starts.get(source, 0) > node]
@@ -257,10 +300,10 @@ def _cut_unrecorded(graph: Graph, log: TapeLog, starts: Mapping[int, int]) -> No
             graph.cut(source, node, "not_recorded", scope=scope, detail=detail, hint=hint)
 
 
-def _descendants(graph: Graph, starts: Collection[int]) -> set[int]:
-    """The nodes that could pass a gradient to `starts` if everything were recorded."""
+def descendants(inputs: Iterable[Sequence[int]], starts: Collection[int]) -> set[int]:
+    """The starts, and all nodes that are computed from them. `inputs` has the sources of each node."""
     consumers: dict[int, list[int]] = {}
-    for node, sources in enumerate(graph.inputs):
+    for node, sources in enumerate(inputs):
         for source in sources:
             consumers.setdefault(source, []).append(node)
     return ancestors(starts, lambda node: consumers.get(node, ()))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradbridge.plugin import CutCause, Graph, Location, ancestors
+from gradbridge import GraphTooLargeError
+from gradbridge.plugin import CutCause, Graph, Location, ancestors, log_fallback
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.rules import FILLS_ITERATOR, READ, SHAPE_READERS, Edge, Rule
 from gradbridge_tensorflow.sites import Site
@@ -27,6 +28,8 @@ class Cell:
     base: int
     written: int | None = None
     is_changed: bool = False
+    is_new: bool = False
+    """It was created in the trace, and has no value yet."""
     gathers: bool = False
     """The order of reads and writes is open, as in a loop, so `written` gathers all writes."""
 
@@ -55,6 +58,8 @@ class Trace:
         self.calls: list[TracedCall] = []
         """The gradient calls that the traced code made itself."""
         self.has_branches = False
+        self.initial_values: list[int] = []
+        """The writes that gave new variables their first value."""
         self._shape_reads: set[int] = set()
         self.tensors: dict[int, Sequence[Any]] = {}
         """In a TF1 graph, the tensors that each node stands for."""
@@ -94,6 +99,13 @@ class Trace:
         elif node >= 0:
             self.note(key, [node], inputs)
         return outputs
+
+    def opaque(self, label: str, location: Location | None, inputs: Sequence[Value], error: Exception) -> int:
+        """Stand in for what could not be recorded. It passes gradient, unless the real one says otherwise."""
+        if isinstance(error, GraphTooLargeError):
+            raise error
+        log_fallback(f"{label} cannot be recorded, and is taken to pass its gradient")
+        return self.graph.add(label, location, self.sources(inputs))
 
     def drop_shape_reads(self) -> None:
         """TensorFlow reads a variable to take its shape, which is no use of its values."""
@@ -158,7 +170,9 @@ class Trace:
         if not isinstance(target, Cell):
             self.graph.connect(target, node)
             return node
-        target.is_changed = True
+        if target.is_new:
+            self.initial_values.append(node)
+        target.is_changed, target.is_new = True, False
         if target.written is not None and target.gathers:
             self.graph.connect(node, target.written)
             if rule.continuous:  # A TF1 assignment returns the whole variable.

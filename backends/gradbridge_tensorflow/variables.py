@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +39,12 @@ def unwrapped(value: Any) -> Any:
     return internals.inner_variable(value) if gradbridge_keras.is_variable(value) else value
 
 
+def identity(variable: Any) -> object:
+    """Equal for a variable and all that wraps it, as Keras does for mixed precision."""
+    inner = unwrapped(variable)
+    return internals.unique_key(inner) or id(inner)
+
+
 def storage_of(value: Any) -> Any:
     """The tensor that stands for a variable in operations: its handle, or in TF1 its reference."""
     value = unwrapped(value)
@@ -47,6 +52,8 @@ def storage_of(value: Any) -> Any:
         return value.flat_values
     if not isinstance(value, tf.Variable):
         return value
+    if isinstance(value, tf.distribute.DistributedValues) and tf.distribute.in_cross_replica_context():
+        value = value.values[0]
     return value.handle if hasattr(value, "handle") else internals.reference_of(value)
 
 
@@ -73,7 +80,8 @@ def named(params: Any) -> dict[str, Any]:
 
 def describe(name: str, value: Any, frozen: bool = False, location: Location | None = None) -> Parameter:
     if gradbridge_keras.is_variable(value):
-        return gradbridge_keras.describe(name, value)
+        parameter = gradbridge_keras.describe(name, value)
+        return parameter._replace(frozen=parameter.frozen or "not_trainable") if frozen else parameter
     dtype = value.dtype.base_dtype
     cause: FrozenCause | None = None
     if not (dtype.is_floating or dtype.is_complex):
@@ -95,7 +103,10 @@ def trainable(params: Any) -> dict[str, Any]:
 
 
 def _is_legacy_layer(value: Any) -> bool:
-    return is_instance(value, "tf_keras", "layers.Layer")
+    """Keras 2 is `tf_keras`, and up to TensorFlow 2.15 also `keras` itself."""
+    return isinstance(value, tf.Module) and any(
+        is_instance(value, package, "layers.Layer") for package in ("tf_keras", "keras")
+    )
 
 
 def _open(value: Any) -> Iterable[tuple[object, Any]] | None:
@@ -141,9 +152,7 @@ def _members(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _frozen_by_layers(params: Any) -> set[int]:
-    """tf_keras freezes a layer without telling its variables."""
-    if "tf_keras" not in sys.modules:
-        return set()
+    """Keras 2 freezes a layer without telling its variables."""
     layers = []
     for _, leaf in leaves(params, _open):
         is_plain_module = isinstance(leaf, tf.Module) and not _is_legacy_layer(leaf)

@@ -84,7 +84,12 @@ class Walk:
         for operation in in_order(operations):
             if operation not in self.values:
                 start = len(graph)
-                self.values[operation] = self._outputs(operation)
+                try:
+                    self.values[operation] = self._outputs(operation)
+                except Exception as error:
+                    known = [self.value(tensor) for tensor in operation.inputs if tensor.op in self.values]
+                    node = self.trace.opaque(rules.label_of(operation.type), self.caller, known, error)
+                    self.values[operation] = [node] * len(operation.outputs)
                 self.nodes[operation] = range(start, len(graph))
         for tensor, node in self._back_edges:
             if tensor.op in self.values:

@@ -25,7 +25,13 @@ keras.utils.set_random_seed(0)
 model, x = Net(), np.random.rand(8, 3).astype("float32")
 model(x)
 before = model.get_weights()
-report = gradbridge.diagnose(lambda model, x: ops.mean((model(x, training=True) - 1) ** 2), model, x)
+loss = lambda model, x: ops.mean((model(x, training=True) - 1) ** 2)
+# An optimizer that is not built yet takes whatever it is given, so nothing is missing from it.
+report = gradbridge.diagnose(loss, model, x, optimizer=(optimizer := keras.optimizers.SGD()))
+assert "not_in_optimizer" not in [finding.kind for finding in report.findings]
+optimizer.build([*model.norm.trainable_weights, model.head.kernel])
+findings = gradbridge.diagnose(loss, model, x, optimizer=optimizer).findings
+assert [f.parameters for f in findings if f.kind == "not_in_optimizer"] == [("net/head/bias",)]
 assert all(map(np.array_equal, before, model.get_weights()))
 causes = {verdict.name: verdict.cause for verdict in report.parameters}
 print(json.dumps([report.backend, causes, report.findings[0].location.source]))

@@ -27,23 +27,31 @@ def watch(module: str, monitor: Monitor) -> AbstractContextManager[object]:
     if keras.backend.backend() != "tensorflow":
         return nullcontext()
     is_modern = hasattr(keras, "Layer")
-    return _keras(monitor, _keras_hooks(keras) if is_modern else _tf_keras_hooks(keras), is_modern)
+    return _keras(monitor, _keras_hooks(keras) if is_modern else _keras_2_hooks(keras), is_modern)
+
+
+def _model_hooks(keras: Any) -> Hooks:
+    return [
+        (keras.Model, "fit", "fit"),
+        (keras.Model, "train_on_batch", "fit"),
+        (keras.Model, "__call__", "model_call"),
+    ]
 
 
 def _keras_hooks(keras: Any) -> Hooks:
     scaler = keras.optimizers.LossScaleOptimizer
     return [
-        (keras.Model, "fit", "fit"),
+        *_model_hooks(keras),
         (keras.optimizers.Optimizer, "apply", "apply"),
         (scaler, "apply", "apply"),
         (scaler, "scale_loss", "scale"),
     ]
 
 
-def _tf_keras_hooks(keras: Any) -> Hooks:
+def _keras_2_hooks(keras: Any) -> Hooks:
     scalers = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
     return [
-        (keras.Model, "fit", "fit"),
+        *_model_hooks(keras),
         (keras.optimizers.Optimizer, "apply_gradients", "apply"),
         (keras.optimizers.legacy.Optimizer, "apply_gradients", "apply"),
         *((scaler, "get_scaled_loss", "scale") for scaler in scalers),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -21,6 +22,8 @@ from gradbridge_tensorflow.watching.replay import Replay, Saved
 
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer
+
+_HEAVY_BYTES = 2**24
 
 
 def views_in(graph: Any, observer: Observer, trace: Trace | None = None) -> dict[int, Graph]:
@@ -59,7 +62,7 @@ class CompiledSteps:
 
         def save() -> list[Any]:
             arguments = [variables.storage_of(each) for part in (*parts, *named.values()) for each in part]
-            return [Saved.of(argument) for argument in arguments]
+            return [Saved(each, None) if step.is_heavy else Saved.of(each) for each in arguments]
 
         return step.run(lambda: original(function, *parts, **named), save)
 
@@ -69,25 +72,38 @@ class CompiledSteps:
         except KeyError:
             step = None
         if self._observer.tapes.has_calls():
-            with self._observer.monitor.guard():
-                holders = _graphs_with_calls(function.graph)
-                step = _FunctionStep(self._observer, function.graph, holders) if holders else None
+            with self._observer.attempt():
+                graphs = _graphs_in(function.graph)
+                step = _FunctionStep(self._observer, graphs) if any(map(tapes.calls_in, graphs)) else None
         self._steps[function] = step
         return step
 
 
-def _graphs_with_calls(root: Any) -> list[Any]:
+def _graphs_in(root: Any) -> list[Any]:
     graphs = [root]
     for graph in graphs:
         bodies = (body for operation in graph.get_operations() for body in functions_of(operation))
         graphs += [body for body in dict.fromkeys(bodies) if body is not None and body not in graphs]
-    return [graph for graph in graphs if tapes.calls_in(graph)]
+    return graphs
 
 
 class _FunctionStep(DeferredStep):
-    def __init__(self, observer: Observer, graph: Any, holders: Sequence[Any]) -> None:
-        super().__init__(observer, [call.note for holder in holders for call in tapes.calls_in(holder)])
-        self._graph, self._holders = graph, holders
+    def __init__(self, observer: Observer, graphs: Sequence[Any]) -> None:
+        self._graph, self._holders = graphs[0], list(filter(tapes.calls_in, graphs))
+        super().__init__(observer, [call.note for holder in self._holders for call in tapes.calls_in(holder)])
+        kinds = {operation.type for graph in graphs for operation in graph.get_operations()}
+        sizes = {name: _bytes_of(value) for name, value in self.variables.items()}
+        # What a py_function does to the gradient shows only when it has run.
+        self.is_heavy = sum(sizes.values()) > _HEAVY_BYTES and "EagerPyFunc" not in kinds
+        # TensorFlow copies a variable on every whole read once rows have been gathered from it.
+        self._tables = {
+            name: variables.unwrapped(self.variables[name])
+            for request in self.requests
+            for name, result in request.results.items()
+            if "ResourceGather" in kinds
+            and isinstance(result, tf.IndexedSlices)
+            and sizes.get(name, 0) > _HEAVY_BYTES
+        }
 
     def describe(self) -> list[Graph]:
         views = {
@@ -98,7 +114,8 @@ class _FunctionStep(DeferredStep):
     def weights(self) -> Mapping[str, float]:
         values = self._reader.read()
         measured = zip(values, norms.measure(list(values.values())), strict=True)
-        return {name: summary.norm for name, summary in measured if summary}
+        found = {name: summary.norm for name, summary in measured if summary}
+        return found | {name: _norm_by_rows(table) for name, table in self._tables.items()}
 
     def measure(self, saved: Any, graphs: Sequence[Graph]) -> list[Observation | None] | None:
         tensors = [tensor for request in self.requests for tensor in _tensors_of(request)]
@@ -120,22 +137,29 @@ class _FunctionStep(DeferredStep):
 
     @cached_property
     def _reader(self) -> isolation.Reader:
-        storage = {name: variables.storage_of(value) for name, value in self.variables.items()}
+        storage = {
+            name: variables.storage_of(value)
+            for name, value in self.variables.items()
+            if name not in self._tables
+        }
         return isolation.Reader({name: s for name, s in storage.items() if not tf.is_symbolic_tensor(s)})
 
     def _flow(self, saved: Any, request: Request, gradients: Gradients) -> Flow | None:
         """Replay the forward pass under a tape, which unrolls loops and shows each gradient function."""
         recorder = Recorder(observing=True, tolerant=True)
-        replay = Replay(request.call.targets, recorder)
+        inputs = {name: request.sources[name] for name in request.inputs}
+        saved = [Saved.of(each.tensor) if each.value is None else each for each in saved]
         with internals.resumed_recording():
             with tf.GradientTape() as tape, recorder.recording():
+                replay = Replay([*request.call.targets, *inputs.values()], recorder)
+                replay.watch(inputs.values(), tape)
                 replay.run(self._graph, saved)
             if not replay.has(request.call.targets):
                 return None
             handles = {name: request.call.storage[id(source)] for name, source in request.sources.items()}
             copies = {
                 name: copy for name, handle in handles.items() if (copy := replay.copy_of(handle)) is not None
-            }
+            } | replay.filled(inputs)
             targets = replay.filled(request.call.targets)
             with recorder.backward.observed():
                 tape.gradient(targets, list(copies.values()))
@@ -147,6 +171,18 @@ class _FunctionStep(DeferredStep):
             f"{TOTAL}{i}": node for i, t in enumerate(targets) if (node := recorder.find(t)) is not None
         }
         return recorder.flow(graph, gradients)
+
+
+def _bytes_of(variable: Any) -> int:
+    inner = variables.unwrapped(variable)
+    return int((inner.shape.num_elements() or 0) * inner.dtype.size)
+
+
+def _norm_by_rows(table: Any) -> float:
+    count = table.shape[0]
+    rows = max(1, norms.SLICE * count // table.shape.num_elements())
+    parts = (tf.gather(table, tf.range(start, min(start + rows, count))) for start in range(0, count, rows))
+    return math.hypot(*(summary.norm for part in parts for summary in norms.measure([part]) if summary))
 
 
 def _tensors_of(request: Request) -> list[Any]:

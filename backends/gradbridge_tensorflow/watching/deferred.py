@@ -20,11 +20,14 @@ if TYPE_CHECKING:
 
 _UNMEASURED = (
     "A compiled step reads an iterator or calls Python, so its gradients were not measured. Zeros go unseen, "
-    "and a NaN shows only in the weights."
+    "and a NaN shows only in the weights. In a tf.function or in fit, --eager measures them."
 )
 
 
 class DeferredStep(ABC):
+    is_heavy = False
+    """Its variables are too large to be kept twice, so it is measured before it runs, on the real ones."""
+
     def __init__(self, observer: Observer, requests: Sequence[Request]) -> None:
         self.observer, self.requests = observer, requests
         self.turns = by_turn(requests)
@@ -32,7 +35,7 @@ class DeferredStep(ABC):
             name: source
             for request in requests
             for name, source in request.sources.items()
-            if request.results[name] is not None
+            if request.results[name] is not None and variables.is_variable(source)
         }
         self._graphs: list[Graph] | None = None
         self._is_measurable = True
@@ -40,7 +43,7 @@ class DeferredStep(ABC):
 
     @abstractmethod
     def describe(self) -> list[Graph]:
-        """The graph of each request. Called once, after the first run."""
+        """The graph of each request. Called once, at the first run."""
 
     @abstractmethod
     def measure(self, saved: Any, graphs: Sequence[Graph]) -> list[Observation | None] | None:
@@ -55,20 +58,35 @@ class DeferredStep(ABC):
         if not is_first and not monitor.checking:
             result = execute()
         else:
-            saved, is_awaited = None, self._saw_nan or not self.variables.keys().isdisjoint(monitor.waiting)
+            waiting = monitor.waiting
+            is_awaited = self._saw_nan or any(
+                result is not None and name in waiting
+                for request in self.requests
+                for name, result in request.results.items()
+            )
+            saved = None
             if self._is_measurable and (is_first or is_awaited or monitor.tracing):
                 with self.observer.working():
                     saved = save()
+            if is_early := self.is_heavy and saved is not None:
+                with self.observer.working():
+                    self._review(saved, True)
             result = execute()
-            with self.observer.working():
-                self._review(saved, is_first or is_awaited)
+            if not is_early:
+                with self.observer.working():
+                    self._review(saved, is_first or is_awaited)
+            self.observer.eager.expect_no_tape()
         for _ in self.turns:
             self.observer.step()
         return result
 
     def _review(self, saved: Any, is_wanted: bool) -> None:
         is_first = self._graphs is None
-        graphs = self._graphs = self._graphs or self.describe()
+        if self._graphs is None:
+            self._graphs = []  # Should it fail, it is not tried on every step.
+            self._graphs = self.describe()
+        if not (graphs := self._graphs):
+            return
         spoiled = {name: norm for name, norm in self.weights().items() if not math.isfinite(norm)}
         measured = None
         if saved is not None and (is_wanted or spoiled):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from gradbridge.plugin import Graph, Observation
-from gradbridge_tensorflow import exits, internals, norms, variables
+from gradbridge import GraphTooLargeError
+from gradbridge.plugin import Graph, Location, Observation, log_fallback, swallowed
+from gradbridge_tensorflow import exits, internals, norms, sites, variables
 from gradbridge_tensorflow.owner import Owner
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.tapes import Call, TracedCall
@@ -23,6 +26,13 @@ if TYPE_CHECKING:
 
 # Operations outside a tape are recorded too, since one may be the fault, but only this many in a row.
 MAX_IDLE_OPERATIONS = 50_000
+# Where no eager tape is expected, as in an evaluation before the first step, far fewer are worth their cost.
+MAX_UNEXPECTED_OPERATIONS = 1_500
+_VALUES_PER_OPERATION = 100_000
+_REMEMBERED_CALLS = 8
+_GAP = "A long stretch of operations before the tape was not recorded. If it is read there, move that inside."
+_DROPPED = "Part of a step could not be traced, so its findings may have no line."
+_TOO_LONG = "A step has too many operations to be traced, so its findings have no line."
 
 
 class _Thread(threading.local):
@@ -30,16 +40,22 @@ class _Thread(threading.local):
     hooks: ExitStack | None = None
     numpy_hooks: ExitStack | None = None
     busy_at = 0
+    allowance = MAX_UNEXPECTED_OPERATIONS
+    has_gap = False
 
 
 class EagerSteps(Owner):
     def __init__(self, observer: Observer) -> None:
         self._observer, self._monitor = observer, observer.monitor
         self._thread = _Thread()
+        self._lock = threading.RLock()
         self._home = threading.get_ident()
         self._open: list[ExitStack] = []
         self._handles: dict[int, tuple[str, Any]] = {}
         self._arrived: list[tuple[Request, Graph | None, Recorder | None]] = []
+        self._untaped: deque[tuple[weakref.ref[Any], Location | None, list[int]]] = deque(
+            maxlen=_REMEMBERED_CALLS
+        )
 
     @property
     def recorder(self) -> Recorder | None:
@@ -53,6 +69,16 @@ class EagerSteps(Owner):
         recorder = self._thread.recorder
         return recorder.position() if recorder else None
 
+    def called_outside_a_tape(self, model: Any, outputs: Any) -> None:
+        """Remember the call cheaply, so that it can be blamed even if its operations were not recorded."""
+        with swallowed("remembering a model's call"):
+            tensors = [each for each in tf.nest.flatten(outputs) if isinstance(each, internals.EagerTensor)]
+            ids = list(map(internals.tensor_id, tensors))
+            self._untaped.append((weakref.ref(model), sites.running(), ids))
+
+    def expect_no_tape(self) -> None:
+        self._thread.allowance = MAX_UNEXPECTED_OPERATIONS
+
     def start(self) -> None:
         """Record on this thread, if a trace is wanted."""
         thread = self._thread
@@ -63,8 +89,8 @@ class EagerSteps(Owner):
         thread.hooks = self._entered(thread.recorder.recording())
 
     def stop(self) -> None:
-        while self._open:
-            self._open.pop().close()
+        for stack in self._open[::-1]:
+            self._close(stack)
         self._thread.recorder = None
         self._handles.clear()
         self._observer.tapes.forget_eager()
@@ -77,9 +103,13 @@ class EagerSteps(Owner):
         with self._monitor.guard():
             if (self.position() or 0) > MAX_IDLE_OPERATIONS and not self._observer.tapes.is_any_open():
                 self.stop()
+            is_resumed, thread.allowance = thread.recorder is None, MAX_IDLE_OPERATIONS
             self.start()
-            if thread.recorder is not None:
-                thread.recorder.forget_writes([handle for _, handle in self._handles.values()])
+            if thread.recorder is not None and tf.executing_eagerly():
+                for reference, location, ids in list(self._untaped) if is_resumed else ():
+                    if ids and (model := reference()) is not None:
+                        thread.recorder.add_unseen(model.name, location, model.weights, ids)
+                thread.recorder.forget_writes([handle for _, handle in list(self._handles.values())])
                 if thread.numpy_hooks not in self._open:
                     thread.numpy_hooks = self._entered(exits.through_numpy(thread.recorder))
 
@@ -91,18 +121,23 @@ class EagerSteps(Owner):
                 stack.enter_context(recorder.pausing())
             yield
 
-    def gradient(self, compute: Callable[[], Any], tape: Any, target: Any, sources: Any) -> Any:
+    def gradient(self, compute: Callable[[], Any], begin: Callable[[], Call], tape: Any, sources: Any) -> Any:
         monitor, recorder = self._monitor, self._thread.recorder
         if not monitor.checking and not monitor.waiting:
             results = compute()
-            if variables.is_variable(_first(sources)) and _is_last_replica():
+            is_step = variables.is_variable(_first(sources)) or not self._observer.tapes.is_inside_another(
+                tape
+            )
+            if is_step and _is_last_replica():
                 self._observer.step()
             return results
         call = None
-        with monitor.guard():
-            call = self._observer.tapes.begin_call(tape, target, sources)
+        with self._observer.attempt():
+            call = begin()
         if call is None:
-            return compute()
+            results = compute()
+            self._observer.step()
+            return results
         if recorder is not None:
             recorder.backward.restart()
         try:
@@ -114,10 +149,13 @@ class EagerSteps(Owner):
             with self._observer.working():
                 self._failed(call, error)
             raise
-        is_step = False
+        is_step = not call.is_inner and _is_last_replica()
         with self._observer.working():
             call.results = tf.nest.flatten(results)
-            is_step = self._arrive(Request.of(call, self._observer.names))
+            if call.sources:
+                is_step = self._arrive(self._observer.request(call))
+            else:
+                self._observer.asked_for_nothing(call)
         if is_step:
             self._observer.step()
         return results
@@ -129,19 +167,29 @@ class EagerSteps(Owner):
         return stack
 
     def _close(self, stack: ExitStack | None) -> None:
-        if stack in self._open:
-            self._open.remove(stack)
-            stack.close()
+        with self._lock:
+            if stack in self._open:
+                self._open.remove(stack)
+                stack.close()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        with self._monitor.guard():
+        thread = self._thread
+        try:
             yield
-        thread, position = self._thread, self.position() or 0
-        if position - thread.busy_at > MAX_IDLE_OPERATIONS:
-            thread.busy_at = position
-            if not self._observer.tapes.is_any_open():
-                self.stop()
+        except Exception as error:
+            log_fallback("the trace is dropped, and starts again at the next tape")
+            self._monitor.caveat(_TOO_LONG if isinstance(error, GraphTooLargeError) else _DROPPED)
+            self.stop()
+        if (recorder := thread.recorder) is not None:
+            effort = recorder.position()
+            if thread.allowance < MAX_IDLE_OPERATIONS:
+                effort += recorder.values_read // _VALUES_PER_OPERATION
+            if effort - thread.busy_at > thread.allowance:
+                thread.busy_at = effort
+                if not self._observer.tapes.is_any_open() and tf.executing_eagerly():
+                    self.stop()
+                    thread.has_gap = True
 
     def before_write(self, handle: Any) -> None:
         """A script that updates a variable by hand is its optimizer."""
@@ -167,13 +215,16 @@ class EagerSteps(Owner):
         if recorder is None or request.call.log is None:
             return None
         recorder.settle()
-        return request.view(recorder.trace.graph, TracedCall(request.call, recorder.find))
+        view = request.view(recorder.trace.graph, TracedCall(request.call, recorder.find))
+        if self._thread.has_gap and not view.parameters.keys() >= set(request.lacking):
+            view.blind = _GAP
+        return view
 
     def _failed(self, call: Call, error: Exception) -> None:
         recorder = self._thread.recorder
         if recorder is not None and recorder.backward.has_raised(error):
             call.results = [None] * len(call.sources)
-            request = Request.of(call, self._observer.names)
+            request = self._observer.request(call)
             if (graph := self._view(request)) is not None:
                 self._monitor.raised(recorder.backward.account(error, request.parameters(), graph), error)
 
@@ -182,7 +233,10 @@ class EagerSteps(Owner):
         if not request.sources:
             return False
         thread = self._thread
-        self._arrived.append((request, self._view(request), thread.recorder))
+        # Only replicas make one step together. Another thread that trains a model has steps of its own.
+        arrived = self._arrived if tf.distribute.has_strategy() else []
+        arrived.append((request, self._view(request), thread.recorder))
+        thread.has_gap = False
         if thread.recorder is not None:
             thread.busy_at = thread.recorder.position()
             for name, source in request.sources.items():
@@ -194,7 +248,8 @@ class EagerSteps(Owner):
             self._close(thread.hooks if threading.get_ident() != self._home else None)
         if not _is_last_replica():
             return False
-        arrived, self._arrived = self._arrived, []
+        if arrived is self._arrived:
+            self._arrived = []
         self._observe(arrived)
         return True
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import TOTAL, Graph, Observation, exact_norm
+from gradbridge.plugin import TOTAL, Graph, Observation, exact_norm, log_fallback, swallowed
 from gradbridge_tensorflow import norms, sessions, symbolic, tapes, variables
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.walk import VARIABLES
@@ -51,7 +50,7 @@ class SessionSteps:
     def run(self, original: Callable[..., Any], session: Any, fetches: Any, *rest: Any, **more: Any) -> Any:
         observer, step = self._observer, None
         if tapes.calls_in(session.graph) and not observer.is_working and not observer.monitor.paused:
-            with observer.monitor.guard():
+            with observer.attempt():
                 step = self._step_of(session, fetches)
         if step is None:
             return original(session, fetches, *rest, **more)
@@ -65,6 +64,8 @@ class SessionSteps:
         if key not in known:
             needed = sessions.ancestors(_elements(session.graph, flat))
             requests = [call.note for call in tapes.calls_in(session.graph) if _is_needed(call.note, needed)]
+            # Beside a call that trains, the gradient of an input is part of the loss, as in a penalty.
+            requests = [r for r in requests if r.lacking or len(r.inputs) < len(r.sources)] or requests
             same = (
                 step
                 for step in known.values()
@@ -80,7 +81,7 @@ class SessionSteps:
 def _elements(graph: Any, fetches: Sequence[Any]) -> list[Any]:
     found = []
     for fetch in fetches:
-        with suppress(KeyError, TypeError, ValueError):  # The session itself says what is wrong with it.
+        with swallowed("finding a fetch"):  # The session itself says what is wrong with it.
             found.append(graph.as_graph_element(fetch))
     return found
 
@@ -127,6 +128,7 @@ class _SessionStep(DeferredStep):
             try:
                 losses, gradients, flow = shadow.evaluate(feed, None, values)
             except (UsageError, tf.errors.OpError):  # The gradients may need less of a feed than the loss.
+                log_fallback("a session's step is not measured")
                 return None
             found.append(Observation(request.parameters(), graph, losses, gradients, flow))
         return found

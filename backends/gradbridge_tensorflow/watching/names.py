@@ -25,6 +25,7 @@ class Names:
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._counts: Counter[str] = Counter()
+        self._tensors: dict[object, str] = {}
         self._lock = threading.Lock()
 
     def get(self, value: Any) -> str | None:
@@ -36,7 +37,7 @@ class Names:
     def of(self, values: Sequence[Any]) -> list[str]:
         """A variable keeps its own name if that tells it apart, or else gets the script's name for it."""
         with self._lock:
-            new = [value for value in values if self.get(value) is None]
+            new = [value for value in values if variables.is_variable(value) and self.get(value) is None]
             own = [variables.own_name(value) for value in new]
             repeats = Counter(own) + self._counts
             vague = [
@@ -45,14 +46,20 @@ class Names:
                 if name is None or (repeats[name] > 1 and not gradbridge_keras.is_variable(value))
             ]
             paths = _paths_in_script(vague) if vague else {}
-            tensors = {}
             for value, name in zip(new, own, strict=True):
-                if variables.is_variable(value):
-                    self._add(value, paths.get(id(value)) or name or "Variable")
-                else:  # A script makes such a tensor anew on each step.
-                    path = paths.get(id(value), "tensor")
-                    tensors[id(value)] = f"{path} (tensor)" if path in self._counts else path
-            return [self.get(value) or tensors[id(value)] for value in values]
+                self._add(value, paths.get(id(value)) or name or "Variable")
+            return [self.get(value) or self._of_tensor(value, index) for index, value in enumerate(values)]
+
+    def _of_tensor(self, tensor: Any, index: int) -> str:
+        """A script makes such a tensor anew on each step, so it is known by the line that asks for it."""
+        place = sites.here()
+        key = (place and place.site, index)
+        if key not in self._tensors:
+            path = _paths_in_script([tensor]).get(id(tensor), "tensor")
+            name = f"{path} (tensor)" if path in self._counts else path
+            count = sum(other.partition("#")[0] == name for other in self._tensors.values())
+            self._tensors[key] = f"{name}#{count + 1}" if count else name
+        return self._tensors[key]
 
     def _add(self, value: Any, name: str) -> None:
         if self.get(value) is None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, Observation, Parameter, ancestors
+from gradbridge.plugin import Flow, Gradients, Graph, Observation, Parameter, ancestors, swallowed
 from gradbridge_tensorflow import internals, rules, tapes, variables
 from gradbridge_tensorflow.tapes import Call, TracedCall
+from gradbridge_tensorflow.watching.intent import Owners
 from gradbridge_tensorflow.watching.names import Names
 
 
 @dataclass
 class Request:
-    """The parameters of one gradient call. A plain tensor is one only if it got no gradient."""
+    """The parameters of one gradient call.
+
+    A plain tensor is one if the call is about inputs alone, as in an attack, or if it got no gradient.
+    """
 
     call: Call
     sources: dict[str, Any]
@@ -25,16 +29,21 @@ class Request:
     """The trainable variables that the tape watched, and that the call did not ask for."""
 
     @classmethod
-    def of(cls, call: Call, names: Names) -> Request:
+    def of(cls, call: Call, names: Names, owners: Owners) -> Request:
+        trains = any(map(variables.is_variable, call.sources))
+        is_about_inputs = not trains and not call.is_inner
         pairs = [
             (source, result)
             for source, result in zip(call.sources, call.results, strict=True)
-            if variables.is_variable(source) or (result is None and isinstance(source, tf.Tensor))
+            if variables.is_variable(source)
+            or ((is_about_inputs or result is None) and isinstance(source, (tf.Tensor, tf.RaggedTensor)))
         ]
         sources = [source for source, _ in pairs]
-        asked = {id(variables.unwrapped(source)) for source in sources}
-        trains = any(map(variables.is_variable, sources)) and not tf.distribute.has_strategy()
-        others = [v for v in call.watched if trains and id(v) not in asked and v.trainable]
+        asked = set(map(variables.identity, sources))
+        watched = call.watched if trains and not tf.distribute.has_strategy() else ()
+        if others := [v for v in watched if variables.identity(v) not in asked and v.trainable]:
+            owners.look_for([*others, *filter(variables.is_variable, sources)])
+            others = list(map(owners.as_in_model, others))
         every = names.of([*sources, *others])
         own = every[: len(sources)]
         return cls(
@@ -47,6 +56,10 @@ class Request:
     @property
     def lacking(self) -> list[str]:
         return [name for name, result in self.results.items() if result is None]
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name, source in self.sources.items() if not variables.is_variable(source)]
 
     def parameters(self) -> list[Parameter]:
         described = [variables.describe(name, source) for name, source in self.sources.items()]
@@ -65,24 +78,31 @@ class Request:
         gradients: Gradients,
         flow: Callable[[], Flow | None] | None = None,
     ) -> Observation:
+        def placed() -> Flow | None:
+            with swallowed("placing a zero or a NaN"):
+                # A Jacobian's gradient functions run in a vectorised graph, out of sight.
+                return flow() if flow and not self.call.is_jacobian else None
+            return None
+
         losses = None if loss is None else {"total": loss}
-        return Observation(self.parameters(), graph, losses, gradients, flow, internals.caveats())
+        return Observation(self.parameters(), graph, losses, gradients, placed, internals.caveats())
 
     def structural(self, graph: Graph, caveats: Sequence[str] = ()) -> list[Observation]:
         """What is known without values. That the framework gave None is a fact, whatever the graph says."""
         parameters = self.parameters()
         reached = [p for p in parameters if self.results[p.name] is not None]
         lacking = [p for p in parameters if self.results[p.name] is None]
-        found = [Observation(reached, graph, caveats=caveats), Observation(lacking, graph, gradients={})]
+        is_whole = all(parameter.name in graph.parameters for parameter in reached)
+        found = [
+            Observation(reached, graph if is_whole else None, caveats=caveats),
+            Observation(lacking, graph, gradients={}),
+        ]
         return [observation for observation in found if observation.parameters]
 
-    def unrequested(self, graph: Graph) -> Iterator[Observation]:
-        """The other variables that the loss reaches. Unless an optimizer holds them, they were forgotten."""
-        if self.others:
-            reached = ancestors(graph.terms.values(), graph.inputs.__getitem__)
-            found = {name: v for name, v in self.others.items() if graph.parameters.get(name) in reached}
-            if found:
-                yield Observation([variables.describe(name, v) for name, v in found.items()], graph)
+    def unrequested(self, graph: Graph) -> dict[str, Any]:
+        """The other variables that the loss reaches."""
+        reached = ancestors(graph.terms.values() if self.others else (), graph.inputs.__getitem__)
+        return {name: v for name, v in self.others.items() if graph.parameters.get(name) in reached}
 
     def _drop_logging(self, graph: Graph, opened: int) -> None:
         """What left the framework before the tape was opened matters only if the tape misses a parameter."""

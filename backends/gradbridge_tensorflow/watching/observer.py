@@ -3,40 +3,48 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Graph, Monitor, Observation, intercept
+from gradbridge.plugin import Graph, Monitor, Observation, describe_error, intercept, log_fallback
 from gradbridge_keras import optimizer_variables
-from gradbridge_tensorflow import internals, sites, variables
+from gradbridge_tensorflow import internals, isolation, sites, variables
 from gradbridge_tensorflow.backward import Backward
 from gradbridge_tensorflow.tapes import Call, Tapes
 from gradbridge_tensorflow.trace import Trace
 from gradbridge_tensorflow.watching import compiled, graphs
 from gradbridge_tensorflow.watching.eager import EagerSteps
+from gradbridge_tensorflow.watching.intent import Intent
 from gradbridge_tensorflow.watching.names import Names
 from gradbridge_tensorflow.watching.observations import Request
 
 Original = Callable[..., Any]
 
+_FORWARD_MODE = "Forward-mode derivatives, from tf.autodiff.ForwardAccumulator, are not examined."
+
 
 class _Depth(threading.local):
     working = False
     differentiating = False
+    updating = False
+    in_model = False
 
 
 class Observer:
     def __init__(self, monitor: Monitor) -> None:
-        self.monitor, self.names = monitor, Names()
+        self.monitor, self.names, self.intent = monitor, Names(), Intent()
         self.eager = EagerSteps(self)
         self.compiled = compiled.CompiledSteps(self)
         self.tapes = Tapes(self.eager.position, self.eager.opening)
         self._thread = _Depth()
         self._is_scaled = self._has_optimizer = self._is_tracing = False
-        self._optimizers: set[int] = set()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._taped_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._by_hand: set[str] = set()
         self._lacking: Observation | None = None
         """The parameters to which the latest gradient call gave None, should an optimizer raise over them."""
@@ -44,12 +52,19 @@ class Observer:
     @contextmanager
     def hooked(self) -> Iterator[None]:
         hooks: dict[str, Original] = {
-            "tape gradients": self._tape_gradient,
+            "tape gradients": partial(self._tape_gradient, False),
+            "jacobians": partial(self._tape_gradient, True),
+            "batch jacobians": self._batch_jacobian,
+            "forward derivatives": self._forward_derivative,
+            **dict.fromkeys(internals.ASSIGNMENTS, self._assign),
             "symbolic gradients": self._symbolic_gradients,
             "graph calls": self.compiled.call,
             "session runs": graphs.SessionSteps(self).run,
         }
+        if self.monitor.eager:
+            hooks["function calls"] = self._uncompiled
         with ExitStack() as stack:
+            stack.callback(lambda: self.monitor.fixed(self.intent.set_by_hand()))
             stack.callback(self.tapes.forget_calls)
             stack.callback(self.eager.stop)
             stack.enter_context(self.tapes.followed(all_threads=True))
@@ -65,24 +80,49 @@ class Observer:
         return self._thread.working
 
     @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Our work on one call of the script's. If it fails, only that call goes unseen."""
+        try:
+            yield
+        except Exception as error:
+            log_fallback("a call is not examined")
+            self.monitor.caveat(f"A gradient call could not be examined: {describe_error(error)}")
+
+    @contextmanager
     def working(self) -> Iterator[None]:
         """Our own use of TensorFlow, which neither the hooks nor the script's tapes should see."""
         was, self._thread.working = self._thread.working, True
         try:
-            with self.monitor.guard(), self.eager.unrecorded(), internals.stop_recording():
+            with self.attempt(), self.eager.unrecorded(), internals.stop_recording():
                 yield
         finally:
             self._thread.working = was
 
+    def request(self, call: Call) -> Request:
+        return Request.of(call, self.names, self.intent.owners)
+
     def observe(self, request: Request, graph: Graph | None, observations: Sequence[Observation]) -> None:
         self._lacking = None
-        for observation in observations:
-            self.monitor.observe(observation, scaled=self._is_scaled)
+        if not request.call.is_inner:  # An input needs no optimizer, and a cut before it has no excuse.
+            self.hold(request.inputs, by_hand=True)
+        with self.monitor.guard():
+            for observation in observations:
+                self.monitor.observe(observation, scaled=self._is_scaled)
         if lacking := request.lacking:
             parameters = [parameter for parameter in request.parameters() if parameter.name in lacking]
             self._lacking = Observation(parameters, graph, gradients={})
-        for observation in request.unrequested(graph) if graph is not None else ():
-            self.monitor.observe(observation, requested=False)
+        if graph is not None and (others := request.unrequested(graph)):
+            self.monitor.fixed(self.intent.fixed(others, request.sources, graph))
+            is_frozen = self.intent.owners.is_frozen
+            parameters = [variables.describe(name, value, is_frozen(value)) for name, value in others.items()]
+            self.monitor.observe(Observation(parameters, graph), requested=False)
+
+    def asked_for_nothing(self, call: Call) -> None:
+        """The list of a model's trainable variables is empty if the whole model is frozen."""
+        self.intent.owners.look_for(call.watched)
+        frozen = [self.intent.owners.as_in_model(v) for v in call.watched if self.intent.owners.is_frozen(v)]
+        models = [model for model in self._taped_models.values() if not model.trainable_weights]
+        self._tell_frozen([*frozen, *(weight for model in models for weight in model.weights)])
 
     def hold(self, names: Collection[str], *, by_hand: bool = False) -> None:
         """Updates by hand count only beside an optimizer, since those without a gradient are never seen."""
@@ -97,21 +137,27 @@ class Observer:
             recorder.settle(trace)
 
     def step(self) -> None:
+        if names := self.intent.set_by_hand():
+            self.monitor.fixed(names)
         self.monitor.step()
         if self.monitor.tracing != self._is_tracing:
             self._follow_tracing()
 
     def apply(self, original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Around a Keras optimizer's update."""
-        if not self.monitor.checking and tf.executing_eagerly() and id(optimizer) in self._optimizers:
-            return self._explained(original, optimizer, *args, **kwargs)
-        if args and isinstance(args[0], Iterator):
-            args = (list(args[0]), *args[1:])
-        with self.monitor.guard():
-            self._optimizers.add(id(optimizer))
-            self.hold(self.names.of(_variables_given(optimizer, [*args, *kwargs.values()])))
-        with self.eager.unrecorded() if not internals.is_recording() else ExitStack():
-            return self._explained(original, optimizer, *args, **kwargs)
+        was, self._thread.updating = self._thread.updating, True
+        try:
+            if not self.monitor.checking and tf.executing_eagerly() and id(optimizer) in self._optimizers:
+                return self._explained(original, optimizer, *args, **kwargs)
+            if args and isinstance(args[0], Iterator):
+                args = (list(args[0]), *args[1:])
+            with self.monitor.guard():
+                self._optimizers[id(optimizer)] = optimizer
+                self.hold(self.names.of(_variables_given(optimizer, [*args, *kwargs.values()])))
+            with self.eager.unrecorded() if not internals.is_recording() else ExitStack():
+                return self._explained(original, optimizer, *args, **kwargs)
+        finally:
+            self._thread.updating = was
 
     def scale(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._is_scaled = True
@@ -119,13 +165,43 @@ class Observer:
 
     def fit(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
         """With every weight frozen, `fit` makes no gradient call at all."""
-        with self.monitor.guard():
-            if model.built and model.weights and not model.trainable_weights:
-                named = zip(self.names.of(model.weights), model.weights, strict=True)
-                self.monitor.observe(
-                    Observation([variables.describe(n, v, True) for n, v in named], gradients={})
-                )
-        return original(model, *args, **kwargs)
+        steps = self.monitor.steps
+        result = original(model, *args, **kwargs)
+        with self.attempt():
+            if self.monitor.steps == steps and model.built and not model.trainable_weights:
+                self._tell_frozen(model.weights)
+        return result
+
+    def model_call(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._thread.in_model or (not self.monitor.tracing and tf.executing_eagerly()):
+            return original(model, *args, **kwargs)
+        if is_taped := internals.is_recording():
+            self._taped_models[id(model)] = model
+            if kwargs.get("training") is False:
+                self.intent.evaluated(model)
+        self._thread.in_model = True
+        try:
+            outputs = original(model, *args, **kwargs)
+        finally:
+            self._thread.in_model = False
+        if not is_taped and tf.executing_eagerly():
+            self.eager.called_outside_a_tape(model, outputs)
+        return outputs
+
+    def _tell_frozen(self, weights: Sequence[Any]) -> None:
+        if named := dict(zip(self.names.of(weights), weights, strict=True)):
+            parameters = [variables.describe(name, weight, True) for name, weight in named.items()]
+            self.monitor.observe(Observation(parameters, gradients={}))
+
+    def _assign(self, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if variable.trainable and not (self._thread.updating or self._thread.working or self.monitor.paused):
+            self.intent.assigned(variable)
+        return original(variable, *args, **kwargs)
+
+    def _uncompiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.monitor.paused or not isolation.can_run_eagerly(function):
+            return original(function, *args, **kwargs)
+        return isolation.run_eagerly(function, args, kwargs)
 
     def _follow_tracing(self) -> None:
         self._is_tracing = self.monitor.tracing
@@ -153,16 +229,38 @@ class Observer:
         return self._thread.working or self.monitor.paused or sites.called_by_tensorflow()
 
     def _tape_gradient(
-        self, original: Original, tape: Any, target: Any, sources: Any, *rest: Any, **more: Any
+        self, is_jacobian: bool, original: Original, tape: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         def compute() -> Any:
-            return original(tape, target, sources, *rest, **more)
+            return original(tape, *args, **kwargs)
 
-        if self._is_ignored():
+        given = dict(zip(("target", "sources", "option"), args, strict=False)) | kwargs
+        target, sources = given.get("target"), given.get("sources")
+        if self._is_ignored() or target is None or sources is None:
             return compute()
+        self.monitor.pass_over()  # Unless it turns out to be a step.
+
+        def begin() -> Call:
+            call = self.tapes.begin_call(tape, target, sources)
+            call.is_plain, call.is_jacobian = len(given) == 2, is_jacobian
+            return call
+
         if tf.executing_eagerly():
-            return self.eager.gradient(compute, tape, target, sources)
-        return self._in_graph(compute, tape, target, sources, not rest and not more)
+            return self.eager.gradient(compute, begin, tape, sources)
+        return self._in_graph(compute, begin)
+
+    def _batch_jacobian(self, original: Original, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("target", "source"), args, strict=False)) | kwargs
+        return self._tape_gradient(
+            True, lambda *_: original(tape, *args, **kwargs), tape, given.get("target"), given.get("source")
+        )
+
+    def _forward_derivative(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not self._is_ignored():
+            self.monitor.caveat(_FORWARD_MODE)
+            self.monitor.pass_over()
+        return result
 
     def _symbolic_gradients(self, original: Original, ys: Any, xs: Any, *rest: Any, **more: Any) -> Any:
         # TensorFlow passes src_graph when it differentiates the body of a function or a loop.
@@ -170,18 +268,21 @@ class Observer:
         if is_inner or tf.executing_eagerly() or self._is_ignored():
             return original(ys, xs, *rest, **more)
         options = dict(zip(internals.GRADIENT_OPTIONS, rest, strict=False)) | more
-        is_plain = options.get("grad_ys") is None and not options.get("stop_gradients")
-        return self._in_graph(lambda: original(ys, xs, *rest, **more), None, ys, xs, is_plain)
 
-    def _in_graph(
-        self, compute: Callable[[], Any], tape: Any, target: Any, sources: Any, is_plain: bool
-    ) -> Any:
+        def begin() -> Call:
+            call = self.tapes.begin_call(None, ys, xs)
+            call.is_plain = options.get("grad_ys") is None and not options.get("stop_gradients")
+            return call
+
+        return self._in_graph(lambda: original(ys, xs, *rest, **more), begin)
+
+    def _in_graph(self, compute: Callable[[], Any], begin: Callable[[], Call]) -> Any:
         call = None
-        with self.monitor.guard():
-            call = self.tapes.begin_call(tape, target, sources)
+        with self.attempt():
+            call = begin()
         if call is None:
             return compute()
-        call.is_plain, backward = is_plain, Backward(Trace(), tolerant=False, observing=False)
+        backward = Backward(Trace(), tolerant=False, observing=False)
         if recorder := self.eager.recorder:
             backward.aliases = recorder.backward.aliases
         was, self._thread.differentiating = self._thread.differentiating, True
@@ -189,13 +290,15 @@ class Observer:
             with backward.observed():
                 results = compute()
         except Exception as error:
-            with self.monitor.guard():
+            with self.attempt():
                 self._failed(call, backward, error)
             raise
         finally:
             self._thread.differentiating = was
-        with self.monitor.guard():
+        with self.attempt():
             request = self._request(call, tf.nest.flatten(results))
+            if not call.sources:
+                self.asked_for_nothing(call)
             # With a None the script may well raise before the graph ever runs.
             if request.lacking:
                 graph = self._graph_so_far(request)
@@ -205,7 +308,7 @@ class Observer:
     def _request(self, call: Call, results: list[Any]) -> Request:
         call.results = results
         call.sources = [graphs.variable_of(source) for source in call.sources]
-        request = call.note = Request.of(call, self.names)
+        request = call.note = self.request(call)
         if request.sources:
             self.tapes.keep(call)
         return request

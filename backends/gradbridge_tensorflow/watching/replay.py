@@ -1,7 +1,7 @@
 """Running a function's graph again, one eager operation at a time, with no effect on the script.
 
-Variables are copies. An operation that would run the user's Python, print or advance an iterator is left out,
-and whatever depends on it stays unknown.
+A variable is copied before it is written. An operation that would run the user's Python, print or advance an
+iterator is left out, and whatever depends on it stays unknown.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from gradbridge.plugin import log_fallback
 from gradbridge_tensorflow import internals, isolation, rules, sites
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.walk import CALLS, LOOPS, bodies_of, in_order
@@ -22,7 +23,7 @@ _CHECKS = ("CheckNumerics", "CheckNumericsV2", "IdentityN")
 
 
 class Saved(NamedTuple):
-    """An argument of a function, with its value before the call if it is a variable."""
+    """An argument of a function, with its value before the call if it is a variable that may change."""
 
     tensor: Any
     value: Any
@@ -45,6 +46,13 @@ class Replay:
         self._recorder = recorder
         self._copies: dict[int, Any] = {}
         self._own_handles: set[int] = set()
+        self._borrowed: set[int] = set()
+        """The script's own variables, which may be read."""
+        self._watched: dict[Any, Any] = {}
+
+    def watch(self, tensors: Iterable[Any], tape: Any) -> None:
+        """Have a tape watch the values that these symbolic tensors take."""
+        self._watched = {tensor.op: tape for tensor in tensors}
 
     @property
     def has_gaps(self) -> bool:
@@ -67,15 +75,28 @@ class Replay:
     def run(self, graph: Any, arguments: Sequence[Saved]) -> None:
         for tensor, value in arguments:
             if value is not None and self.copy_of(tensor) is None:
-                copy = self._copies[internals.tensor_id(tensor)] = internals.PlainVariable(value)
-                self._own_handles.add(internals.tensor_id(copy.handle))
-                if self._recorder is not None:
-                    self._recorder.forget_writes([copy.handle])
-                    copy.value()  # A tape watches a variable from its first read.
+                self._copy(tensor, value)
+            elif value is None and tensor.dtype == tf.resource and internals.stored_type(tensor) is not None:
+                self._borrowed.add(internals.tensor_id(tensor))
         try:
             self._call(graph, [t if value is None else self.copy_of(t).handle for t, value in arguments])
         except _Finished:
             return
+
+    def _copy(self, handle: Any, value: Any) -> None:
+        copy = self._copies[internals.tensor_id(handle)] = internals.PlainVariable(value)
+        self._own_handles.add(internals.tensor_id(copy.handle))
+        if self._recorder is not None:
+            self._recorder.forget_writes([copy.handle])
+            copy.value()  # A tape watches a variable from its first read.
+
+    def _redirected(self, value: Any, is_written: bool) -> Any:
+        """A borrowed variable is read until its first write, and its copy from then on."""
+        if value is None or internals.tensor_id(value) not in self._borrowed:
+            return value
+        if is_written and self.copy_of(value) is None:
+            self._copy(value, isolation.read(value))
+        return value if (copy := self.copy_of(value)) is None else copy.handle
 
     def _call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
         values = {tensor.op: [value] for tensor, value in zip(graph.inputs, arguments, strict=False)}
@@ -88,6 +109,8 @@ class Replay:
                 inputs = [values[tensor.op][tensor.value_index] for tensor in operation.inputs]
                 outputs = self._outputs(operation, inputs)
                 values[operation] = [*outputs, *[None] * (len(operation.outputs) - len(outputs))]
+            if operation in self._watched and operation not in self._found:
+                self._watched[operation].watch([value for value in values[operation] if value is not None])
             if operation in self._wanted:
                 self._found.setdefault(operation, values[operation])
                 if len(self._found) == len(self._wanted):
@@ -108,6 +131,8 @@ class Replay:
             return [_constant(operation)]
         if operation.type in _CHECKS:
             return inputs
+        if self._borrowed:
+            inputs = [self._redirected(value, rules.writes_variable(operation.type)) for value in inputs]
         if any(value is None for value in inputs) or not self._is_harmless(operation, inputs):
             self._spoil(operation, inputs)
             return []
@@ -117,7 +142,8 @@ class Replay:
             outputs = internals.run_operation(
                 operation.type, inputs, _attributes(operation), len(operation.outputs)
             )
-        except (tf.errors.OpError, TypeError, ValueError):
+        except Exception:
+            log_fallback(f"{operation.type} cannot be replayed")
             return []
         is_handle = operation.type == "Identity" and inputs[0].dtype == tf.resource
         return inputs if is_handle else outputs
@@ -149,8 +175,8 @@ class Replay:
             return False
         handles = [internals.tensor_id(value) for value in inputs if value.dtype == tf.resource]
         if handles and kind != "Identity":
-            is_own = self._own_handles.issuperset(handles) and _ON_VARIABLES.fullmatch(kind)
-            return bool(is_own) or kind.startswith("LookupTableFind")
+            is_own = all(handle in self._own_handles or handle in self._borrowed for handle in handles)
+            return bool(is_own and _ON_VARIABLES.fullmatch(kind)) or kind.startswith("LookupTableFind")
         return not definition.is_stateful or "seed2" in operation.node_def.attr
 
     def _spoil(self, operation: Any, inputs: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import gradbridge
 from tests.across.programs import seeded
-from tests.backends.tensorflow.helpers import both_modes
+from tests.backends.tensorflow.helpers import both_modes, name_of
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -162,7 +162,7 @@ def test_training_through_value_and_grad(wrap):
     @wrap
     def step(tokens):
         (value, _), gradients = gradbridge.value_and_grad(loss, model, tokens, has_aux=True)
-        assert list(gradients) == [weight.path for weight in model.trainable_weights]
+        assert list(gradients) == [name_of(weight) for weight in model.trainable_weights]
         assert all(isinstance(gradient, tf.Tensor) for gradient in gradients.values())
         optimizer.apply_gradients(gradients.pairs())
         return value

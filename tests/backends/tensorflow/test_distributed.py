@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from tests.backends.tensorflow.helpers import both_modes
+from tests.backends.tensorflow.helpers import both_modes, name_of, update
 from tests.support import assert_valid_json, blamed, problems
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")]
@@ -120,11 +120,27 @@ def test_a_keras_model_is_unchanged_and_fits(strategy):
     report = from_outside(
         strategy, lambda m, x: tf.reduce_sum((m(x[None], training=True) - x[0]) ** 2), model
     )
-    assert report.ok and [v.name for v in report.parameters] == [w.path for w in model.weights], report
+    assert report.ok and [v.name for v in report.parameters] == [name_of(w) for w in model.weights], report
     np.testing.assert_equal(model.get_weights(), before)
     with gradbridge.watch() as watcher:
         model.fit(X, X[:, 0], batch_size=2, epochs=3, verbose=0)
     assert watcher.ok and "Judged over 3 steps." in watcher.reports[0].caveats, watcher.reports[0]
+
+
+def test_a_whole_step_leaves_no_write_in_the_optimizer_or_elsewhere(strategy, params):
+    with strategy.scope():
+        optimizer, calls = keras.optimizers.Adam(), tf.Variable(0.0, aggregation=tf.VariableAggregation.SUM)
+
+    def step(p, x):
+        calls.assign_add(x[0])
+        with tf.GradientTape() as tape:
+            loss = healthy(p, x)
+        update(optimizer, tape, loss, list(p.values()))
+        return loss
+
+    assert from_outside(strategy, step, params).ok
+    assert int(optimizer.iterations) == calls.numpy() == 0 and params["shared"].numpy().tolist() == [1, 1]
+    assert not any(np.any(slot.numpy()) for slot in optimizer.variables if slot.shape == (2,))
 
 
 def test_a_loss_that_distributes_itself(strategy, params):

@@ -31,8 +31,9 @@ def test_example(kind, tmp_path):
 
 def test_loading_the_plugin_imports_no_framework():
     program = (
-        "import sys, numpy, gradbridge; from gradbridge_tensorflow import map_rows, gradbridge_backend;"
+        "import sys, gradbridge; from gradbridge_tensorflow import map_rows, gradbridge_backend;"
         "backend = gradbridge_backend(); backend.owns(1), backend.version(), backend.examples();"
+        "assert 'numpy' not in sys.modules; import numpy;"
         "gradbridge.densify([numpy.ones(1)]); print({'tensorflow', 'keras'} & set(sys.modules))"
     )
     assert python("-c", program).stdout == "set()\n"
@@ -64,7 +65,7 @@ def test_the_average_moves_inside_the_tape(tmp_path):
     name = "seq2seq_loss_averaged_outside_tape"
     (finding,) = problems(diagnose(built(name, tmp_path)))
     assert finding.op == "divide" and "inside the `with tf.GradientTape()` block" in finding.hint
-    update = "optimizer.apply(tape.gradient(mean, model.trainable_variables), model.trainable_variables)"
+    update = "optimizer.apply_gradients(zip(tape.gradient(mean, model.weights), model.weights))"
     case = built(
         name,
         tmp_path,

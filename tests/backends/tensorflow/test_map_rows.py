@@ -79,7 +79,7 @@ def test_it_trains_under_fit():
     class Spectra(keras.Model):
         def __init__(self):
             super().__init__()
-            self.mix = self.add_weight((2, 2), name="mix")
+            self.mix = self.add_weight(shape=(2, 2), name="mix")
 
         def call(self, batch):
             return map_rows(power, batch.with_flat_values(batch.flat_values @ self.mix))

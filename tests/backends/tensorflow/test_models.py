@@ -7,10 +7,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 
 import gradbridge
-from tests.backends.tensorflow.helpers import both_modes, patchable_state
+from tests.backends.tensorflow.helpers import both_modes, keras_2, name_of, patchable_state
 from tests.support import blamed, problems
 
 
@@ -39,7 +38,7 @@ def test_attention_model(wrap):
     model = attention_model(keras.layers.Dropout(0.1))
     before = [variable.numpy() for variable in model.variables]
     report = gradbridge.diagnose(wrap(attention_loss), model)
-    assert report.ok and [v.name for v in report.parameters] == [w.path for w in model.weights], report
+    assert report.ok and [v.name for v in report.parameters] == [name_of(w) for w in model.weights], report
     assert {finding.kind for finding in report.findings} == {"duplicate_indices"}
     np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
 
@@ -62,18 +61,16 @@ def test_an_application():
     assert [finding.kind for finding in report.findings] == ["not_trainable"]
     (finding,) = problems(gradbridge.diagnose(loss, model, Held()))
     assert blamed(finding) == "return tf.stop_gradient(x)"
-    assert list(finding.parameters) == [weight.path for weight in model.weights if weight.trainable]
+    assert list(finding.parameters) == [name_of(weight) for weight in model.trainable_weights]
     np.testing.assert_equal(model.get_weights(), before)
 
 
 @both_modes
-def test_tf_keras(wrap):
-    layers = [tf_keras.layers.Dense(2, name=name) for name in ("cut", "frozen", "free")]
-    model = tf_keras.Sequential(
-        [tf_keras.Input((2,)), layers[0], tf_keras.layers.Lambda(tf.sign), *layers[1:]]
-    )
+def test_keras_2(wrap):
+    layers = [keras_2.layers.Dense(2, name=name) for name in ("cut", "frozen", "free")]
+    model = keras_2.Sequential([keras_2.Input((2,)), layers[0], keras_2.layers.Lambda(tf.sign), *layers[1:]])
     layers[1].trainable = False
-    optimizer = tf_keras.optimizers.Adam()
+    optimizer = keras_2.optimizers.Adam()
     optimizer.build([layers[2].kernel])
     loss = wrap(lambda m: tf.reduce_sum(m(tf.ones((1, 2)))))
     report = gradbridge.diagnose(loss, model, optimizer=optimizer)
@@ -95,7 +92,7 @@ def test_a_layer_that_was_built_while_frozen_agrees_with_the_tape():
         loss = tf.reduce_sum(layer(tf.ones((1, 2))))
     has_gradient = tape.gradient(loss, layer.kernel) is not None
     report = gradbridge.diagnose(lambda m: tf.reduce_sum(m(tf.ones((1, 2)))), layer)
-    assert report["thawed/kernel"].cause == (None if has_gradient else "not_recorded")
+    assert report[name_of(layer.kernel)].cause == (None if has_gradient else "not_recorded")
 
 
 def test_names_in_modules_and_containers():
@@ -107,8 +104,7 @@ def test_names_in_modules_and_containers():
     links = gradbridge.connectivity(lambda p: inner.scale * 2, params)
     assert list(links["total"]) == [
         "net.blocks.0.scale",
-        "net.dense.out/kernel",
-        "net.dense.out/bias",
+        *(f"net.dense.{name_of(weight)}" for weight in outer.dense.weights),
         "more.0",
     ]
     flat = [tf.Variable(1.0, name="w"), tf.Variable(1.0, name="w"), tf.Variable(1.0)]

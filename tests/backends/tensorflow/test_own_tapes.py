@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from tests.backends.tensorflow.helpers import both_modes, the_problem
+from tests.backends.tensorflow.helpers import both_modes, the_problem, update
 from tests.support import blamed
 
 X = np.array([[0.5, -1.0], [1.5, 0.25]], np.float32)
@@ -27,7 +27,7 @@ def test_forward_pass_before_the_tape(model, wrap):
         prediction = model(x)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(prediction**2)
-        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        update(optimizer, tape, loss, model.trainable_variables)
         return loss
 
     finding = the_problem(gradbridge.diagnose(wrap(step), model, X), "not_recorded")
@@ -81,7 +81,7 @@ def test_a_function_that_is_traced_already(model):
 def test_a_healthy_step_leaves_model_and_optimizer_as_they_were(model, wrap):
     model.compile(keras.optimizers.Adam(), "mse", metrics=["mae"])
     model.train_on_batch(X, X[:, :1])
-    state = [*model.variables, *model.optimizer.variables, *model.metrics_variables]
+    state = [*model.variables, *model.optimizer.variables, *(v for m in model.metrics for v in m.variables)]
     before = [variable.numpy() for variable in state]
     step = wrap(lambda m, batch: m.train_step(batch))
     report = gradbridge.diagnose(

@@ -27,6 +27,9 @@ OPERATIONS = {
     "Cast": lambda a, _: tf.cast(a, tf.float64),
     "Reshape": lambda a, _: tf.reshape(a, [4]),
     "ExpandDims": lambda a, _: tf.expand_dims(a, 0),
+    "BroadcastTo": lambda a, _: tf.broadcast_to(a, [3, 2, 2]),
+    "BiasAdd": lambda a, b: tf.nn.bias_add(a, b[0]),
+    "ReadVariableOp": lambda a, _: a,  # Each of these tests reads its variables.
     "Sum": lambda a, _: tf.reduce_sum(a),
     "Mean": lambda a, _: tf.reduce_mean(a),
     "GatherV2": lambda a, _: tf.gather(a, [1, 1], axis=1),

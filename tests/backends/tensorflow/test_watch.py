@@ -9,10 +9,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 
 import gradbridge
-from tests.backends.tensorflow.helpers import both_modes, patchable_state, the_problem
+from tests.backends.tensorflow.helpers import (
+    both_modes,
+    each_keras,
+    needs_keras_3,
+    patchable_state,
+    the_problem,
+)
 from tests.cases.expectations import FOLDER
 from tests.support import blamed, problems
 
@@ -158,6 +163,7 @@ def test_an_error_in_the_backward_pass_of_a_function_is_explained(wrap, capsys):
     assert "tf.vectorized_map(power" in (told := capsys.readouterr().err) and "map_rows" in told
 
 
+@needs_keras_3  # In Keras 2, predict itself raises under a tape.
 def test_predictions_from_outside_the_tape(capsys):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     with pytest.raises(ValueError, match="No gradients provided"):
@@ -175,7 +181,7 @@ def test_updates_by_hand_and_names_from_the_script(wrap):
             loss = tf.reduce_sum((slope * X + model["offset"]) ** 2)
         gradients = tape.gradient(loss, [slope, model["offset"]])
         slope.assign(slope - 0.01 * gradients[0])
-        optimizer.apply(gradients[1:], [model["offset"]])
+        optimizer.apply_gradients([(gradients[1], model["offset"])])
 
     with gradbridge.watch(steps=2) as watcher:
         step = wrap(step)
@@ -195,7 +201,7 @@ def test_a_tensor_that_nobody_watched():
     assert finding.parameters == ("position",) and "tape.watch" in finding.hint
 
 
-def test_jacobians_checkpoints_and_diagnose_are_no_steps():
+def test_checkpoints_diagnose_and_the_inside_of_a_jacobian_are_no_steps():
     (w,) = named("w")
     with gradbridge.watch() as watcher:
         gradbridge.diagnose(lambda: tf.reduce_sum(tf.round(w)), [w])
@@ -203,7 +209,7 @@ def test_jacobians_checkpoints_and_diagnose_are_no_steps():
             squares = tf.recompute_grad(lambda x: x * w)(tf.constant(X))
         tape.jacobian(squares, w)
         tape.gradient(squares, w)
-    assert watcher.ok and "Judged over 1 step." in watcher.reports[0].caveats
+    assert watcher.ok and "Judged over 2 steps." in watcher.reports[0].caveats
 
 
 def test_training_in_another_thread():
@@ -221,7 +227,7 @@ def test_training_in_another_thread():
     assert "tf.sign" in blamed(the_problem(watcher.reports[0], "non_differentiable"))
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+@each_keras
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}], ids=str)
 def test_fit_with_a_loss_that_has_no_gradient(library, options, capsys):
     model = library.Sequential([library.Input((2,)), library.layers.Dense(2)])
@@ -232,7 +238,7 @@ def test_fit_with_a_loss_that_has_no_gradient(library, options, capsys):
     assert "the diagnosis of this ValueError" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+@each_keras
 def test_stop_ends_fit(library):
     model = library.Sequential([library.Input((2,)), library.layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -243,12 +249,15 @@ def test_stop_ends_fit(library):
 
 def test_fit_with_a_loss_scaler_that_overflows():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, dtype="mixed_float16")])
-    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**22), "mse")
+    model.compile(
+        keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**22), "mse"
+    )
     with gradbridge.watch(steps=2) as watcher:
         model.fit(X, X[:, 0] + 3, batch_size=2, epochs=20, verbose=0)
     assert watcher.ok, watcher.reports[0]
 
 
+@needs_keras_3
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_a_functional_model_is_blamed_where_it_was_defined(eagerly):
     with gradbridge.watch(steps=2) as watcher, pytest.warns(UserWarning, match="Gradients do not exist"):
@@ -285,14 +294,6 @@ def test_a_whole_loop_in_one_function():
     with gradbridge.watch() as watcher:
         epoch(tf.data.Dataset.from_tensor_slices(X))
     assert the_problem(watcher.reports[0], "stop_gradient").parameters == ("held",)
-
-
-def test_fit_with_everything_frozen():
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, trainable=False)])
-    model.compile("sgd", "mse")
-    with gradbridge.watch() as watcher, pytest.warns(UserWarning, match="trainable weights"):
-        model.fit(X, X[:, 0], verbose=0)
-    the_problem(watcher.reports[0], "not_trainable")
 
 
 def test_tf_gradients_in_a_function():

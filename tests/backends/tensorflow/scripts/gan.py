@@ -35,7 +35,7 @@ def critic_step(real):
             score = critic(real)
         penalty = tf.square(tf.norm(inner.gradient(score, real), axis=1) - 1)
         loss = tf.reduce_mean(critic(fake) - score) + tf.reduce_mean(penalty)
-    critic_optimizer.apply(tape.gradient(loss, [critic.w]), [critic.w])
+    critic_optimizer.apply_gradients([(tape.gradient(loss, critic.w), critic.w)])
     return loss
 
 
@@ -43,7 +43,7 @@ def critic_step(real):
 def generator_step():
     with tf.GradientTape() as tape:
         loss = -tf.reduce_mean(critic(sample()))
-    generator_optimizer.apply(tape.gradient(loss, [generator.w]), [generator.w])
+    generator_optimizer.apply_gradients([(tape.gradient(loss, generator.w), generator.w)])
     return loss
 
 

@@ -4,13 +4,14 @@ import sys
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 
 class Quantise(keras.layers.Layer):
     def call(self, x):
         if "--faulty" in sys.argv:
-            return keras.ops.round(x * 4) / 4  # culprit
-        return x + keras.ops.stop_gradient(keras.ops.round(x * 4) / 4 - x)
+            return tf.round(x * 4) / 4  # culprit
+        return x + tf.stop_gradient(tf.round(x * 4) / 4 - x)
 
 
 keras.utils.set_random_seed(0)

@@ -1,0 +1,139 @@
+"""Telling a network that is meant to stay fixed from one that was left out of a gradient call by mistake.
+
+A tape watches every variable that it sees read, so the loss reaches frozen bases, target networks and
+perceptual networks too. The script shows what it means by how it treats them.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import Graph, ancestors, swallowed
+from gradbridge_tensorflow import rules, tapes, variables
+
+_COPIES = (rules.READ, "identity", "cast", "reshape", "expand_dims", "squeeze", "transpose")
+
+
+class Owners:
+    """The layers, models and modules that hold each variable. A variable has no reference to them."""
+
+    def __init__(self) -> None:
+        self._wrappers: dict[object, weakref.ref[Any]] = {}
+        self._owners: dict[object, list[tuple[weakref.ref[Any], frozenset[object]]]] = {}
+
+    def look_for(self, wanted: Iterable[Any]) -> None:
+        if not (missing := set(map(variables.identity, wanted)) - self._owners.keys()):
+            return
+        wrappers, owners = {}, {key: [] for key in missing}  # type: ignore[var-annotated]
+        for model in _models_in_memory():
+            with swallowed("listing the variables of a model"):
+                held = {variables.identity(value): value for value in variables.named(model).values()}
+                entry = (weakref.ref(model), frozenset(held))
+                for key, value in held.items():
+                    wrappers[key] = weakref.ref(value)
+                    owners.setdefault(key, []).append(entry)
+        self._wrappers, self._owners = wrappers, {key: [] for key in self._owners} | owners
+
+    def as_in_model(self, variable: Any) -> Any:
+        """A tape knows only the tf.Variable inside a Keras variable."""
+        reference = self._wrappers.get(variables.identity(variable))
+        wrapper = reference() if reference else None
+        return variable if wrapper is None else wrapper
+
+    def of(self, variable: Any) -> list[tuple[Any, frozenset[object]]]:
+        """Each owner with the identities of all its variables, the largest first."""
+        found = [(model(), keys) for model, keys in self._owners.get(variables.identity(variable), ())]
+        return sorted((pair for pair in found if pair[0] is not None), key=lambda pair: -len(pair[1]))
+
+    def is_frozen(self, variable: Any) -> bool:
+        return any(getattr(model, "trainable", True) is False for model, _ in self.of(variable))
+
+
+def _models_in_memory() -> list[Any]:
+    bases = (tf.Module, getattr(sys.modules.get("keras"), "Layer", tf.Module))
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if any(base in kind.__mro__ for base in bases)}
+    return [each for each in objects if type(each) in kinds]
+
+
+class Intent:
+    def __init__(self) -> None:
+        self.owners = Owners()
+        self._evaluated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._assignments: dict[object, int] = {}
+        self._undecided: dict[str, tuple[object, Collection[object]]] = {}
+        self._has_news = False
+        self._lock = threading.Lock()
+
+    def evaluated(self, model: Any) -> None:
+        """The script calls a model with `training=False` under a tape."""
+        self._evaluated[id(model)] = model
+
+    def assigned(self, variable: Any) -> None:
+        """The script writes to a variable, other than through an optimizer."""
+        key = variables.identity(variable)
+        if key not in self._assignments:
+            weakref.finalize(variable, self._assignments.pop, key, None).atexit = False
+        self._assignments[key] = self._assignments.get(key, 0) + 1
+        self._has_news = True
+
+    def fixed(self, others: Mapping[str, Any], sources: Mapping[str, Any], graph: Graph) -> list[str]:
+        """Which of `others`, which the loss reaches beside the call's `sources`, are meant to be fixed."""
+        trained = set(map(variables.identity, sources.values()))
+        networks: dict[int, tuple[Any, list[str]]] = {}
+        for name, variable in others.items():
+            for model, keys in self.owners.of(variable):
+                if keys.isdisjoint(trained):
+                    networks.setdefault(id(model), (model, []))[1].append(name)
+        with self._lock:
+            self._undecided |= {name: (variables.identity(v), trained) for name, v in others.items()}
+            self._has_news = True
+        # Style transfer, for one, trains an image through a network.
+        trains_no_model = not any(map(self.owners.of, sources.values()))
+        compared = _applied_to_both_sides(graph, others, sources) if networks else ()
+        outermost = {id(owners[0][0]) for owners in map(self.owners.of, others.values()) if owners}
+        return [
+            name
+            for key, (model, names) in networks.items()
+            if trains_no_model
+            or self._evaluated.get(key) is model
+            or ((key in outermost or hasattr(model, "fit")) and all(name in compared for name in names))
+            for name in names
+        ]
+
+    def set_by_hand(self) -> list[str]:
+        """Those now known to be copied or loaded. A checkpoint that is loaded into all says nothing."""
+        if not (self._has_news and self._undecided):
+            return []
+        with self._lock:
+            self._has_news, counts = False, self._assignments
+            found = [
+                name
+                for name, (key, trained) in self._undecided.items()
+                if key in counts and any(counts.get(other, 0) < counts[key] for other in trained)
+            ]
+            for name in found:
+                del self._undecided[name]
+        return found
+
+
+def _applied_to_both_sides(graph: Graph, others: Collection[str], sources: Collection[str]) -> set[str]:
+    """A perceptual network is applied to a prediction, and also to a reference that nothing trains."""
+    inputs: list[Sequence[int]] = [graph.sources(node) for node in range(len(graph))]
+    predicted = tapes.descendants(inputs, [graph.parameters[n] for n in sources if n in graph.parameters])
+    weights = {graph.parameters[name]: name for name in others}
+    sides: dict[str, set[bool]] = {name: set() for name in others}
+    for node in sorted(ancestors(graph.terms.values(), graph.sources)):
+        for name in [weights[source] for source in inputs[node] if source in weights]:
+            if graph.ops[node] in _COPIES:
+                weights[node] = name
+            else:
+                sides[name].add(node in predicted)
+    return {name for name, seen in sides.items() if len(seen) == 2}
