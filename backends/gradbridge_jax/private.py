@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import os
 import sys
 import weakref
@@ -68,6 +69,12 @@ def custom_function(eqn: Any) -> Any:
     """The name and file of the function that a custom_jvp or custom_vjp equation calls."""
     params = eqn.params
     return (params["subfuns"][0] if "subfuns" in params else params["call_jaxpr"].jaxpr).debug_info
+
+
+def callback_file(eqn: Any) -> str | None:
+    """Where the function that a callback runs was written."""
+    function = inspect.unwrap(eqn.params["callback"].callback_func)
+    return getattr(getattr(function, "__code__", None), "co_filename", None)
 
 
 def unbatched(tracer: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,20 @@ from gradbridge import GraphTooLargeError
 from gradbridge.plugin import TOTAL, Failure, Graph, Role, ancestors, log_fallback
 from gradbridge_jax import cuts, private
 from gradbridge_jax.cuts import Reason
-from gradbridge_jax.places import Place, Places
-from gradbridge_jax.program import ESCAPE, Program, called_body, is_mutable, opened
+from gradbridge_jax.places import Place, Places, is_in_jax
+from gradbridge_jax.program import (
+    CUSTOM_RULES,
+    ESCAPE,
+    Program,
+    called_body,
+    is_mutable,
+    nested_equations,
+    opened,
+)
 from gradbridge_jax.rules import Rules, role_of
 from gradbridge_jax.trees import is_inexact
 
+_TRUSTING = Rules(is_opaque=lambda eqn: True)
 _REF_WRITES = ("swap", "addupdate")
 
 
@@ -28,7 +38,12 @@ class _Cell:
     is_outside: bool = False
 
 
-_Value = int | _Cell | None
+class _Unbounded:
+    """A constant that is infinite or NaN."""
+
+
+_UNBOUNDED = _Unbounded()
+_Value = int | _Cell | _Unbounded | None
 """None is a value that depends on no parameter."""
 
 
@@ -41,6 +56,10 @@ class Structure:
         """The nodes that may pass a gradient on to a parameter."""
         self._pending: list[tuple[int, int, Reason]] = []
         self._call: object = None
+        self._in_solver = False
+        self._comparisons: set[int] = set()
+        self._bounds: list[int] = []
+        """The conditions that choose between a value and an infinity."""
         self._divergent: dict[str, Place] = {}
         """For a mesh axis, the enclosing cond at which its devices part."""
         self._hangs: list[tuple[int, int, Failure]] = []
@@ -54,6 +73,7 @@ class Structure:
         self._names = {node: name for name, node in self.graph.parameters.items()}
         self._walk(program.eqns, self._env, Place())
         self._end_call()
+        self._excuse_bounds()
         for term, end in zip(program.terms, _read(self._env, program.terms.values()), strict=True):
             self.graph.terms[term] = end if isinstance(end, int) else self.graph.add("constant")
         if program.outputs:
@@ -100,7 +120,7 @@ class Structure:
     def _walk(self, eqns: Iterable[Any], env: dict[Any, _Value], outer: Place) -> None:
         for eqn in eqns:
             operands = _read(env, eqn.invars)
-            depends = any(operand is not None for operand in operands)
+            depends = any(isinstance(operand, (int, _Cell)) for operand in operands)
             if depends or eqn.primitive is ESCAPE or any(map(is_mutable, eqn.outvars)):
                 place = self._places.of(eqn, outer)
                 if place.call != self._call:
@@ -113,6 +133,8 @@ class Structure:
                 except Exception:
                     log_fallback(f"{eqn.primitive} is taken to pass every gradient")
                     env.update(dict.fromkeys(eqn.outvars, self._add(place, _nodes(operands))))
+            elif _UNBOUNDED in operands and role_of(eqn, ()) in ("scale", "broadcast"):
+                env[eqn.outvars[0]] = _UNBOUNDED
 
     def _equation(self, eqn: Any, operands: list[_Value], place: Place) -> Sequence[_Value]:
         name = eqn.primitive.name
@@ -120,11 +142,25 @@ class Structure:
             return self._escape(eqn, operands, place)
         if body := eqn.params["jaxpr"] if name == "shard_map" else called_body(eqn):
             return self._inline(body, operands, place)
+        if self._is_solver(eqn):
+            was_inside, self._in_solver = self._in_solver, True
+            try:
+                return self._inline(eqn.params["call_jaxpr"], operands, place)
+            finally:
+                self._in_solver = was_inside
         if control_flow := {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name):
             return control_flow(eqn, operands, place)
         if any(map(is_mutable, (*eqn.invars, *eqn.outvars))):
             return self._ref_operation(eqn, operands, place)
         return self._operation(eqn, operands, place)
+
+    def _is_solver(self, eqn: Any) -> bool:
+        """A library's custom rule around a loop. It mends the loop, but no cut in the user's function."""
+        if eqn.primitive.name not in CUSTOM_RULES or "call_jaxpr" not in eqn.params:
+            return False
+        if is_in_jax(private.custom_function(eqn).func_filename) or self._places.is_users_rule(eqn):
+            return False
+        return self._in_solver or any(e.primitive.name in ("while", "scan") for e in nested_equations([eqn]))
 
     def _inline(self, body: Any, operands: Sequence[_Value], place: Place) -> list[_Value]:
         jaxpr, _ = opened(body)
@@ -135,7 +171,11 @@ class Structure:
 
     def _operation(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
         sources = {index: node for index, node in enumerate(operands) if isinstance(node, int)}
-        answers = self._rules.ask(eqn, [index for index, node in sources.items() if node in self._live])
+        live = [index for index, node in sources.items() if node in self._live]
+        is_mended = self._in_solver and (place.location is None or place.location.library is not None)
+        answers = (_TRUSTING if is_mended else self._rules).ask(eqn, live)
+        if eqn.primitive.name == "select_n" and _UNBOUNDED in operands and 0 in sources:
+            self._bounds.append(sources[0])
         role = role_of(eqn, sources)
         results: list[_Value] = []
         for output in range(len(eqn.outvars)) or [None]:
@@ -144,6 +184,8 @@ class Structure:
             for index, answer in lost.items():
                 if reason := cuts.reason_for(eqn, place.op, answer, index, output):
                     self._cut(sources[index], node, reason)
+            if lost and output is not None and getattr(eqn.outvars[output].aval, "dtype", None) == "bool":
+                self._comparisons.add(node)
             results.append(node)
         for index, answer in answers.items():
             if answer.error:
@@ -166,8 +208,9 @@ class Structure:
         goes_on = _nodes(self._inline(eqn.params["cond_jaxpr"], [*operands[:split], *carries], place))
         outputs: list[_Value] = []
         for carry in carries:
-            outputs.append(node := self._add(place, goes_on if carry in self._live else [*goes_on, carry]))
-            if carry in self._live:
+            is_lost = carry in self._live and not self._in_solver
+            outputs.append(node := self._add(place, goes_on if is_lost else [*goes_on, carry]))
+            if is_lost:
                 self._cut(carry, node, cuts.WHILE_LOOP)
         return outputs
 
@@ -239,6 +282,13 @@ class Structure:
             op, location = self.graph.ops[target], self.graph.locations[target]
             self._obstacles.append((source, target, Failure(reason.cause, op, location, *reason[2:])))
 
+    def _excuse_bounds(self) -> None:
+        """In where(low <= x, density, -inf) the comparison marks a support, and is not meant to train x."""
+        graph, comparisons = self.graph, self._comparisons
+        behind = ancestors(self._bounds, lambda node: () if node in comparisons else graph.inputs[node])
+        for node in behind & comparisons & graph.cuts.keys():
+            graph.cuts[node] = [cut._replace(internal=True) for cut in graph.cuts[node]]
+
     def _end_call(self) -> None:
         """A cut inside a library call whose result still passes a gradient is that library's own affair."""
         last_is_live = len(self.graph) - 1 in self._live
@@ -249,9 +299,14 @@ class Structure:
 
 
 def _read(env: dict[Any, _Value], atoms: Iterable[Any]) -> list[_Value]:
-    return [None if type(atom) is Literal else env.get(atom) for atom in atoms]
+    return [_constant(atom) if type(atom) is Literal else env.get(atom) for atom in atoms]
+
+
+def _constant(literal: Any) -> _Value:
+    is_scalar = is_inexact(literal.aval) and literal.aval.shape == ()
+    return _UNBOUNDED if is_scalar and not cmath.isfinite(complex(literal.val)) else None
 
 
 def _nodes(values: Iterable[_Value]) -> list[int]:
     nodes = (value.node if isinstance(value, _Cell) else value for value in values)
-    return [node for node in nodes if node is not None]
+    return [node for node in nodes if isinstance(node, int)]

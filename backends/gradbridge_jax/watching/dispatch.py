@@ -185,14 +185,14 @@ class CompiledSteps:
         is_new = any(map(observer.is_new, shadow.sites))
         if not (monitor.checking or is_new):
             return False
-        is_spoiled = self._is_suspect and not monitor.tracing and not _are_finite(inputs)
-        if is_spoiled:
+        is_spoiled = self._is_suspect and not _are_finite(inputs)
+        if is_spoiled and not monitor.tracing:
             self._look_back()
         self._history.clear()
         if not (self._is_wanted() or self._is_due(shadow) or is_spoiled or is_new):
             return False
         self._last_full[shadow] = monitor.steps
-        self._observe(shadow, inputs, trace=is_new)
+        self._observe(shadow, inputs, is_new, is_spoiled)
         return True
 
     def _look_back(self) -> None:
@@ -208,13 +208,15 @@ class CompiledSteps:
         )
         for jaxpr, inputs in calls[max(first_spoiled - 1, 0) : first_spoiled + 2]:
             if (shadow := _shadow_of(jaxpr)) is not None:
-                self._observe(shadow, inputs, trace=True)
+                self._observe(shadow, inputs, trace=True, is_spoiled=first_spoiled < len(calls))
 
-    def _observe(self, shadow: Shadow, inputs: Sequence[Any], trace: bool = False) -> None:
+    def _observe(self, shadow: Shadow, inputs: Sequence[Any], trace: bool, is_spoiled: bool) -> None:
         observer, summaries = self._observer, []
         try:
             if shadow.obstacle is None and any(site.parameters for site in shadow.sites):
-                summaries = shadow.summaries(inputs)
+                summaries = shadow.summaries(
+                    inputs, lambda site: not is_spoiled and observer.was_finite(site)
+                )
         except Exception as error:
             log_fallback("a jitted step is judged by its structure")
             shadow.obstacle = _NOT_MEASURED.format(describe_error(error))

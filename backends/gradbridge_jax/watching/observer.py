@@ -27,7 +27,7 @@ from gradbridge.plugin import (
     log_fallback,
     swallowed,
 )
-from gradbridge_jax import cuts
+from gradbridge_jax import cuts, private
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.places import Place, Places
 from gradbridge_jax.program import CALLBACKS, Program, nested_equations
@@ -59,6 +59,7 @@ class _Model:
 
     parameters: list[Parameter]
     sightings: int = 0
+    was_finite: bool = False
     followers: set[str] = field(default_factory=set)
     glimpses: dict[str, Any] | None = None
 
@@ -88,6 +89,9 @@ class Observer:
         """A model that joins a run late has its first steps traced too."""
         return self._model(site).sightings < 2 if site.parameters else True
 
+    def was_finite(self, site: Site) -> bool:
+        return bool(site.parameters) and self._model(site).was_finite
+
     def deliver(self, reading: Reading) -> None:
         """The values of an eager call."""
         site = reading.site
@@ -114,6 +118,7 @@ class Observer:
         outline = self._outline(site) if trace or self.monitor.tracing else None
         left_out = self._undecided(site, outline, glimpses) if outline else set()
         model.sightings += 1
+        model.was_finite |= all(map(math.isfinite, norms))
         self.is_undecided = bool(left_out)
         if left_out:
             self.postpone(site)
@@ -256,6 +261,10 @@ class Observer:
 def calls_user_code(equations: Sequence[Any]) -> bool:
     """Whether running the equations again would call back into one of the user's functions."""
     places = Places()
-    callbacks = (eqn for eqn in equations if eqn.primitive.name in CALLBACKS and eqn.outvars)
-    locations = (places.of(eqn, Place()).location for eqn in callbacks)
-    return any(location is None or location.library is None for location in locations)
+    for eqn in equations:
+        if eqn.primitive.name in CALLBACKS and eqn.outvars:
+            # Equations that a gradient rule adds may have no traceback.
+            location, file = places.of(eqn, Place()).location, private.callback_file(eqn)
+            if location.library is None if location else file is None or places.locator.is_user_file(file):
+                return True
+    return False

@@ -69,14 +69,24 @@ def note_discarded_gradients(jaxpr: Any) -> None:
             note_discarded_gradients(body)
 
 
-def taps_in(eqns: Sequence[Any], shard_map: Any = None) -> list[tuple[Any, Any]]:
-    """Each tap with the shard_map around it, if any, in the order in which `_Collector` meets them."""
+class Tap(NamedTuple):
+    eqn: Any
+    shard_map: Any
+    """The one around it, if any."""
+    is_in_while: bool
+
+
+def taps_in(eqns: Sequence[Any], shard_map: Any = None, is_in_while: bool = False) -> list[Tap]:
+    """In the order in which `_Collector` meets them."""
     found = []
     for eqn in eqns if any(each.primitive is TAP for each in nested_equations(eqns)) else ():
+        name = eqn.primitive.name
         if eqn.primitive is TAP:
-            found.append((eqn, shard_map))
+            found.append(Tap(eqn, shard_map, is_in_while))
         for body in _bodies(eqn):
-            found += taps_in(body.eqns, eqn if eqn.primitive.name == "shard_map" else shard_map)
+            found += taps_in(
+                body.eqns, eqn if name == "shard_map" else shard_map, is_in_while or name == "while"
+            )
     return found
 
 
@@ -89,9 +99,9 @@ def _bodies(eqn: Any) -> list[Any]:
 
 
 class Shadow:
-    def __init__(self, closed: Any, taps: Sequence[tuple[Any, Any]]) -> None:
+    def __init__(self, closed: Any, taps: Sequence[Tap]) -> None:
         self._taps = taps
-        self.sites: list[Site] = [tap.params["site"] for tap, _ in taps]
+        self.sites: list[Site] = [tap.eqn.params["site"] for tap in taps]
         self.obstacle = _CALLS_BACK if calls_user_code(list(nested_equations(closed.jaxpr.eqns))) else None
         """Why it cannot be run."""
         note_discarded_gradients(closed.jaxpr)
@@ -103,11 +113,18 @@ class Shadow:
         self._operands = jax.jit(partial(_collect, body, lambda r: r.operands))
         self._glimpses = jax.jit(partial(_collect, body, Reading.glimpses))
 
-    def summaries(self, inputs: Sequence[Any]) -> list[Any]:
-        """For each site the mean loss and each norm's root mean square, or None if it was not reached."""
+    def summaries(self, inputs: Sequence[Any], may_try: Callable[[Site], bool]) -> list[Any]:
+        """For each site the mean loss and each norm's root mean square, or None if it was not reached.
+
+        A line search or a sampler tries points in a while loop, and rejects those that give a NaN. These are
+        left out at the sites for which `may_try` holds.
+        """
         found = []
-        for is_reached, (rows,) in jax.device_get(self._run(self._summaries, inputs)):
+        measured = jax.device_get(self._run(self._summaries, inputs))
+        for tap, site, (is_reached, (rows,)) in zip(self._taps, self.sites, measured, strict=True):
             rows = rows[is_reached].astype(np.float64)
+            if tap.is_in_while and may_try(site):
+                rows = rows[np.isfinite(rows).all(1)]
             with np.errstate(all="ignore"):
                 found.append([rows[:, 0].mean(), *np.sqrt((rows[:, 1:] ** 2).mean(0))] if len(rows) else None)
         return found
@@ -118,7 +135,7 @@ class Shadow:
 
     def sample(self, inputs: Sequence[Any], index: int) -> Sample:
         """The inputs of one site's program, from the iteration or the devices that reach its tap."""
-        (tap, shard_map), site = self._taps[index], self.sites[index]
+        (tap, shard_map, _), site = self._taps[index], self.sites[index]
         is_reached, operands = jax.device_get(self._run(self._operands, inputs)[index])
         operands = [operand[np.flatnonzero(is_reached)] for operand in operands]
         reading = Reading(site, operands, ((0,) * len(operands), *tap.params["batch_axes"]))
