@@ -6,9 +6,8 @@ import importlib.metadata
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import Any
-
-import numpy as np
 
 from gradbridge import BackendUnavailableError, UsageError
 from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, describe_error
@@ -54,11 +53,7 @@ class _SymbolicBackend(Backend):
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
         from gradbridge_theano.watching import hooked
 
-        if module == self.name:
-            return hooked(self._library(), monitor)
-        return self._library().keeping_traces(
-            deep=True
-        )  # PyMC's own frames fill a trace of the usual length.
+        return hooked(self._library(), monitor)
 
     def examples(self) -> Mapping[str, Example]:
         from gradbridge_theano.examples import examples_for
@@ -74,6 +69,8 @@ class _SymbolicBackend(Backend):
         return library.module.tensor.zeros_like(dense)
 
     def to_numpy(self, dense: Any) -> Any:
+        import numpy as np
+
         from gradbridge_theano.interpreter import Interpreter
         from gradbridge_theano.traversal import ordered
 
@@ -94,12 +91,13 @@ class _SymbolicBackend(Backend):
 
 class PyTensorBackend(_SymbolicBackend):
     name = "pytensor"
-    modules = ("pytensor", "pymc")
+    modules = ("pytensor",)
+    oldest = MappingProxyType({"pytensor": "2.26"})
 
 
 class TheanoBackend(_SymbolicBackend):
     name = "theano"
-    modules = ("theano", "pymc3")
+    modules = ("theano",)
     distributions = ("Theano-PyMC", "Theano")
     import_advice = (
         "Theano-PyMC 1.1.2 works on Python 3.10 with NumPy 1.21 and SciPy 1.7, and on Python 3.11 with NumPy "
@@ -112,7 +110,7 @@ class TheanoBackend(_SymbolicBackend):
         if version is None or "theano" in sys.modules:
             return version
         numpy = importlib.metadata.version("numpy")
-        if sys.version_info >= (3, 12) or np.lib.NumpyVersion(numpy) >= "1.24.0":
+        if sys.version_info >= (3, 12) or tuple(map(int, numpy.split(".")[:2])) >= (1, 24):
             python = ".".join(map(str, sys.version_info[:2]))
             raise BackendUnavailableError(
                 f"Theano {version} cannot be imported on Python {python} with NumPy {numpy}. "

@@ -13,7 +13,7 @@ import numpy as np
 from gradbridge.plugin import Nudge, intercept
 from gradbridge_theano.classes import is_shared
 from gradbridge_theano.library import Library
-from gradbridge_theano.places import calling_frame, package_of_frame
+from gradbridge_theano.stacks import calling_frame, package_of_frame
 from gradbridge_theano.structure import Escape
 
 _STREAM_STATE = ("gen_seedgen", "rstate")
@@ -32,7 +32,7 @@ class Caller:
         library = self._library
         self._escapes, self._nudge = [], nudge
         with ExitStack() as stack:
-            stack.enter_context(library.keeping_traces(deep=True))
+            stack.enter_context(library.keeping_traces(all_threads=False))
             for owner, name, around in (
                 (library.SharedVariable, "get_value", self._get_value),
                 (library.SharedVariable, "set_value", self._set_value),

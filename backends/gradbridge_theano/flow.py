@@ -116,6 +116,8 @@ class _FlowBuilder:
         output = entry.node.outputs[0]
         name, location = operations.name_of(entry.node.op, output), entry.places.of(output)
         node = self._add(name, location, _combined(seen.values), _combined(seen.arrived))
+        if role := operations.role_of(entry.node.op):
+            graph.roles[node] = role
         for index, source in sources.items():
             if (sent := seen.sent[index]) is None:
                 graph.cut(source, node, "non_differentiable")

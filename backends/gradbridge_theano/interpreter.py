@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradbridge.plugin import log_fallback
 from gradbridge_theano.classes import is_a, is_free
 from gradbridge_theano.library import Body, Library, body_of
 from gradbridge_theano.objective import stored_value
@@ -144,6 +145,7 @@ def applied(node: Any, kernel: Kernel, arguments: list[Any]) -> list[Any]:
     except NeedsCompilerError:
         raise
     except Exception as error:
+        log_fallback(f"{node.op} has no value, which matters only if the loss reads it")
         return [Failed(error, node)] * count
 
 

@@ -7,11 +7,12 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from gradbridge.plugin import Locator, intercept
 from gradbridge_theano.classes import is_a, package_of
+from gradbridge_theano.stacks import extract_stack
 
 # These only save time or memory, and several of them need a compiler.
 _SKIPPED_REWRITES = (
@@ -19,7 +20,6 @@ _SKIPPED_REWRITES = (
     *("specialize_device", "AbstractConvCheck"),
 )
 _OVERRIDES = ("pullback_overrides", "lop_overrides", "grad_overrides")
-_DEEP_TRACE = 64
 
 
 class Loop(NamedTuple):
@@ -116,14 +116,16 @@ class Library:
                 yield stream, method
 
     @contextmanager
-    def keeping_traces(self, *, deep: bool) -> Iterator[None]:
-        """Record where variables are made inside a scan too, and if `deep`, far inside another library."""
+    def keeping_traces(self, *, all_threads: bool) -> Iterator[None]:
+        """Record where variables are made, also far inside another library and inside a scan."""
         with ExitStack() as stack:
-            if deep and 0 <= self.config.traceback__limit < _DEEP_TRACE:
-                stack.enter_context(self.config.change_flags(traceback__limit=_DEEP_TRACE))
+            extract, home = partial(extract_stack, self.locator), self._import("graph.utils")
+            stack.enter_context(intercept(home, "simple_extract_stack", extract, all_threads=all_threads))
             frozen = getattr(self._import("graph.fg"), "FrozenFunctionGraph", None)
             if hasattr(frozen, "_freeze"):
-                stack.enter_context(intercept(frozen, "_freeze", _freeze_with_traces))
+                stack.enter_context(
+                    intercept(frozen, "_freeze", _freeze_with_traces, all_threads=all_threads)
+                )
             yield
 
     def _import(self, module: str) -> Any:
@@ -183,7 +185,8 @@ def _loop_of(op: Any) -> Loop:
     if isinstance(info, dict):
         layout = op.n_seqs, op.tap_array, op.mit_mot_out_slices, op.n_nit_sot, op.n_shared_outs
         return Loop(*layout, op.as_while, truncated)
-    layout = info.n_seqs, info.tap_array, info.mit_mot_out_slices, info.n_nit_sot, info.n_untraced_sit_sot
+    carried = info.n_untraced_sit_sot if hasattr(info, "n_untraced_sit_sot") else info.n_shared_outs
+    layout = info.n_seqs, info.tap_array, info.mit_mot_out_slices, info.n_nit_sot, carried
     return Loop(*layout, info.as_while, truncated)
 
 

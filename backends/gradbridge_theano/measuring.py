@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.plugin import Failure, Flow, Gradient, Gradients, exact_norm
+from gradbridge.plugin import Failure, Flow, Gradient, Gradients, exact_norm, log_fallback
 from gradbridge_theano.classes import is_disconnected, is_null
 from gradbridge_theano.flow import UnrollingTape, observed_flow
 from gradbridge_theano.interpreter import Failed, Interpreter, NeedsCompilerError
@@ -47,6 +47,7 @@ class Measurement:
             with self._interpreter.running():
                 self._tape.forward()
         except NeedsCompilerError as error:
+            log_fallback("the report stays structural")
             self.caveats.append(_NO_PYTHON.format(error))
             return None
         for output in self._objective.outputs:
@@ -58,6 +59,7 @@ class Measurement:
         try:
             return dict(zip(losses, map(_number, self._stable(list(self._costs.values()))), strict=True))
         except Exception:
+            log_fallback("the values of the graph as written stand")
             self.caveats.append(_UNCONFIRMED)
             return losses
 
@@ -69,6 +71,7 @@ class Measurement:
                 for _ in self._tape.backward():
                     pass
         except NeedsCompilerError as error:
+            log_fallback("the report stays structural")
             self.caveats.append(_NO_PYTHON.format(error))
             return None
         cells, found = self._tape.cells, {}
@@ -97,6 +100,7 @@ class Measurement:
             # Some rewrites of the loss apply only beside its gradient, as they do in training.
             values = self._stable([*self._costs.values(), *gradients.values()])
         except Exception:
+            log_fallback("the values of the graph as written stand")
             return None
         losses = dict(zip(self._costs, map(_number, values), strict=False))
         if all(map(math.isfinite, losses.values())):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import ast
 import linecache
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from types import FrameType
 from typing import Any
 
-from gradbridge.plugin import Location
+from gradbridge.plugin import Location, log_fallback
 from gradbridge_theano.library import Body, Library, trace_of
 from gradbridge_theano.operations import name_of
+from gradbridge_theano.stacks import LocatedStack, locate
 
 _MAX_STACKS = 8
 NO_INNER_LINES = (
@@ -47,10 +46,9 @@ class Places:
         return self._around
 
     def _on_stack(self, stack: Sequence[Any]) -> Location | None:
-        # The line that applies an op says more than the one in its class that makes every output.
-        return self._library.locator.in_frames(
-            frame[:3] for frame in reversed(stack) if frame[2] != "make_node"
-        )
+        if isinstance(stack, LocatedStack):
+            return stack.location
+        return locate(self._library.locator, (frame[:3] for frame in reversed(stack)))
 
     @cached_property
     def _calls_in_step(self) -> Mapping[str, Location]:
@@ -69,18 +67,6 @@ class Places:
         }
 
 
-def calling_frame() -> FrameType | None:
-    """The frame that called a hooked function."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and package_of_frame(frame) in ("gradbridge", "gradbridge_theano"):
-        frame = frame.f_back
-    return frame
-
-
-def package_of_frame(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def _calls(tree: ast.AST) -> Iterator[ast.Call]:
     return (node for node in ast.walk(tree) if isinstance(node, ast.Call))
 
@@ -89,6 +75,7 @@ def _step_function(scan: Location) -> ast.AST | None:
     try:
         tree = ast.parse("".join(linecache.getlines(scan.file)))
     except (SyntaxError, ValueError):
+        log_fallback("a place inside a scan is that of the whole")
         return None
     for call in _calls(tree):
         if call.lineno == scan.line and ast.unparse(call.func).endswith("scan"):

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gradbridge.plugin import describe_error
+from gradbridge.plugin import describe_error, log_fallback, swallowed
 from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_disconnected, is_null, is_sparse
 from gradbridge_theano.library import Library, body_of
 from gradbridge_theano.operations import core_of, has_custom_rule, identity_of, read_positions
@@ -72,6 +72,7 @@ class Rules:
         try:
             gradients = self._differentiate(copy, inputs, cotangents)
         except Exception as error:
+            log_fallback(f"the rule of {node.op} counts as missing or failing")
             edge = (
                 Edge("undefined") if _means_no_rule(error) else Edge("failing", error=describe_error(error))
             )
@@ -128,11 +129,12 @@ def _means_no_rule(error: Exception) -> bool:
 
 def _declared_edges(node: Any, inputs: Positions, outputs: Positions, edge: Edge) -> dict[int, Edge]:
     """`edge` for each input that the op says is connected to one of `outputs`."""
-    try:
-        pattern = node.op.connection_pattern(node)
-        connected = {index for index in inputs if any(pattern[index][output] for output in outputs)}
-    except Exception:  # Most ops declare nothing, and a scan's declaration fails along with its rule.
-        connected = set(inputs)
+    connected = set(inputs)
+    if hasattr(node.op, "connection_pattern"):
+        # A scan's declaration fails along with its rule.
+        with swallowed(f"asking {node.op} which inputs it connects"):
+            pattern = node.op.connection_pattern(node)
+            connected = {index for index in inputs if any(pattern[index][output] for output in outputs)}
     return {index: edge if index in connected else Edge("disconnected") for index in inputs}
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.plugin import Gradient, Monitor, Observation, describe_error, leaves
+from gradbridge.plugin import Gradient, Monitor, Observation, describe_error, leaves, log_fallback
 from gradbridge_theano.classes import is_shared
 from gradbridge_theano.interpreter import Interpreter
 from gradbridge_theano.library import body_of
@@ -66,6 +66,7 @@ class Step:
             try:
                 self._replay(monitor, self._values(before, args, options))
             except Exception as error:
+                log_fallback("a compiled function is no longer replayed")
                 self._obstacle = f"evaluating it without a compiler raises {describe_error(error)}"
         if self._obstacle:
             self.zeros.clear()

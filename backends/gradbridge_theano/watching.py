@@ -5,37 +5,56 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from gradbridge.plugin import TOTAL, Monitor, Observation, intercept, leaves
+from gradbridge.plugin import (
+    TOTAL,
+    Monitor,
+    Observation,
+    call_from,
+    describe_error,
+    intercept,
+    leaves,
+    log_fallback,
+)
 from gradbridge_theano.classes import is_numeric, is_shared, library_of
-from gradbridge_theano.library import Library
+from gradbridge_theano.library import Library, body_of
 from gradbridge_theano.objective import Objective
-from gradbridge_theano.places import calling_frame, package_of_frame
+from gradbridge_theano.parameters import Training
 from gradbridge_theano.rules import Rules
+from gradbridge_theano.stacks import calling_frame, package_of_frame
 from gradbridge_theano.structure import Structure
 from gradbridge_theano.traversal import ordered
 from gradbridge_theano.watch_names import Names
 from gradbridge_theano.watch_steps import Signature, Step
 
-# A tag survives cloning, so a function that computes a copy of a gradient is still counted.
+# A tag survives cloning, so a function that computes a copy of a gradient is still counted. It holds the
+# names of the parameters whose gradient the variable is.
 _MARK = "gradbridge_gradient"
+_DERIVATIVES = ("jacobian", "hessian", "hessian_vector_product", "Lop", "pullback")
+_STRUCTURE_ONLY = "Zeros and NaNs were not checked in Jacobians, Hessians and gradients for computed values."
 
 
 @contextmanager
 def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
     hooks = _Hooks(library, monitor)
     with ExitStack() as stack:
-        stack.enter_context(library.keeping_traces(deep=False))
+        stack.enter_context(library.keeping_traces(all_threads=True))
         stack.enter_context(intercept(library.Function, "__call__", hooks.call, all_threads=True))
         stack.enter_context(intercept(library.SharedVariable, "set_value", hooks.set_value, all_threads=True))
         stack.enter_context(_intercepted_everywhere(library.module.grad, hooks.grad))
         stack.enter_context(_intercepted_everywhere(library.module.function, hooks.function))
+        for name in _DERIVATIVES:
+            if function := getattr(library.module.gradient, name, None):
+                stack.enter_context(_intercepted_everywhere(function, hooks.derivative))
+        stack.callback(hooks.close)
         yield
 
 
@@ -76,36 +95,55 @@ class _Hooks:
         self._gradients: weakref.WeakKeyDictionary[Any, list[Objective]] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Any, Step | None] = weakref.WeakKeyDictionary()
         """By the maker of each function, since PyTensor's functions allow no weak references."""
-        self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._assigned: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._has_optimizer = False
+        self._derivatives: weakref.WeakKeyDictionary[Any, list[Objective]] = weakref.WeakKeyDictionary()
+        """Results that train nothing by themselves. They are judged only where a function has no others."""
+        self._training = Training(monitor, self._names.known)
+        self._lock = threading.RLock()
 
     def grad(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         frame = calling_frame()
         if self._monitor.paused or self._is_internal(frame):
-            return original(*args, **options)
+            return call_from(frame, original, args, options)
+        self._monitor.pass_over()
         try:
-            result = original(*args, **options)
+            result = call_from(frame, original, args, options)
         except Exception as error:
-            with self._monitor.guard():
-                if objective := self._objective(_bound(original, args, options), frame, failed=True):
+            with self._aside("A call of grad that raised"):
+                arguments = _bound(original, args, options)
+                if objective := self._objective(arguments, _listed(arguments.get("wrt")), frame):
                     self._monitor.raised(self._structure(objective, failed=True), error)
             raise
-        with self._monitor.guard():
+        with self._aside("A call of grad"):
             arguments = _bound(original, args, options)
-            if objective := self._objective(arguments, frame, failed=False):
-                self._monitor.observe(self._structure(objective, failed=False))
-                self._remember(objective, _listed(arguments["wrt"]), _listed(result))
-                self._report_held()
+            pairs = list(zip(_listed(arguments["wrt"]), _listed(result), strict=True))
+            _mark(gradient for _, gradient in pairs)
+            # The gradient for a computed value, as in a gradient penalty, trains nothing by itself.
+            if roots := [pair for pair in pairs if pair[0].owner is None]:
+                self._note_gradients(arguments, roots, frame)
+            else:
+                self._note_derivatives(arguments, _listed(result), frame)
+        return result
+
+    def derivative(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A Jacobian or the like. The calls of `grad` that it is made of are the library's own."""
+        frame = calling_frame()
+        result = call_from(frame, original, args, options)
+        if not self._monitor.paused and not self._is_internal(frame):
+            self._monitor.pass_over()
+            with self._aside("A Jacobian or Hessian"):
+                _mark(_listed(result))
+                arguments = _bound(original, args, options)
+                ends = next(arguments[name] for name in ("expression", "cost", "f") if name in arguments)
+                self._note_derivatives({**arguments, "cost": ends}, _listed(result), frame)
         return result
 
     def function(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         # Updates may be a zip, which compiling would use up.
         arguments = {name: _reusable(value) for name, value in options.items()}
         passed = {n: iter(arguments[n]) if isinstance(v, Iterator) else v for n, v in options.items()}
-        function = original(*args, **passed)
+        function = call_from(calling_frame(), original, args, passed)
         if not self._monitor.paused:
-            with self._monitor.guard():
+            with self._aside("A compiled function"):
                 self._note_function(function, _bound(original, args, arguments))
         return function
 
@@ -116,22 +154,39 @@ class _Hooks:
             return original(function, *args, **options)
         step, before = self._steps[function.maker], None
         if step is not None and (step.is_new or step.zeros or monitor.checking) and not monitor.paused:
-            with monitor.guard():
+            with self._aside("A step"):
+                if step.is_new:
+                    self._training.report()
                 before = step.snapshot()
         result = original(function, *args, **options)
         if step is not None and before is not None:
-            with monitor.guard():
+            with self._aside("A step"):
                 step.review(monitor, before, args, options, result)
         monitor.step()
         return result
 
     def set_value(self, original: Callable[..., Any], variable: Any, *args: Any, **options: Any) -> Any:
         """A script may apply some gradients itself. Setting a value before training is no sign of that."""
-        if self._monitor.steps and variable in self._names.known and variable not in self._assigned:
-            with self._monitor.guard():
-                self._assigned.add(variable)
-                self._report_held()
+        if self._monitor.steps and os.getpid() == self._process:
+            with self._lock, self._monitor.guard():
+                self._training.assign(variable)
         return original(variable, *args, **options)
+
+    def close(self) -> None:
+        with self._lock, self._monitor.guard():
+            self._training.close()
+
+    @contextmanager
+    def _aside(self, what: str) -> Iterator[None]:
+        """Our own work on one call. It shows no warnings, and its failure costs only that call."""
+        if os.getpid() != self._process:  # Another thread may have held the lock when the process forked.
+            self._lock = threading.RLock()
+        with self._lock, _without_warnings():
+            try:
+                yield
+            except Exception as error:
+                log_fallback(f"{what.lower()} is not examined")
+                self._monitor.caveat(f"{what} could not be examined: {describe_error(error)}")
 
     def _is_internal(self, frame: FrameType | None) -> bool:
         """Whether the library calls `grad`, or an op's rule does while the library differentiates it."""
@@ -144,18 +199,16 @@ class _Hooks:
         return False
 
     def _objective(
-        self, arguments: Mapping[str, Any], frame: FrameType | None, failed: bool
+        self, arguments: Mapping[str, Any], wrt: Sequence[Any], frame: FrameType | None
     ) -> Objective | None:
-        cost, known = arguments.get("cost"), dict(arguments.get("known_grads") or {})
-        wrt = _listed(arguments.get("wrt"))
-        ends = [*([] if cost is None else [cost]), *(variable for variable in known if variable is not cost)]
-        if not ends or not all(library_of(each) and is_numeric(each) for each in (*ends, *wrt)):
+        costs = [cost for cost in _listed(arguments.get("cost")) if cost is not None]
+        known = dict(arguments.get("known_grads") or {})
+        ends = list(dict.fromkeys([*costs, *known]))
+        if not ends or not wrt or not all(library_of(each) and is_numeric(each) for each in (*ends, *wrt)):
             return None  # The library's own error says what is wrong with these.
-        # The gradient for a computed value, as in a gradient penalty, trains nothing by itself.
-        wrt = wrt if failed else [variable for variable in wrt if variable.owner is None]
         terms = {TOTAL: ends[0]} if len(ends) == 1 else {f"output {n}": end for n, end in enumerate(ends)}
         held = dict.fromkeys(arguments.get("consider_constant") or (), self._library.locator.here())
-        return Objective(terms, self._names.of(wrt, frame), known, held) if wrt else None
+        return Objective(terms, self._names.of(wrt, frame), known, held)
 
     def _structure(self, objective: Objective, failed: bool) -> Observation:
         structure = Structure(
@@ -165,44 +218,93 @@ class _Hooks:
             objective.parameters(self._library, {}), structure.graph, caveats=structure.caveats()
         )
 
-    def _remember(self, objective: Objective, wrt: Sequence[Any], gradients: Sequence[Any]) -> None:
+    def _note_gradients(
+        self, arguments: Mapping[str, Any], pairs: Sequence[tuple[Any, Any]], frame: FrameType | None
+    ) -> None:
         """A function that computes any of these is measured for all, so one that it drops is noticed."""
-        for variable, gradient in zip(wrt, gradients, strict=True):
-            if gradient is not None and variable.owner is None:
-                setattr(gradient.tag, _MARK, True)
-                self._gradients.setdefault(gradient, []).append(objective)
+        if objective := self._objective(arguments, [variable for variable, _ in pairs], frame):
+            self._monitor.observe(self._structure(objective, failed=False))
+            for variable, gradient in pairs:
+                if gradient is not None:
+                    _mark([gradient], self._names.known[variable])
+                    self._gradients.setdefault(gradient, []).append(objective)
+
+    def _note_derivatives(
+        self, arguments: Mapping[str, Any], results: Sequence[Any], frame: FrameType | None
+    ) -> None:
+        if objective := self._objective(arguments, _listed(arguments["wrt"]), frame):
+            for result in filter(library_of, results):
+                self._derivatives.setdefault(result, []).append(objective)
 
     def _note_function(self, function: Any, arguments: Mapping[str, Any]) -> None:
         inputs, givens = arguments["inputs"], dict(arguments.get("givens") or {})
         updated = [each.variable for each in function.maker.inputs if each.update is not None]
         updated = list(filter(is_shared, updated))
-        self._updated.update(updated)
-        self._report_held()
+        self._training.update(updated)
         results = [
             *(getattr(output, "variable", output) for _, output in leaves(arguments.get("outputs"))),
             *dict(arguments.get("updates") or {}).values(),
             *(getattr(each, "update", None) for each in inputs if not library_of(each)),
         ]
-        order = ordered(filter(library_of, results))
-        computed = [*order.leaves, *(output for node in order.nodes for output in node.outputs)]
-        if gradients := [variable for variable in computed if hasattr(variable.tag, _MARK)]:
-            objectives = _merged([own for each in gradients for own in self._gradients.get(each, ())])
+        gradients = [variable for variable in _computed(results) if hasattr(variable.tag, _MARK)]
+        if not gradients:
+            return
+        self._steps[function.maker] = None
+        objectives = _merged([own for each in gradients for own in self._gradients.get(each, ())])
+        computed = {name for each in gradients for name in getattr(each.tag, _MARK)}
+        for objective in objectives:
+            self._training.differentiate(objective.variables, computed)
+        if objectives:
             givens = {key: self._symbolic(value) for key, value in givens.items()}
             signature = Signature(inputs, givens, updated)
-            self._steps[function.maker] = (
-                Step(Rules(self._library), objectives, signature) if objectives else None
-            )
+            self._steps[function.maker] = Step(Rules(self._library), objectives, signature)
+        elif not computed:
+            for objective in _merged([own for each in gradients for own in self._derivatives.get(each, ())]):
+                self._monitor.observe(self._structure(objective, failed=False), requested=False)
+                self._monitor.inputs(objective.variables)
+                self._monitor.caveat(_STRUCTURE_ONLY)
 
     def _symbolic(self, value: Any) -> Any:
         return value if library_of(value) else self._library.module.shared(value)
 
-    def _report_held(self) -> None:
-        """Updates are this library's optimizer. Until one writes a parameter, the script may have another."""
-        known = dict(self._names.known)
-        self._has_optimizer = self._has_optimizer or any(variable in known for variable in self._updated)
-        if self._has_optimizer:
-            held = (v for v in known if not is_shared(v) or v in self._updated or v in self._assigned)
-            self._monitor.optimizer([known[variable] for variable in held], stepped=False)
+
+class _InThread:
+    """Stands in for the pattern of a warning filter."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """`catch_warnings` would silence other threads too, and make the script's own warnings show again."""
+    filters: Any = warnings.filters
+    entry = ("ignore", _InThread(), Warning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # Another thread has reset the filters.
+            filters.remove(entry)
+
+
+def _mark(gradients: Iterable[Any], *names: str) -> None:
+    for gradient in filter(library_of, gradients):
+        setattr(gradient.tag, _MARK, (*getattr(gradient.tag, _MARK, ()), *names))
+
+
+def _computed(results: Iterable[Any]) -> Iterator[Any]:
+    """The variables on the way to `results`, also those inside a scan."""
+    orders = [ordered(filter(library_of, results))]
+    for order in orders:
+        yield from order.leaves
+        for node in order.nodes:
+            yield from node.outputs
+            if body := body_of(node.op):
+                orders.append(ordered(body.outputs, body.inputs))
 
 
 def _bound(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:

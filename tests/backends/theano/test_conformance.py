@@ -40,4 +40,5 @@ def test_example(kind):
 
 
 def test_examples_cover_every_kind_that_can_occur():
-    assert set(KINDS) - set(EXAMPLES) == {"not_recorded", "unreached", "duplicate_indices", "rank_mismatch"}
+    left_out = {"not_recorded", "unreached", "duplicate_indices", "rank_mismatch", "not_observed"}
+    assert set(KINDS) - set(EXAMPLES) == left_out

@@ -1,9 +1,11 @@
+import numpy as np
 import pymc as pm
 import pytest
 
+import gradbridge
 from tests.backends.theano import models
 from tests.docs.pages import run_examples
-from tests.support import ROOT
+from tests.support import ROOT, blamed
 
 
 @pytest.mark.parametrize("build", models.HEALTHY)
@@ -24,6 +26,15 @@ def test_continuous_switch_point_gets_only_its_priors_gradient():
 
 def test_sampling_under_run(tmp_path):
     models.check_sampling(tmp_path, "pymc")
+
+
+def test_cut_under_advi_is_a_note_on_its_line():
+    with gradbridge.watch() as watcher, pm.Model():
+        level = pm.math.floor(pm.Normal("slope") * np.arange(2))
+        pm.Normal("seen", level + pm.Normal("offset"), observed=[1.0, 2.0])
+        pm.fit(3, progressbar=False, random_seed=0)
+    (finding,) = watcher.reports[0].findings
+    assert finding.kind == "partial_cut" and blamed(finding).startswith("level = ")
 
 
 def test_the_manual(tmp_path):

@@ -5,21 +5,21 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.graph.replace import vectorize_graph
-from pytensor.tensor.optimize import minimize
 
 import gradbridge
 from tests.backends.theano.helpers import assert_matches_grad, shared, verdicts
 from tests.support import python
 
 OPERATIONS = {
-    "einsum": lambda w: pt.einsum("ij,jk,kl->il", w, w, w),
+    "einsum": lambda w: pt.einsum("ij,jk,kl->il", w, w.T, 2 * w),
     "pad": lambda w: pt.pad(w, 1, mode="edge"),
     "log_softmax": lambda w: pt.special.log_softmax(w, axis=1) + pt.logsumexp(w, axis=0),
     "batched_linear_algebra": lambda w: pt.linalg.cholesky(pt.stack([w @ w.T + np.eye(3)] * 2)),
     "kron": lambda w: pt.linalg.kron(w, w),
     "betainc": lambda w: pt.betainc(w[0], w[1], 0.4),
-    "interp": lambda w: pt.interp(w[0], np.arange(3.0), w[1]),
 }
+if hasattr(pt, "interp"):
+    OPERATIONS["interp"] = lambda w: pt.interp(w[0], np.arange(3.0), w[1])
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -38,7 +38,8 @@ def test_batched_scan():
 
 def test_minimize_has_a_path_from_its_arguments():
     w, x = shared("w"), pt.dscalar("x")
-    best, _ = minimize((x - w) ** 2, x)
+    optimize = pytest.importorskip("pytensor.tensor.optimize")  # The oldest releases have none.
+    best, _ = optimize.minimize((x - w) ** 2, x)
     assert verdicts(gradbridge.diagnose(best, [w])) == {"w": "ok"}
 
 
@@ -55,3 +56,10 @@ def test_theano_beside_a_new_numpy_is_explained(tmp_path):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: Theano-PyMC\nVersion: 1.1.2\n")
     done = python("-m", "gradbridge", "backends", env={"PYTHONPATH": str(tmp_path)})
     assert "Python 3.10 with NumPy 1.21" in " ".join(done.stdout.split()), done.stdout + done.stderr
+
+
+def test_older_release_gets_one_sentence(monkeypatch):
+    monkeypatch.setattr(pytensor, "__version__", "2.25.5")
+    w = shared("w")
+    with pytest.raises(gradbridge.BackendUnavailableError, match=r"supports pytensor 2\.26 and newer"):
+        gradbridge.diagnose(w**2, [w])

@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import pickletools
+import warnings
 import weakref
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 import gradbridge
 from tests.backends.theano.helpers import Double, DoubleWithRule, shared, verdicts
 from tests.backends.theano.installed import NAME, gradient, library, stream, tt
-from tests.support import assert_faulty_script, assert_healthy_script, blamed, problems, run_watched
+from tests.support import assert_faulty_script, assert_healthy_script, blamed, problems, python, run_watched
 
 SCRIPT = Path(__file__).parent / "scripts" / "train.py"
 imported_by_name = library.grad
@@ -230,3 +232,96 @@ def test_graphs_that_the_script_drops_are_not_kept():
         for _ in range(3):  # Each collection frees the keys of the next weak dictionary.
             gc.collect()
         assert dropped() is None
+
+
+def test_gradient_for_a_computed_value_alone_is_a_step():
+    x = tt.dvector("x")
+    hidden = tt.tanh(x)
+    with gradbridge.watch() as watcher:
+        saliency = library.function([x], library.grad(tt.sum(hidden**2), hidden))
+        saliency([1.0]), saliency([2.0])
+    report = only_report(watcher)
+    assert report.ok and report.structural and "Judged over 2 steps." in report.caveats
+
+
+def test_gradient_inside_a_scan_is_seen():
+    def descend(point):
+        return point - 0.1 * library.grad(tt.sum(point**2), point)
+
+    start = tt.dvector("start")
+    with gradbridge.watch() as watcher:
+        points, _ = library.scan(descend, outputs_info=start, n_steps=3)
+        library.function([start], points[-1])([1.0])
+    assert watcher.ok, watcher.reports
+
+
+def test_warnings_are_those_of_an_unwatched_run():
+    def caught():
+        w, spare, x = shared("w", 2), shared("spare", 2), tt.dvector("x")
+        loss = tt.sum(tt.log(w - 2))
+        with warnings.catch_warnings(record=True) as record:
+            warnings.simplefilter("always")
+            grads = library.grad(loss, [w, spare], disconnected_inputs="warn")
+            library.function([x], [loss, *grads], on_unused_input="warn")([1.0])
+        return [(each.category, each.filename, each.lineno) for each in record]
+
+    caught()  # Some warnings come only with the first use of an op.
+    with gradbridge.watch():
+        watched = caught()
+    assert watched == caught() != []
+
+
+def test_error_and_its_stored_stack_are_those_of_an_unwatched_run(tmp_path):
+    alone = python(SCRIPT, NAME, "disconnected").stderr
+    error = alone[alone.index("Traceback") :]
+    assert "Backtrace when that variable is created" in error
+    assert error in run_watched(tmp_path, SCRIPT, NAME, "disconnected").stderr
+
+
+def test_line_beyond_the_stored_stack_is_named(tmp_path):
+    installed = tmp_path / "site-packages" / "layers.py"
+    source = "def deep(n, apply, x):\n    return deep(n - 1, apply, x) if n else apply(x)"
+    layers, w = {}, shared("w", 2)
+    exec(compile(source, str(installed), "exec"), layers)
+    with gradbridge.watch() as watcher:
+        rounded = layers["deep"](20, tt.floor, w)
+        library.grad(rounded.sum(), w)
+    assert blamed(only_report(watcher)["w"]).startswith("rounded = ")
+
+
+def test_saved_graph_needs_no_gradbridge():
+    w = shared("w", 2)
+    with gradbridge.watch():
+        saved = pickle.dumps(library.grad(tt.sum(w**2), w))
+    texts = {argument for _, argument, _ in pickletools.genops(saved) if isinstance(argument, str)}
+    assert not [text for text in texts if text.startswith(("gradbridge.", "gradbridge_theano"))]
+
+
+def test_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys):
+    class Nameless(DoubleWithRule):
+        """The library never asks an op for its hash while it builds a gradient."""
+
+        def __hash__(self):
+            raise RuntimeError("no hash")
+
+    monkeypatch.setenv("GRADBRIDGE_DEBUG", "1")
+    odd, w = shared("odd", 2), shared("w", 2)
+    with gradbridge.watch() as watcher:
+        library.grad(Nameless(lambda x, g: 2 * g)(odd).sum(), odd)
+        descent(tt.floor(w).sum(), [w])()
+    report = only_report(watcher)
+    assert verdicts(report) == {"w": "blocked/non_differentiable"}
+    assert any("could not be examined" in caveat for caveat in report.caveats)
+    assert 'raise RuntimeError("no hash")' in capsys.readouterr().err
+
+
+def test_eager_changes_nothing():
+    w = shared("w", 2)
+    with gradbridge.watch(eager=True) as watcher:
+        descent(tt.floor(w).sum(), [w])()
+    assert blamed(only_report(watcher)["w"]) == "descent(tt.floor(w).sum(), [w])()"
+
+
+def test_loading_the_backend_imports_no_numpy():
+    done = python("-c", "import sys, gradbridge_theano; print('numpy' in sys.modules)")
+    assert done.stdout == "False\n", done.stderr

@@ -1,0 +1,74 @@
+"""The stack that the library stores in each new variable, and prints in its errors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+from gradbridge.plugin import Frame, Location, Locator, is_stand_in
+
+
+class LocatedStack(list[Any]):
+    """The frames that a plain run stores, with the user's line even if that lies beyond them."""
+
+    location: Location | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # A saved model must load where gradbridge is not installed.
+
+
+def extract_stack(locator: Locator, original: Callable[..., Any], f: Any = None, **options: Any) -> Any:
+    """In place of `simple_extract_stack`. It is given `f` only by another of these hooks."""
+    frame = calling_frame()
+    stack = LocatedStack(original(f or _PlainFrame.first_of(_plain_frames(frame)), **options))
+    if stack:
+        stack.location = locate(locator, _outwards(frame))
+    return stack or []
+
+
+def locate(locator: Locator, frames: Iterator[Frame]) -> Location | None:
+    # The line that applies an op says more than the one in its class that makes every output.
+    return locator.in_frames(frame for frame in frames if frame[2] != "make_node")
+
+
+def calling_frame() -> FrameType | None:
+    """The frame that called a hooked function."""
+    return next(_plain_frames(sys._getframe(1)), None)
+
+
+def package_of_frame(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+class _PlainFrame:
+    """A frame whose callers are those of a run without gradbridge."""
+
+    def __init__(self, frame: FrameType, callers: Iterator[FrameType]) -> None:
+        self.f_code, self.f_lineno, self.f_globals = frame.f_code, frame.f_lineno, frame.f_globals
+        self._callers = callers
+
+    @classmethod
+    def first_of(cls, frames: Iterator[FrameType]) -> _PlainFrame | None:
+        frame = next(frames, None)
+        return cls(frame, frames) if frame else None
+
+    @cached_property
+    def f_back(self) -> _PlainFrame | None:
+        return self.first_of(self._callers)
+
+
+def _plain_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, up to the script itself."""
+    while frame is not None and frame.f_globals.get("__name__") != "gradbridge.cli":
+        if package_of_frame(frame) not in ("gradbridge", "gradbridge_theano") and not is_stand_in(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def _outwards(frame: FrameType | None) -> Iterator[Frame]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back
