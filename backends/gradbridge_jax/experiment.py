@@ -28,7 +28,7 @@ from gradbridge.plugin import (
 from gradbridge_jax import private, recognition
 from gradbridge_jax.eager import EagerRecorder, unwrapped
 from gradbridge_jax.guards import unguarded
-from gradbridge_jax.measuring import is_worth_compiling, measure
+from gradbridge_jax.measuring import is_worth_compiling, measure, moves_between_devices
 from gradbridge_jax.models import Model
 from gradbridge_jax.optimizers import held_names
 from gradbridge_jax.places import Places
@@ -79,15 +79,7 @@ class JaxRun(Run):
         }
 
     def _measure(self, names: Sequence[str]) -> Gradients:
-        try:
-            losses, gradients = measure(self.program, self.values, names, self._compiled)
-        except ValueError:
-            if not self._compiled:
-                raise
-            # One compiled program cannot span devices that the loss moves values between.
-            log_fallback("the gradient is computed one operation at a time")
-            losses, gradients = measure(self.program, self.values, names, compiled=False)
-            self._compiled = False
+        losses, gradients = measure(self.program, self.values, names, self._compiled)
         self._losses = self._losses or losses
         return gradients
 
@@ -136,7 +128,7 @@ class JaxExperiment(Experiment):
 
         try:
             run = attempt(self._staged)
-            if not self.rules.need_values:
+            if not self.rules.need_values and not moves_between_devices(run.program, run.values):
                 return run
         except UsageError:
             log_fallback(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.plugin import Gradient, exact_norm
+from gradbridge_jax import recognition
 from gradbridge_jax.program import Program, nested_equations, with_copied_refs
 
 MAX_COMPILED_OPERATIONS = 10_000
@@ -75,6 +76,21 @@ def is_worth_compiling(program: Program) -> bool:
     """`checkify.check` runs only outside jit."""
     has_check = any(eqn.primitive.name == "check" for eqn in program.eqns)
     return len(program.eqns) <= MAX_COMPILED_OPERATIONS and not has_check
+
+
+def moves_between_devices(program: Program, values: Sequence[Any]) -> bool:
+    """One compiled program cannot do that, and only an eager `device_put` knows where its gradient goes."""
+    places = [value.sharding for value in values if recognition.is_committed(value)]
+    places += [
+        to for eqn in program.eqns if eqn.primitive.name == "device_put" for to in eqn.params["devices"]
+    ]
+    shardings = (jax.sharding.SingleDeviceSharding(p) if isinstance(p, jax.Device) else p for p in places)
+    concrete = (s for s in shardings if isinstance(s, jax.sharding.Sharding) and not _is_abstract(s))
+    return len({frozenset(sharding.device_set) for sharding in concrete}) > 1
+
+
+def _is_abstract(sharding: Any) -> bool:
+    return isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 
 
 def _compiler_options(program: Program) -> dict[str, int]:

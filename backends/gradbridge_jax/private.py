@@ -364,7 +364,7 @@ class _Evictions:
         self._config.no_tracing = self
 
     def withdraw(self) -> None:
-        """It outlasts a watch only for the functions that this leaves uncached."""
+        """It outlasts a watch while a function lives that may still be uncached."""
         if not self._functions:
             self._config.no_tracing = self._setting
 

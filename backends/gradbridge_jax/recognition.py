@@ -25,6 +25,11 @@ def is_ordinary(value: Any) -> bool:
     return type(value) in _PYTHON_CONTAINERS or type(value).__name__ == "ArrayImpl"
 
 
+def is_committed(value: Any) -> bool:
+    """Whether it is an array that the user has placed."""
+    return type(value).__name__ == "ArrayImpl" and bool(value.committed)
+
+
 def is_ref(value: Any) -> bool:
     return not is_ordinary(value) and is_instance(value, "jax", "Ref")
 

@@ -9,9 +9,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from gradbridge.plugin import Parameter, intercept, swallowed
+from gradbridge_jax import private
 from gradbridge_jax.trees import flatten, name_of
 
 _MAX_WRAPPERS = 12
+_MAX_TREES = 20
 _Leaf = tuple[str, tuple[int | None, ...]]
 
 
@@ -31,17 +33,22 @@ class Intent(NamedTuple):
 class Declarations:
     def __init__(self) -> None:
         self._known: dict[_Declaration, None] = {}
+        self._updated: dict[frozenset[_Leaf], None] = {}
+        """The trees to which eager code has applied updates."""
 
     def about(self, parameters: Sequence[Parameter]) -> Intent:
         """What one optimizer freezes or leaves out and no other one trains."""
         frozen: set[str] = set()
         covered: set[str] = set()
         trained: set[str] = set()
+        whole = frozenset((p.name, p.shape) for p in parameters)
         for leaves, chosen, freezes in list(self._known):
-            names = _matched(leaves, frozenset((p.name, p.shape) for p in parameters))
+            names = _matched(leaves, whole)
             (frozen if freezes else trained).update(own for name, own in names.items() if name in chosen)
             if not freezes:
                 covered.update(names.values())
+        if updated := {own for leaves in list(self._updated) for own in _matched(leaves, whole).values()}:
+            covered |= {name for name, _ in whole} - updated
         return Intent(frozen - trained, covered - trained)
 
     @contextmanager
@@ -50,14 +57,22 @@ class Declarations:
         with ExitStack() as hooks:
             with swallowed(f"hooking the optimizers of {module}"):
                 if module == "optax":
-                    hooks.enter_context(
-                        intercept(library.MaskedState, "__new__", self._masked, all_threads=True)
-                    )
+                    patches = [
+                        (library.MaskedState, "__new__", self._masked),
+                        (library, "apply_updates", self._apply),
+                    ]
                 else:
-                    hooks.enter_context(
-                        intercept(library.Optimizer, "update", self._update, all_threads=True)
-                    )
+                    patches = [(library.Optimizer, "update", self._update)]
+                for owner, name, around in patches:
+                    hooks.enter_context(intercept(owner, name, around, all_threads=True))
             yield
+
+    def _apply(self, original: Callable[..., Any], params: Any, *rest: Any, **more: Any) -> Any:
+        """A compiled step shows more exactly which gradients it uses."""
+        with swallowed("reading what Optax updates"):
+            if len(self._updated) < _MAX_TREES and not private.is_staging():
+                self._updated[_leaves(params)] = None
+        return original(params, *rest, **more)
 
     def _masked(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`partition` and `freeze` build on `masked`, whose functions end by making this state.

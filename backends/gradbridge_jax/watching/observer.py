@@ -87,7 +87,7 @@ class Observer:
 
     def is_new(self, site: Site) -> bool:
         """A model that joins a run late has its first steps traced too."""
-        return self._model(site).sightings < 2 if site.parameters else True
+        return bool(site.parameters) and self._model(site).sightings < 2
 
     def was_finite(self, site: Site) -> bool:
         return bool(site.parameters) and self._model(site).was_finite

@@ -121,6 +121,21 @@ def test_a_jitted_step_that_updates_only_the_head():
     assert report.ok and report["trunk"].status == "frozen"
 
 
+@WRAPS
+@pytest.mark.parametrize("trained", ["head", "trunk"])
+def test_an_optimizer_of_one_part(wrap, trained):
+    @wrap
+    def step(p):
+        grads = jax.grad(lambda p: on_features({name: p[name][name] for name in p}))(p)
+        return {**p, trained: optax.apply_updates(p[trained], grads[trained])}
+
+    report = watched(lambda: step(step({name: {name: array} for name, array in start().items()})))
+    if trained == "head":
+        assert report.ok and report["trunk.trunk"].status == "frozen"
+    else:
+        assert_one_problem(report, "stop_gradient", "trunk.trunk")
+
+
 class Net(nnx.Module):
     def __init__(self):
         self.trunk, self.head = nnx.Param(normal(0, 3, 4)), nnx.Param(normal(1, 4))
@@ -215,3 +230,39 @@ def test_a_bias_that_cancels_out_of_the_loss(loss, shape):
             assert_one_problem(report, "zeroed", "bias")
         else:
             assert report.ok and report["bias"].status == "zero", report
+
+
+@pytest.mark.parametrize("outside", [-jnp.inf, 0.0])
+def test_a_flat_prior_is_no_dead_term_but_a_counted_penalty_is(outside):
+    def loss(p):
+        prior = jnp.where((p["head"] > -9) & (p["head"] < 9), -2.9, outside).sum()  # culprit
+        return (X @ p["trunk"] @ p["head"]).sum() - prior
+
+    kinds = {finding.kind for finding in problems(gradbridge.diagnose(loss, start()))}
+    assert kinds == (set() if outside else {"dead_term"})
+
+
+def test_a_threshold_that_only_masks_is_still_cut():
+    def loss(p):
+        is_kept = p["trunk"][0] > -9  # culprit
+        return jax.nn.logsumexp(jnp.where(is_kept, p["head"], -jnp.inf))
+
+    assert_one_problem(gradbridge.diagnose(loss, start()), "non_differentiable", "trunk")
+
+
+@pytest.mark.parametrize("rejects", [True, False])
+def test_a_nan_at_a_trial_point_counts_only_if_it_is_taken(rejects):
+    @jax.jit
+    def search(p, rate):
+        def attempt(carried):
+            slope = jax.grad(lambda p: jnp.sqrt(p["w"]).sum())({"w": p["w"] - rate})["w"]
+            return True, {"w": p["w"] + 0.01 * (jnp.nan_to_num(slope) if rejects else slope)}
+
+        return jax.lax.while_loop(lambda carried: ~carried[0], attempt, (False, p))[1]
+
+    def train():
+        p = {"w": jnp.ones(2)}
+        for index in range(9):
+            p = search(p, 9.0 * (index > 1))
+
+    assert watched(train).ok == rejects

@@ -141,3 +141,49 @@ def test_watching(loop):
 def test_densify_keeps_the_device():
     matrix = jax.device_put(sparse.BCOO.fromdense(jnp.eye(2)), jax.devices()[2])
     assert gradbridge.densify(matrix).devices() == {jax.devices()[2]}
+
+
+def apart():
+    return {name: jax.device_put(value, jax.devices()[i]) for i, (name, value) in enumerate(start().items())}
+
+
+def in_stages(p, factor):
+    hidden = factor * jnp.tanh(X @ p["w"])  # culprit
+    return jnp.mean(jax.device_put(hidden, jax.devices()[1]) @ p["extra"]) + p["extra"].sum()
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.0])
+def test_parameters_on_two_devices(factor):
+    with gradbridge.watch() as watcher:
+        expected = jax.grad(in_stages)(apart(), factor)
+    for report in (watcher.reports[0], gradbridge.diagnose(in_stages, apart(), factor)):
+        assert report["w"].gradient.norm == pytest.approx(np.linalg.norm(expected["w"]), rel=1e-5)
+        assert [blamed(finding)[-9:] for finding in problems(report)] == ([] if factor else ["# culprit"])
+    if factor:
+        np.testing.assert_allclose(
+            gradbridge.value_and_grad(in_stages, apart(), factor)[1]["w"], expected["w"]
+        )
+
+
+@pytest.mark.parametrize("kept_in_host", ["moment", "weights"])
+def test_state_in_host_memory(kept_in_host):
+    host, device = (
+        jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind=kind)
+        for kind in ("pinned_host", "device")
+    )
+    places = (host, device) if kept_in_host == "weights" else (device, host)
+
+    def loss(p):
+        return healthy(jax.device_put(p, device), X)
+
+    def step(p, moment):
+        grads, p, moment = jax.device_put((jax.grad(loss)(p), p, moment), device)
+        moment = jax.tree.map(lambda old, new: 0.9 * old + new, moment, grads)
+        return jax.tree.map(lambda value, slope: value - 0.01 * slope, p, moment), moment
+
+    step, state = jax.jit(step, out_shardings=places), [jax.device_put(start(), place) for place in places]
+    with gradbridge.watch() as watcher:
+        for _ in range(16):
+            state = step(*state)
+    assert watcher.ok and watcher.reports[0].caveats == ("Judged over 16 steps.",)
+    assert gradbridge.diagnose(loss, state[0]).ok

@@ -96,3 +96,37 @@ def test_a_cut_in_a_functional_model_is_blamed_on_its_definition():
         model.fit(X.reshape(6, 4), np.ones(6), batch_size=2, verbose=0)
     (finding,) = problems(watcher.reports[0])
     assert blamed(finding).endswith("# culprit")
+
+
+def on_a_base():
+    keras.utils.set_random_seed(0)
+    base = keras.Sequential([keras.layers.Dense(4, "tanh", name="inner"), keras.layers.BatchNormalization()])
+    x = keras.Input((3, 4))
+    model = keras.Model(x, keras.layers.Dense(1, name="head")(base(x, training=False)))
+    base.trainable = False
+    return base, model
+
+
+def fit(model):
+    model.compile("adam", "mse")
+    model.fit(X, X[..., :1], batch_size=1, epochs=6, verbose=0)
+
+
+def test_transfer_learning_and_then_fine_tuning():
+    base, model = on_a_base()
+    with gradbridge.watch() as watcher:
+        fit(model)
+        assert watcher.ok and list(watcher.reports[0]) == ["head/kernel", "head/bias"]
+        base.trainable = True
+        fit(model)
+    assert watcher.ok and watcher.reports[0][base.weights[0].path].gradient.norm > 0
+
+
+@pytest.mark.filterwarnings("ignore:The model does not have any trainable weights")
+def test_fitting_a_frozen_model_is_told():
+    _, model = on_a_base()
+    model.trainable = False
+    with gradbridge.watch() as watcher:
+        fit(model)
+    (finding,) = problems(watcher.reports[0])
+    assert finding.kind == "not_trainable" and "head/kernel" in finding.parameters
