@@ -303,6 +303,11 @@ def import_graph(saved: Any) -> None:
     meta_graph.import_scoped_meta_graph(saved, clear_devices=True)
 
 
+def variables_read(graph: Any) -> list[Any]:
+    """By the function that is being traced, so far."""
+    return list(getattr(graph, "_watched_variables", ()))
+
+
 def operation_count(graph: Any) -> int:
     return int(graph.num_operations())
 

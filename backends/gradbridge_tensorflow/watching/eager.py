@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Graph, Location, Observation, log_fallback, swallowed
+from gradbridge.plugin import Graph, Location, Observation, ancestors, log_fallback, swallowed
 from gradbridge_tensorflow import exits, internals, norms, sites, variables
 from gradbridge_tensorflow.owner import Owner
 from gradbridge_tensorflow.recorder import Recorder
 from gradbridge_tensorflow.tapes import Call, TracedCall
+from gradbridge_tensorflow.watching.intent import in_memory
 from gradbridge_tensorflow.watching.observations import Request
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 # Operations outside a tape are recorded too, since one may be the fault, but only this many in a row.
 MAX_IDLE_OPERATIONS = 50_000
 # Where no eager tape is expected, as in an evaluation before the first step, far fewer are worth their cost.
-MAX_UNEXPECTED_OPERATIONS = 1_500
+MAX_UNEXPECTED_OPERATIONS = 1_000
 _VALUES_PER_OPERATION = 100_000
 _REMEMBERED_CALLS = 8
 _GAP = "A long stretch of operations before the tape was not recorded. If it is read there, move that inside."
@@ -75,6 +76,16 @@ class EagerSteps(Owner):
             tensors = [each for each in tf.nest.flatten(outputs) if isinstance(each, internals.EagerTensor)]
             ids = list(map(internals.tensor_id, tensors))
             self._untaped.append((weakref.ref(model), sites.running(), ids))
+
+    def variables_behind(self, targets: Sequence[Any]) -> list[Any]:
+        """Those that the targets were computed from, whether a tape watched them or not."""
+        if (recorder := self._thread.recorder) is None:
+            return []
+        ends = [node for node in map(recorder.find, targets) if node is not None]
+        behind = ancestors(ends, recorder.trace.graph.sources)
+        return [
+            variable for variable in in_memory(internals.PlainVariable) if recorder.find(variable) in behind
+        ]
 
     def expect_no_tape(self) -> None:
         self._thread.allowance = MAX_UNEXPECTED_OPERATIONS

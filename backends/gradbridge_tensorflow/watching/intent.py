@@ -10,6 +10,7 @@ import gc
 import sys
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Owners:
         if not (missing := set(map(variables.identity, wanted)) - self._owners.keys()):
             return
         wrappers, owners = {}, {key: [] for key in missing}  # type: ignore[var-annotated]
-        for model in _models_in_memory():
+        for model in in_memory(tf.Module, getattr(sys.modules.get("keras"), "Layer", tf.Module)):
             with swallowed("listing the variables of a model"):
                 held = {variables.identity(value): value for value in variables.named(model).values()}
                 entry = (weakref.ref(model), frozenset(held))
@@ -56,8 +57,7 @@ class Owners:
         return any(getattr(model, "trainable", True) is False for model, _ in self.of(variable))
 
 
-def _models_in_memory() -> list[Any]:
-    bases = (tf.Module, getattr(sys.modules.get("keras"), "Layer", tf.Module))
+def in_memory(*bases: type) -> list[Any]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if any(base in kind.__mro__ for base in bases)}
     return [each for each in objects if type(each) in kinds]
@@ -99,10 +99,14 @@ class Intent:
         trains_no_model = not any(map(self.owners.of, sources.values()))
         compared = _applied_to_both_sides(graph, others, sources) if networks else ()
         outermost = {id(owners[0][0]) for owners in map(self.owners.of, others.values()) if owners}
+        shapes = _shapes(sources.values())
+        twins = (_shapes(others[name] for name in names) == shapes for _, names in networks.values())
+        is_target = any(twins) and _is_only_subtracted(graph, others, sources)
         return [
             name
             for key, (model, names) in networks.items()
             if trains_no_model
+            or is_target
             or self._evaluated.get(key) is model
             or ((key in outermost or hasattr(model, "fit")) and all(name in compared for name in names))
             for name in names
@@ -124,6 +128,29 @@ class Intent:
         return found
 
 
+def _operation(graph: Graph, node: int) -> str:
+    """Without the function that it is a part of, as in "subtract in huber"."""
+    return graph.ops[node].partition(" in ")[0]
+
+
+def _shapes(values: Iterable[Any]) -> Counter[str]:
+    return Counter(str(tf.TensorShape(value.shape)) for value in values)
+
+
+def _is_only_subtracted(graph: Graph, others: Collection[str], sources: Collection[str]) -> bool:
+    """A target meets the prediction in a difference, and nowhere before."""
+    predicted, target = (
+        tapes.descendants(
+            graph.inputs, [graph.parameters[name] for name in names if name in graph.parameters]
+        )
+        for names in (sources, others)
+    )
+    target -= predicted
+    live = ancestors(graph.terms.values(), graph.inputs.__getitem__) & predicted
+    meetings = {_operation(graph, node) for node in live if not target.isdisjoint(graph.inputs[node])}
+    return bool(meetings) and meetings <= {"subtract", "squared_difference"}
+
+
 def _applied_to_both_sides(graph: Graph, others: Collection[str], sources: Collection[str]) -> set[str]:
     """A perceptual network is applied to a prediction, and also to a reference that nothing trains."""
     inputs: list[Sequence[int]] = [graph.sources(node) for node in range(len(graph))]
@@ -132,7 +159,7 @@ def _applied_to_both_sides(graph: Graph, others: Collection[str], sources: Colle
     sides: dict[str, set[bool]] = {name: set() for name in others}
     for node in sorted(ancestors(graph.terms.values(), graph.sources)):
         for name in [weights[source] for source in inputs[node] if source in weights]:
-            if graph.ops[node] in _COPIES:
+            if _operation(graph, node) in _COPIES:
                 weights[node] = name
             else:
                 sides[name].add(node in predicted)

@@ -44,7 +44,6 @@ class Observer:
         self._thread = _Depth()
         self._is_scaled = self._has_optimizer = self._is_tracing = False
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._taped_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._by_hand: set[str] = set()
         self._lacking: Observation | None = None
         """The parameters to which the latest gradient call gave None, should an optimizer raise over them."""
@@ -119,10 +118,14 @@ class Observer:
 
     def asked_for_nothing(self, call: Call) -> None:
         """The list of a model's trainable variables is empty if the whole model is frozen."""
-        self.intent.owners.look_for(call.watched)
-        frozen = [self.intent.owners.as_in_model(v) for v in call.watched if self.intent.owners.is_frozen(v)]
-        models = [model for model in self._taped_models.values() if not model.trainable_weights]
-        self._tell_frozen([*frozen, *(weight for model in models for weight in model.weights)])
+        if tf.executing_eagerly():
+            read = self.eager.variables_behind(call.targets)
+        else:
+            read = internals.variables_read(tf.compat.v1.get_default_graph())
+        owners = self.intent.owners
+        owners.look_for(read)
+        weights = map(owners.as_in_model, read)
+        self._tell_frozen([each for each in weights if not each.trainable or owners.is_frozen(each)])
 
     def hold(self, names: Collection[str], *, by_hand: bool = False) -> None:
         """Updates by hand count only beside an optimizer, since those without a gradient are never seen."""
@@ -175,10 +178,8 @@ class Observer:
     def model_call(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._thread.in_model or (not self.monitor.tracing and tf.executing_eagerly()):
             return original(model, *args, **kwargs)
-        if is_taped := internals.is_recording():
-            self._taped_models[id(model)] = model
-            if kwargs.get("training") is False:
-                self.intent.evaluated(model)
+        if (is_taped := internals.is_recording()) and kwargs.get("training") is False:
+            self.intent.evaluated(model)
         self._thread.in_model = True
         try:
             outputs = original(model, *args, **kwargs)

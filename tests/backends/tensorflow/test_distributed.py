@@ -139,7 +139,7 @@ def test_a_whole_step_leaves_no_write_in_the_optimizer_or_elsewhere(strategy, pa
         return loss
 
     assert from_outside(strategy, step, params).ok
-    assert int(optimizer.iterations) == calls.numpy() == 0 and params["shared"].numpy().tolist() == [1, 1]
+    assert optimizer.iterations.numpy() == calls.numpy() == 0 and params["shared"].numpy().tolist() == [1, 1]
     assert not any(np.any(slot.numpy()) for slot in optimizer.variables if slot.shape == (2,))
 
 

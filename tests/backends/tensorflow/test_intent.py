@@ -71,8 +71,19 @@ def test_a_target_network(wrap, copied):
         if copied == "once"
         else {"after": follow}
     )
-    report = watched(lambda: distance(online(X), 1 + target(-X)), online.weights, wrap, **copying)
+    report = watched(lambda: -tf.reduce_mean(online(X) * target(-X)), online.weights, wrap, **copying)
     assert report.ok, report
+
+
+@both_modes
+def test_a_target_network_that_has_not_been_copied_yet(wrap):
+    online, target = network(), network()
+
+    def loss():
+        later = tf.reduce_sum(target(-X) * tf.one_hot(tf.argmax(online(-X), 1), 2), 1)
+        return tf.reduce_mean(keras.losses.huber(1 + 0.9 * later, online(X)[:, 0]))
+
+    assert watched(loss, online.weights, wrap).ok
 
 
 @both_modes
@@ -190,3 +201,18 @@ def test_a_model_that_is_wholly_frozen(how, when):
         else:
             getattr(model, how)(X, X[:, 0])
     assert len(the_problem(watcher.reports[0], "not_trainable").parameters) == 2
+
+
+@both_modes
+def test_a_module_that_is_wholly_frozen(wrap):
+    module = tf.Module()
+    module.kernel = tf.Variable(tf.ones((2, 1)), trainable=False, name="kernel")
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(X @ module.kernel)
+        tape.gradient(loss, module.trainable_variables)
+
+    with gradbridge.watch() as watcher:
+        wrap(step)()
+    assert the_problem(watcher.reports[0], "not_trainable").parameters == ("kernel",)
