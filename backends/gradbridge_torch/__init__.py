@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import gradbridge_keras
@@ -25,6 +26,7 @@ from gradbridge_torch.hints import HINTS
 class TorchBackend(Backend):
     name = "torch"
     modules = ("torch", "torch._dynamo", "keras")
+    oldest = MappingProxyType({"torch": "2.6"})
     hints = HINTS
 
     def owns(self, value: Any) -> bool:

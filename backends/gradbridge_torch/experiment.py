@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import (
     Experiment,
@@ -20,6 +23,8 @@ from gradbridge.plugin import (
     Problem,
     Run,
     describe_type,
+    intercept,
+    log_fallback,
 )
 from gradbridge_torch import internals
 from gradbridge_torch.backward import FailureFinder, gradients_of, has_custom_functions
@@ -57,6 +62,12 @@ _FROZEN_MIDWAY = Reason(
     "requires_grad is switched off here, in the middle of the forward pass.",
     "leave it on for the parameters that this loss should train.",
 )
+_ADJUSTERS = (
+    (torch.optim.lr_scheduler.LRScheduler, "step"),
+    (torch.optim.lr_scheduler.ReduceLROnPlateau, "step"),
+    (torch.amp.GradScaler, "scale"),
+    (torch.amp.GradScaler, "step"),
+)
 
 
 @contextmanager
@@ -73,6 +84,9 @@ def open_experiment(problem: Problem) -> Iterator[Experiment]:
         experiment = _Experiment(problem, inventory, job, caveats)
         stack.callback(experiment.state.restore)
         stack.enter_context(run_eagerly(experiment.untraced))
+        stack.enter_context(register_optimizer_step_pre_hook(experiment.before_update))
+        for kind, method in _ADJUSTERS:
+            stack.enter_context(intercept(kind, method, experiment.before_adjustment))
         yield experiment
 
 
@@ -90,6 +104,8 @@ class _Experiment(Experiment):
         ]
         self.repeatable = callable(problem.loss)
         self._has_run = False
+        self._held: set[int] = set()
+        self._thread = threading.get_ident()
         self.attachment: Attachment | None = None
         self.observed: Flow | None = None
         self.troubled: list[str] = []
@@ -125,10 +141,28 @@ class _Experiment(Experiment):
             raise UsageError(
                 f"optimizer is a {describe_type(optimizer)}. Pass an optimizer, or a list of them."
             )
-        if not held and not hasattr(optimizer, "param_groups"):
-            return list(self.tensors)  # A Keras optimizer takes whatever its first step brings.
+        if gradbridge_keras.is_unbuilt(optimizer):
+            return list(self.tensors)
         identities = set(map(id, held))
+        self._held |= identities
         return [name for name, tensor in self.inventory.tensors.items() if id(tensor) in identities]
+
+    def fixed(self) -> Collection[str]:
+        return self.inventory.fixed(self._held)
+
+    def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self.state.save_optimizer(optimizer)
+
+    def before_adjustment(
+        self, original: Callable[..., Any], holder: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A scheduler or a loss scaler is about to change."""
+        self.state.save_attributes(holder)
+        for value in (getattr(holder, "optimizer", None), *args, *kwargs.values()):
+            if isinstance(value, torch.optim.Optimizer):
+                self.state.save_optimizer(value)
+        return original(holder, *args, **kwargs)
 
     def exchange(self) -> Callable[[str], Sequence[str]] | None:
         return self.job.exchange
@@ -164,6 +198,13 @@ class _Tracer(Tracer):
 
     def created(self, parameter: Any) -> None:
         self._state.note_new(parameter)
+
+    def made(self, result: Any, arguments: Sequence[Any]) -> None:
+        self._state.note_made(result, arguments)
+
+    def _set_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self._state.save_gradient(args[0])
+        return func(*args)
 
     def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if (
@@ -245,6 +286,7 @@ class _Run(Run):
             try:
                 results = self._differentiate(wanted, keep)
             except Exception:
+                log_fallback("the parameters are measured in groups")
                 # The failed pass has freed part of the graph, unless that was kept.
                 results = (self if keep else experiment.run_again())._isolate(wanted)
         failures = {name: result for name, result in results.items() if isinstance(result, Failure)}

@@ -25,8 +25,8 @@ HINTS = MappingProxyType(
         "integer_dtype": "if they should learn, create them from floats (2.0, not 2) that require grad.",
         "backward_failed": "rewrite this operation, or wrap it in a torch.autograd.Function.",
         "unreached": (
-            "pass the forward pass to diagnose as a function, without TorchScript or threads. For a watched "
-            "script that uses torch.compile, set TORCH_COMPILE_DISABLE=1."
+            "if the script uses torch.compile, run it with --eager. Otherwise pass the forward pass to "
+            "diagnose as a function, without TorchScript or threads."
         ),
         "not_in_optimizer": (
             "create the optimizer after the model is complete, or add them with add_param_group. Layers in "

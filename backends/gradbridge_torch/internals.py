@@ -1,6 +1,6 @@
 """Every private name of PyTorch that this backend uses.
 
-A name that a release drops has a fallback here. `caveats` says what that costs.
+`caveats` says what is lost without the optional ones. The differences between versions are here too.
 """
 
 from __future__ import annotations
@@ -59,6 +59,28 @@ def unwrapped(tensor: Any) -> Any:
     return tensor
 
 
+def layers_of(tensor: Any) -> list[Any]:
+    """A tensor, and what lies under each of its wrappers."""
+    layers = [tensor]
+    while _get_unwrapped and _is_wrapped(layers[-1]):
+        layers.append(_get_unwrapped(layers[-1]))
+    return layers
+
+
+def recorded(tensor: Any) -> Any:
+    """The innermost layer that has a gradient. Under torch.func.grad that may be only a wrapper."""
+    layers = layers_of(tensor)
+    return next((layer for layer in reversed(layers) if layer.requires_grad), layers[-1])
+
+
+def grad_fn_of(tensor: Any) -> Any:
+    """PyTorch refuses to tell for some views that were changed in place, which then have no gradient."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def base_of(tensor: Any) -> Any:
     """The tensor of which this is a differentiable view, or None."""
     return getattr(tensor, "_base", None)
@@ -80,10 +102,10 @@ def row_shapes(nested: Any) -> list[list[int]]:
     return [list(row.shape) for row in nested.detach().unbind()]
 
 
-def norms(tensors: list[Any], order: float, dtype: Any = None) -> list[Any]:
+def norms(tensors: list[Any], order: float) -> list[Any]:
     if _foreach_norm:
-        return list(_foreach_norm(tensors, order, dtype=dtype))
-    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+        return list(_foreach_norm(tensors, order))
+    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
 
 
 def is_mutating_operator(func: Any) -> bool:
@@ -128,8 +150,12 @@ def submodules(module: Any) -> Any:
 
 def intercept_module_calls(around: Around) -> AbstractContextManager[object]:
     # Setting __call__ would rewrite a type slot in each of thousands of subclasses.
-    name = "_call_impl" if hasattr(torch.nn.Module, "_call_impl") else "__call__"
-    return intercept(torch.nn.Module, name, around)
+    return intercept(torch.nn.Module, "_call_impl", around)
+
+
+def call_without_wrapper(module: Any, args: Any, kwargs: Any) -> Any:
+    """From inside a routed call, route it anew."""
+    return module._call_impl(*args, **kwargs)
 
 
 def intercept_module_conversion(around: Around) -> AbstractContextManager[object]:
@@ -145,6 +171,36 @@ def allow_reentrant_checkpoints() -> AbstractContextManager[object]:
     return _optional(torch.autograd, "_is_checkpoint_valid", lambda original: True)
 
 
+def in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_dry(tensor: Any) -> bool:
+    """Whether a tensor has no values: it is on the meta device, or one of the compiler's stand-ins."""
+    return bool(tensor.is_meta or type(tensor).__module__.startswith("torch._subclasses"))
+
+
+def intercept_functional_gradient(around: Around) -> AbstractContextManager[object]:
+    """Route the gradient call of torch.func's transforms, which skips autograd if the loss has no path."""
+    return _optional(sys.modules.get("torch._functorch.eager_transforms"), "_autograd_grad", around)
+
+
+@contextmanager
+def intercept_builtin(owner: Any, name: str, around: Around, *, all_threads: bool = False) -> Iterator[None]:
+    """As `intercept`, for a function that TorchScript knows by its identity."""
+    operators = torch.jit._builtins._get_builtin_table()
+    operator = operators[id(getattr(owner, name))]
+    with intercept(owner, name, around, all_threads=all_threads):
+        key = id(getattr(owner, name))
+        is_first = key not in operators
+        operators[key] = operator
+        try:
+            yield
+        finally:
+            if is_first:
+                del operators[key]
+
+
 def has_post_accumulate_hooks(tensor: Any) -> bool:
     return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
 
@@ -153,6 +209,22 @@ def unobserved() -> AbstractContextManager[object]:
     """Hide gradbridge's own tensor operations from function modes and subclasses."""
     context: AbstractContextManager[object] = (_find("_C.DisableTorchFunction") or nullcontext)()
     return context
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """Compute on plain tensors while a torch.func transform is running."""
+    context: AbstractContextManager[object] = (
+        torch._C._DisableFuncTorch() if in_transform() else nullcontext()
+    )
+    return context
+
+
+def accelerator() -> Any:
+    """The kind of device beside the CPU, or None."""
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # How PyTorch 2.6 says that there is none.
+        return None
 
 
 # Function modes
@@ -199,15 +271,47 @@ def compiled_call_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
         frame = frame.f_back
-    return frame if frame is not None and frame.f_code.co_name == "compile_wrapper" else None
+    return frame if frame is not None and "callback" in frame.f_code.co_freevars else None
+
+
+def reload_compiler_rules() -> None:
+    """The compiler knows PyTorch's functions by identity, from a table that it fills once, patched or not."""
+    if rules := _find("get_torch_obj_rule_map", sys.modules.get("torch._dynamo.trace_rules")):
+        rules.cache_clear()
+        rules()
+
+
+def intercept_graph_capture(around: Around) -> AbstractContextManager[object]:
+    """Route the compiler's reading of a function, which a strict export starts without that switch."""
+    return _optional(sys.modules.get("torch._dynamo.convert_frame"), "compile_frame", around)
+
+
+switch_compiler: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame")
+"""Sets this thread's compiler, None for off, and returns the earlier one."""
+
+
+def beyond_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook of ours that may be called from compiled code, and must not be compiled itself."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        compiler = switch_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            switch_compiler(compiler)
+
+    hide_from_compiler(run)
+    return run
 
 
 def hide_from_compiler(function: Any) -> None:
-    """Keep the compiler out of a function of ours, and of all that it calls."""
+    """Keep the compiler out of a function of ours. PyTorch 2.6 still compiles what that calls."""
     frames = _find("_C._dynamo.eval_frame")
     if _find("set_code_exec_strategy", frames) and _find("_FrameExecStrategy", frames):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)
 
 
 # Distributed
@@ -235,7 +339,11 @@ def _fsdp_class(module: str, name: str) -> Any:
 
 
 def _fsdp_groups(module: Any) -> list[Any]:
-    return list(module._get_fsdp_state()._fsdp_param_groups) if is_fsdp(module) else []
+    if not is_fsdp(module):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)  # Older releases have one group or none.
+    return list(filter(None, [state._fsdp_param_group]) if groups is None else groups)
 
 
 def sharded_parameters(modules: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

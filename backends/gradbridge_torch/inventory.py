@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -83,9 +83,11 @@ class Inventory:
 
     def __init__(self, params: Any) -> None:
         self.modules: dict[int, tuple[str, Any]] = {}
+        self._models: list[Any] = []
         named: list[tuple[str, Any]] = []
         for path, value in leaves(params, _members):
             if isinstance(value, torch.nn.Module):
+                self._models.append(value)
                 for inner_path, module in named_modules(value, path):
                     self.modules.setdefault(id(module), (inner_path, module))
                     named += own_parameters(inner_path, module)
@@ -135,6 +137,17 @@ class Inventory:
             for name, variable in self.variables.items()
             if self.tensors[name].requires_grad and getattr(variable, "trainable", True)
         }
+
+    def fixed(self, held: Collection[int]) -> list[str]:
+        """The parameters in evaluation mode, unless their whole model is, and yet is being trained."""
+        found: set[int] = set()
+        for model in self._models:
+            modules = list(model.modules())
+            is_trained = any(id(parameter) in held for parameter in model.parameters())
+            if not is_trained or any(module.training for module in modules):
+                resting = (module for module in modules if not module.training)
+                found.update(id(p) for module in resting for _, p in internals.own_parameters(module))
+        return [name for name, tensor in self.tensors.items() if id(tensor) in found]
 
     def describe(self) -> list[Parameter]:
         return [describe(name, variable) for name, variable in self.variables.items()]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from gradbridge.plugin import Form, Gradient, Health
+from gradbridge.plugin import Form, Gradient, Health, log_fallback
 from gradbridge_torch import internals
 
 # Below this, the squares of single-precision values lose digits or vanish.
 _SMALLEST_TRUSTED_NORM = 1e-15
+# Widening or rescaling makes a copy, which a large tensor gets a piece at a time.
+_PIECE = 2**20
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -45,8 +47,10 @@ def _flat_rows(nested: Any) -> Any:
 def health_of(tensor: Any, expects_nan: bool = False) -> Health:
     """A NaN soon spreads to every value. Where one is expected, the first value often settles it."""
     try:
-        values = internals.unwrapped(tensor) if internals.in_transform() else tensor
-        values = values.detach() if values.requires_grad else values
+        if internals.in_transform():
+            with internals.outside_transforms():
+                return health_of(internals.unwrapped(tensor), expects_nan)
+        values = tensor.detach() if tensor.requires_grad else tensor
         if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
             values = stored_values(values)[0]
             if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -63,6 +67,7 @@ def health_of(tensor: Any, expects_nan: bool = False) -> Health:
         lowest, highest = torch.aminmax(values.abs() if values.is_complex() else values)
         return Health.of_range(lowest.item(), highest.item())
     except (RuntimeError, TypeError, ValueError):  # Meta and quantised tensors, and dtypes without kernels.
+        log_fallback("a tensor that cannot be read is taken for no origin of a zero or a NaN")
         return Health.FINE
 
 
@@ -92,9 +97,34 @@ def exact_norms(tensors: Sequence[Any]) -> list[float]:
     for index, largest in zip(suspects, peaks, strict=True):
         norms[index] = largest
         if 0 < largest < math.inf:
-            scaled = tensors[index].abs().double() / largest
-            norms[index] = min(largest * float(torch.linalg.vector_norm(scaled)), sys.float_info.max)
+            scaled = (piece.div_(largest) for piece in _widened_pieces(tensors[index]))
+            parts = torch.stack([torch.linalg.vector_norm(piece) for piece in scaled]).tolist()
+            norms[index] = min(largest * math.hypot(*parts), sys.float_info.max)
     return norms
+
+
+def _pieces(tensor: Any) -> list[Any]:
+    """Views of a bounded size that make up a tensor."""
+    if tensor.numel() <= _PIECE:
+        return [tensor]
+    axis = max(range(tensor.ndim), key=lambda axis: (tensor.size(axis) > 1, tensor.stride(axis)))
+    rows = max(_PIECE * tensor.size(axis) // tensor.numel(), 1)
+    return [piece for part in tensor.split(rows, axis) for piece in _pieces(part)]
+
+
+def _widened_pieces(tensor: Any) -> Iterator[Any]:
+    """Copies in single precision at least. They share one buffer, since many would fragment the heap."""
+    narrow = torch.complex64 if tensor.is_complex() else torch.float32
+    buffer = tensor.new_empty(
+        min(tensor.numel(), _PIECE), dtype=tensor.dtype if tensor.dtype in _WIDE else narrow
+    )
+    for piece in _pieces(tensor):
+        yield buffer[: piece.numel()].view(piece.shape).copy_(piece)
+
+
+def _narrow_norm(tensor: Any, order: float) -> Any:
+    parts = [torch.linalg.vector_norm(piece, order) for piece in _widened_pieces(tensor)]
+    return parts[0] if len(parts) == 1 else torch.linalg.vector_norm(torch.stack(parts), order)
 
 
 def _norms(tensors: Sequence[Any], order: float) -> list[float]:
@@ -104,14 +134,11 @@ def _norms(tensors: Sequence[Any], order: float) -> list[float]:
     by_device: dict[Any, tuple[list[int], list[Any]]] = {}
     for (device, dtype), indices in groups.items():
         members = [tensors[index] for index in indices]
-        if dtype not in _WIDE and dtype not in (torch.float16, torch.bfloat16):
-            members = [
-                member.to(torch.complex64 if dtype.is_complex else torch.float32) for member in members
-            ]
-        wider = torch.float32 if members[0].dtype not in _WIDE else None
         positions, norms = by_device.setdefault(device, ([], []))
         positions += indices
-        norms += internals.norms(members, order, wider)
+        norms += (
+            internals.norms(members, order) if dtype in _WIDE else [_narrow_norm(m, order) for m in members]
+        )
     found = [0.0] * len(tensors)
     for positions, norms in by_device.values():
         for index, norm in zip(positions, torch.stack(norms).tolist(), strict=True):

@@ -45,6 +45,7 @@ class _Entry:
     intended: bool = False
     """Some step was meant to train it."""
     relapse: _Relapse | None = None
+    traced: bool = False
     retraced: bool = False
     alternates: bool = False
     """It was cut and then trained again, so its cuts are part of a schedule."""
@@ -215,6 +216,8 @@ class Ledger:
             entry.best, entry.trained, entry.latest, entry.relapse = judgement, True, None, None
             self.waiting.discard(name)
             return
+        if traced and not entry.traced:  # What was seen without a graph is only a symptom.
+            entry.traced, entry.merit = True, (False, False, -1)
         # Without a graph, a missing or zero gradient must not displace the cut that explains it.
         informative = traced or entry.merit[2] < 0 or (measured and entry.best.status in ("ok", "frozen"))
         entry.latest = judgement if informative or entry.trained else None

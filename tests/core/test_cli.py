@@ -17,9 +17,14 @@ LAUNCH = """import sys, gradbridge.cli, tests.core.sketches
 gradbridge.register(tests.core.sketches)
 sys.exit(gradbridge.cli.main())
 """
-PRELUDE = """import os, sys
+PRELUDE = """import io, os, sys
 from tests.core.sketches import *
 GOOD, CUT = healthy("a", "b"), with_cut(["a"], ["b"])
+"""
+LATE_THREAD = """import concurrent.futures, threading
+pool = concurrent.futures.ThreadPoolExecutor()
+pool.submit(int)
+threading.Timer(0.3, train, [[CUT]]).start()
 """
 
 
@@ -54,6 +59,12 @@ if SketchBackend.monitor: train([GOOD])
         ("train([CUT]); sys.exit(7)", [], 7, "error[stop_gradient]"),
         ("train([GOOD]); sys.exit('no data')", [], 1, "no data"),
         ("train([CUT])", ["--ignore", "a"], 0, "note[stop_gradient]"),
+        ("train([CUT])", ["--allow", "stop_gradient", "--eager"], 0, "note[stop_gradient]"),
+        ("", ["--allow", "zero_"], 2, "Did you mean zeroed"),
+        ("", ["--source", "absent"], 2, "does not exist"),
+        ("train([GOOD])\nwith SketchBackend.monitor.guard(): 1 / 0", [], 1, "warning[not_observed]"),
+        (LATE_THREAD, [], 1, "error[stop_gradient]"),
+        ("sys.stderr = io.StringIO(); train([CUT] * 12); sys.stderr = sys.__stderr__", [], 1, "model.py:3"),
         ("while True: train([GOOD])", ["--stop", "--steps", "3"], 0, "3 steps"),
         ("", [], 1, "no gradient call was seen"),
         ("", ["--steps", "0"], 2, "at least 1"),
@@ -69,9 +80,33 @@ def test_exit_status(run, body, options, status, told):
     assert (done.returncode, done.stdout) == (status, "") and told in " ".join(done.stderr.split())
 
 
-def test_a_traceback_starts_in_the_script(run, tmp_path):
-    watched = run("1 / 0")
-    assert watched.stderr.startswith(python("train.py", env=ENV, cwd=tmp_path).stderr)
+@pytest.mark.parametrize("start", [["train.py"], ["-m", "train"]])
+def test_a_traceback_is_that_of_a_plain_run(run, tmp_path, start):
+    watched = run("1 / 0", *start)
+    assert watched.stderr.startswith(python(*start, env=ENV, cwd=tmp_path).stderr)
+
+
+@pytest.mark.parametrize("start", [["train.py"], ["-m", "train"]])
+def test_an_exit_hook_can_pickle_the_scripts_classes(run, start):
+    body = "import atexit, pickle\nclass Settings: pass\natexit.register(lambda: print(len(pickle.dumps(Settings()))))"
+    assert int(run(body, *start).stdout) > 0
+
+
+def test_the_script_is_the_first_to_import_numpy(tmp_path):
+    """Its thread count is read once, at the import."""
+    (tmp_path / "train.py").write_text("import sys; print('numpy' in sys.modules)")
+    assert python("-m", "gradbridge", "run", "train.py", cwd=tmp_path).stdout == "False\n"
+
+
+def test_importing_and_reporting_draw_no_random_number():
+    program = """import random
+random.seed(0)
+before = random.getstate()
+import gradbridge
+with gradbridge.watch(): pass
+print(random.getstate() == before)
+"""
+    assert python("-c", program).stdout == "True\n"
 
 
 @pytest.mark.parametrize(
@@ -117,7 +152,12 @@ def test_show_prints_a_report_and_saves_its_page(tmp_path, capsys):
     assert "not JSON" in " ".join(capsys.readouterr().err.split())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_a_breakdown_is_explained_without_examples(capsys):
+    assert main(["explain", "not_observed"]) == 0
+    assert "GRADBRIDGE_DEBUG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"not_observed"}))
 def test_every_kind_is_explained_with_examples(kind, capsys):
     assert main(["explain", kind]) == 0
     printed = capsys.readouterr().out

@@ -3,10 +3,11 @@ import pickle
 import sys
 import warnings
 
+import pluggy
 import pytest
 
 import gradbridge
-from gradbridge.plugin import Health
+from gradbridge.plugin import Health, swallowed
 from gradbridge.watching.imports import on_import
 from tests.core.sketches import Sketch, SketchBackend, healthy, summary, train, with_cut
 
@@ -146,6 +147,38 @@ def test_a_fault_of_our_own_is_one_warning_even_where_warnings_are_errors(capsys
                 raise KeyError("bug")
     assert capsys.readouterr().err.count("GradbridgeWarning") == 1 and not watcher.ok
     assert summary(watcher.reports[0]) == [("warning", "not_observed", None, ())]
+
+
+@pytest.mark.parametrize("debug", ["", "1"])
+def test_debugging_shows_what_was_swallowed(debug, monkeypatch, capsys):
+    monkeypatch.setenv("GRADBRIDGE_DEBUG", debug)
+    with swallowed("a trial"):
+        raise KeyError("small")
+    with pytest.warns(gradbridge.GradbridgeWarning), gradbridge.watch(), SketchBackend.monitor.guard():
+        raise KeyError("large")
+    told = capsys.readouterr().err
+    assert told.count("Traceback") == (2 if debug else 0) and ("a trial" in told) == bool(debug)
+
+
+def test_steps_that_could_not_be_examined_are_not_ok(capsys):
+    with gradbridge.watch() as watcher:
+        SketchBackend.monitor.step()
+    assert not watcher.ok and "saw 1 gradient call, and could examine none" in capsys.readouterr().err
+
+
+def test_a_model_that_joins_late_is_traced(capsys):
+    assert judged([GOOD] * 30 + [with_cut(["c"], ["d"])] * 30) == [("error", "stop_gradient", 3, ("c",))]
+    assert "unreached" not in capsys.readouterr().err
+
+
+def test_a_framework_below_the_floor_gets_one_sentence(monkeypatch, capsys):
+    monkeypatch.setattr(SketchBackend, "oldest", {"pluggy": "99.2"})
+    sentence = f"gradbridge supports pluggy 99.2 and newer, but this is pluggy {pluggy.__version__}."
+    with pytest.raises(gradbridge.BackendUnavailableError, match=sentence):
+        GOOD.report()
+    with gradbridge.watch() as watcher:
+        pass
+    assert capsys.readouterr().err.strip() == sentence and not watcher.ok
 
 
 def test_a_diagnosis_inside_a_watched_block_is_no_step():

@@ -98,27 +98,11 @@ class _Boundaries:
         outer = places.inside
         places.inside = LOCATOR.entering(places.path_of(module), outer)
         try:
-            if tracer.must_not_enter(module) and internals.has_mode(tracer):
-                return self._call_whole(original, module, args, kwargs)
             return original(module, *args, **kwargs)
         finally:
             places.inside = outer
-
-    def _call_whole(
-        self, original: Original, module: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
-        tracer = self.tracer
-        sources = self._record(tracer.sources, [*args, *kwargs.values(), *module.parameters()])
-        internals.set_mode(tracer, False)
-        try:
-            result = original(module, *args, **kwargs)
-        finally:
-            internals.set_mode(tracer, True)
-        if sources:
-            self._record(
-                tracer.recorder.operation, Rule(type(module).__name__), sources, tensors_in([result])
-            )
-        return result
+            if outer is None:
+                tracer.left(module)
 
     def enter_inference_mode(self, original: Original, context: Any) -> Any:
         if not self.tracer.paused and torch.is_grad_enabled():
@@ -127,7 +111,8 @@ class _Boundaries:
 
     def wrap(self, original: Original, kind: type, /, *args: Any, **kwargs: Any) -> Any:
         wrapped = original(kind, *args, **kwargs)
-        self.tracer.created(wrapped)
+        with internals.unobserved():
+            self.tracer.created(wrapped)
         if not self._is_idle():
             self._record(self._record_wrap, kind, (*args, *kwargs.values()), wrapped)
         return wrapped

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.recorder import Reason, Recorder, Source
 from gradbridge_torch.tracing.rules import Rule
@@ -37,7 +38,7 @@ class Call:
             self.targets = plain_tensors([kwargs["out"]])
         else:
             self.targets = plain_tensors(self.values[:1]) if rule.writes or kwargs.get("inplace") else []
-        self.changes = self.inputs if kwargs.get("max_norm") is not None else self.targets
+        self.changes = self.inputs if rule.changes_any or kwargs.get("max_norm") is not None else self.targets
         """The targets, and what the function changes on the side."""
         if rule.op in rules.UPDATES_STATISTICS:
             self.changes = [tensor for tensor in self.inputs[1:] if not tensor.requires_grad]
@@ -46,7 +47,7 @@ class Call:
         recorder, inputs = self._recorder, self.inputs
         outputs = self.targets or plain_tensors((result,))
         sources = [source for source in self.sources if source.node != UPDATE]
-        if len(sources) < len(self.sources) and not any(output.grad_fn for output in outputs):
+        if len(sources) < len(self.sources) and not any(map(grad_fn_of, outputs)):
             recorder.mark_update([output for output in outputs if recorder.values.known_leaf(output) is None])
         elif self.rule.paired and outputs:
             listed = len(inputs) - len(inputs) % len(outputs)  # A tensor after the lists serves every output.

@@ -51,6 +51,11 @@ def called_by_torch(frame: FrameType) -> bool:
     return caller is not None and caller.f_code.co_filename.startswith(_TORCH)
 
 
+def called_by_keras(frame: FrameType) -> bool:
+    caller = _caller(frame, _RELAYS)
+    return caller is not None and caller.f_globals.get("__name__", "").startswith("keras.")
+
+
 def called_by_sample(frame: FrameType) -> bool:
     caller = _caller(frame, _RELAYS)
     while caller is not None and caller.f_code.co_filename.startswith(_DISTRIBUTIONS):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from gradbridge.plugin import CutCause, Graph, Location
+from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.history import lacks_rule
 from gradbridge_torch.tracing.places import LOCATOR, Places, called_by_torch
@@ -115,9 +116,8 @@ class Recorder:
         others = [source for source in sources if source.tensor is not target]
         was_live = any(source.live for source in own)
         # The initialisers of nn.init switch recording off inside. Nothing else writes to such a leaf.
-        recording = (torch.is_grad_enabled() or self.replayed) and not (
-            target.requires_grad and target.is_leaf
-        )
+        has_history = grad_fn_of(target) is not None
+        recording = (torch.is_grad_enabled() or self.replayed) and (has_history or not target.requires_grad)
         location = self.places.here()
         if rule.op in rules.DETACHING:
             self.values.bind(target, self.add(rule, location, own, target, _REASONS["stop_gradient"]))
@@ -132,15 +132,15 @@ class Recorder:
             reason = self._reason(rule, sources, target)
             node = self.add(rule, location, sources, target, reason)
         else:
-            is_state = target.grad_fn is None or rule.op in ("copy", "setitem")
+            is_state = not has_history or rule.op in ("copy", "setitem")
             reason = _REASONS["state_write"] if is_state else self.switched_off
             node = self.add(rule, location, others, target, reason)
             for source in own:
                 self.graph.connect(source.node, node)
-        if not recording and target.grad_fn is not None:
+        if not recording and has_history:
             self.values.bind(target, node)  # Its autograd node still belongs to the earlier operation.
         else:
-            self.values.written(target, node, carries_gradient=target.grad_fn is not None)
+            self.values.written(target, node, carries_gradient=has_history)
 
     def only_adjusts(self, parameter: Any, sources: list[Source]) -> bool:
         """Whether a parameter's new value was computed from its old one, off the record."""
@@ -204,7 +204,7 @@ class Recorder:
 
     def _reason(self, rule: Rule, sources: list[Source], output: Any) -> Reason | None:
         """Why an output gives its inputs no gradient. Autograd is asked wherever it can tell."""
-        function = output.grad_fn
+        function = grad_fn_of(output)
         if function is not None and rule.cut is None and not self.replayed:
             return _REASONS["no_gradient_rule"] if lacks_rule(function) else None
         if not any(source.live for source in sources):

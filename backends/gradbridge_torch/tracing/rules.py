@@ -16,6 +16,7 @@ class Kind(enum.Enum):
     ESCAPE = enum.auto()
     GRAD_MODE = enum.auto()
     GET_GRAD = enum.auto()
+    SET_GRAD = enum.auto()
     SET_DATA = enum.auto()
     SET_REQUIRES_GRAD = enum.auto()
     GRAD = enum.auto()
@@ -36,6 +37,8 @@ class Rule(NamedTuple):
     """Each output is computed from the input at its own position."""
     ordinary: bool = False
     """Nothing is special about it."""
+    changes_any: bool = False
+    """It may change other arguments too, as a fused optimizer does."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -76,10 +79,15 @@ _ROLES: dict[Role, frozenset[str]] = {
     "stack": _names("stack"),
     "scale": _names(
         "mul multiply neg negative positive to type type_as float double half bfloat16 cpu cuda clone "
-        "contiguous view reshape flatten squeeze unsqueeze expand alias"
+        "contiguous view reshape flatten squeeze unsqueeze alias"
     ),
     "quotient": _names("div divide true_divide"),
     "reduce": _names("sum mean nansum nanmean"),
+    "broadcast": _names("expand expand_as broadcast_to repeat"),
+    "affine": _names(
+        "linear bilinear addmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
+        "convolution layer_norm batch_norm group_norm instance_norm"
+    ),
 }
 ROLES = {name: role for role, names in _ROLES.items() for name in names}
 _OPERATORS = {
@@ -115,7 +123,9 @@ def rule_for(func: Any) -> Rule:
         return Rule(op, Kind.COLLECTIVE)
     writes = op in _AUGMENTED or op == "setitem" if is_dunder else name.endswith("_")
     op = op[1:] if op in _AUGMENTED else op
-    return _operation_rule(_OPERATORS.get(op, op), writes or internals.is_mutating_operator(func))
+    is_mutating = internals.is_mutating_operator(func)
+    rule = _operation_rule(_OPERATORS.get(op, op), writes or is_mutating)
+    return rule._replace(changes_any=is_mutating or (writes and op.startswith(("fused_", "amp_"))))
 
 
 def _operation_rule(op: str, writes: bool) -> Rule:
@@ -139,6 +149,7 @@ def _property_rule(descriptor: Any, access: str) -> Rule:
         return _operation_rule(name, writes=False)
     kinds = {
         ("__get__", "grad"): Kind.GET_GRAD,
+        ("__set__", "grad"): Kind.SET_GRAD,
         ("__set__", "data"): Kind.SET_DATA,
         ("__set__", "requires_grad"): Kind.SET_REQUIRES_GRAD,
     }

@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import Nudge
+from gradbridge import GraphTooLargeError
+from gradbridge.plugin import Nudge, hide_frames, log_fallback
+from gradbridge_torch.internals import grad_fn_of, recorded
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.calls import Arguments, Call, Keywords, has_special_keyword
 from gradbridge_torch.tracing.places import Places, called_by_sample, called_by_torch
 from gradbridge_torch.tracing.recorder import SAMPLING, Reason, Recorder, Source
 from gradbridge_torch.tracing.rules import Kind, Rule
-from gradbridge_torch.tracing.values import UPDATE, plain_tensors
+from gradbridge_torch.tracing.values import UPDATE, plain_tensors, tensors_in
 
 _METADATA = Kind.METADATA
+_DETOUR = torch.overrides.handle_torch_function.__code__
+_UNRECORDED = "An operation could not be recorded. GRADBRIDGE_DEBUG=1 shows which."
 _MAX_RULES = 10_000
 _rules: dict[Any, Rule] = {}
 _FIRST_ORDER = Reason(
@@ -49,15 +53,24 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self.communicates = False
 
     def failed(self, error: Exception) -> None:
-        """Recording raised. The user's own errors never come here."""
-        raise error
+        """Recording raised. The user's own errors never come here. Autograd still knows the paths."""
+        if isinstance(error, GraphTooLargeError):
+            raise error
+        log_fallback("an operation is left out of the trace")
+        self.recorder.graph.blind = self.recorder.graph.blind or _UNRECORDED
+
+    def as_called(self, func: Any) -> Any:
+        """What to call in place of the function."""
+        return func
 
     def entering(self, module: Any) -> None:
         """A module is about to be called."""
 
-    def must_not_enter(self, module: Any) -> bool:
-        """Whether a module has to run with the function mode off, as one operation."""
-        return False
+    def left(self, module: Any) -> None:
+        """A module that no other has called has returned."""
+
+    def made(self, result: Any, arguments: Sequence[Any]) -> None:
+        """A call has returned something that has no gradient."""
 
     def changing(self, tensors: Sequence[Any]) -> None:
         """The values of these tensors may be about to change."""
@@ -83,6 +96,13 @@ class Tracer(torch.overrides.TorchFunctionMode):
             rule = rules.rule_for(func)
             if len(_rules) < _MAX_RULES:
                 _rules[func] = rule
+        try:
+            return self._handle(rule, self.as_called(func), args, kwargs)
+        except BaseException as error:
+            hide_frames(error, _DETOUR)
+            raise
+
+    def _handle(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
         if rule.kind is _METADATA or self.paused:
             return func(*args, **kwargs) if kwargs else func(*args)
         if not rule.ordinary or self.closed_over is not None or (kwargs and has_special_keyword(kwargs)):
@@ -90,7 +110,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         # Nearly every call comes this way, which decides what a diagnosis costs.
         result = func(*args, **kwargs) if kwargs else func(*args)
         try:
-            is_done = self.recorder.add_if_plain(rule, (*args, *kwargs.values()) if kwargs else args, result)
+            arguments = (*args, *kwargs.values()) if kwargs else args
+            if not getattr(result, "requires_grad", False):
+                self.made(result, arguments)
+            is_done = self.recorder.add_if_plain(rule, arguments, result)
             if not is_done and (call := self._begin(rule, args, kwargs or {})):
                 call.record(result)
         except Exception as error:
@@ -111,6 +134,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
     def _operation(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         call = self.safely(self._begin, rule, args, kwargs)
         result = func(*args, **kwargs)
+        self.safely(self.made, result, (*args, *kwargs.values()))
         if call is not None:
             self.safely(call.record, result)
         return result
@@ -159,6 +183,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self.recorder.mark_update([gradient])
         return gradient
 
+    def _set_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        return func(*args)
+
     def _set_data(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         self.replacing(args[0])
         func(*args)
@@ -187,8 +214,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if self.closed_over is not None:
             return
         recorder, location = self.recorder, self.places.here()
-        for gradient in plain_tensors(gradients):
-            if gradient.grad_fn is not None:
+        for gradient in map(recorded, tensors_in(gradients)):
+            if grad_fn_of(gradient) is not None:
                 node = recorder.values.history.adopt(gradient, location)
             else:
                 node = recorder.add(Rule("grad"), location, self.sources([outputs]), gradient, _FIRST_ORDER)

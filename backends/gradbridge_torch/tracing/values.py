@@ -11,6 +11,7 @@ import torch
 import gradbridge_keras
 from gradbridge.plugin import Graph
 from gradbridge_torch import internals
+from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing.history import History
 
 UPDATE = -1
@@ -43,9 +44,9 @@ def tensors_in(values: Any, found: list[Any] | None = None) -> list[Any]:
 
 
 def plain_tensors(values: Any) -> list[Any]:
-    """The same, as autograd sees them beneath any torch.func transform."""
+    """The same, as autograd sees them under any torch.func transform."""
     tensors = tensors_in(values)
-    return [internals.unwrapped(tensor) for tensor in tensors] if internals.in_transform() else tensors
+    return [internals.recorded(tensor) for tensor in tensors] if internals.in_transform() else tensors
 
 
 def storage_of(tensor: Any) -> Any:
@@ -80,9 +81,13 @@ class Values:
     def bind_result(self, tensor: Any, node: int) -> None:
         """Bind a tensor that an operation has just made, together with its autograd node."""
         self._bound[id(tensor)] = (ref(tensor), node)
-        function = tensor.grad_fn
+        function = grad_fn_of(tensor)
         if function is not None:
             self.history.mark(function, tensor.output_nr, node)
+        elif tensor.requires_grad and internals.base_of(tensor) is None and self.known_leaf(tensor) is None:
+            self.add_leaf(tensor, node)  # As from zeros(3, requires_grad=True).
+        if internals.in_transform():  # The transform returns what lies under its wrapper.
+            self.bind(internals.unwrapped(tensor), node)
 
     def add_leaf(self, tensor: Any, node: int) -> None:
         self.leaves[id(tensor)] = self._bound[id(tensor)] = (ref(tensor), node)
@@ -96,7 +101,10 @@ class Values:
         if node is None:
             node = self._binding(tensor)
             if node is None or node == UPDATE:
-                node = self.graph.add("leaf", role="input")
+                wrapped = self._binding(internals.unwrapped(tensor))
+                node = self.graph.add(
+                    "leaf", None, [] if wrapped in (None, UPDATE) else [wrapped or 0], "input"
+                )
             self.add_leaf(tensor, node)
         return node
 
@@ -148,10 +156,12 @@ class Values:
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
     def _discover(self, tensor: Any) -> int | None:
-        if tensor.grad_fn is not None:
+        if grad_fn_of(tensor) is not None:
             start = len(self.graph)
             node = self.history.adopt(tensor)
-            if not _SILENT_VIEWS.issuperset(self.graph.ops[start:]):
+            # A view of plain data gets a history when its base is written to.
+            is_view = self._binding(internals.base_of(tensor)) is not None
+            if not is_view and not _SILENT_VIEWS.issuperset(self.graph.ops[start:]):
                 self.graph.blind = self.graph.blind or _UNSEEN
             self.bind(tensor, node)
             return node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -13,41 +13,22 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gradbridge.plugin import Monitor, intercept
+from gradbridge.plugin import Monitor, call_from, intercept
 from gradbridge_keras.definitions import placed_definitions
 from gradbridge_torch import internals
+from gradbridge_torch.compiler import run_eagerly
 from gradbridge_torch.tracing.places import LOCATOR
-from gradbridge_torch.tracing.values import tensors_in
+from gradbridge_torch.watching import calls
 from gradbridge_torch.watching.session import Session
-from gradbridge_torch.watching.step import Call
 
 Original = Callable[..., Any]
 _sessions: WeakKeyDictionary[Monitor, Session] = WeakKeyDictionary()
 
 
-def _method_call(
-    self: Any, gradient: Any = None, retain_graph: Any = None, create_graph: Any = False, inputs: Any = None
-) -> Call:
-    return Call([self], _listed(inputs), stores=True)
-
-
-def _backward_call(tensors: Any, *others: Any, inputs: Any = None, **options: Any) -> Call:
-    return Call(tensors_in([tensors]), _listed(others[4] if len(others) > 4 else inputs), stores=True)
-
-
-def _grad_call(outputs: Any, inputs: Any, *others: Any, **options: Any) -> Call:
-    return Call(tensors_in([outputs]), _listed(inputs), stores=False)
-
-
-def _listed(inputs: Any) -> list[Any] | None:
-    if inputs is None:
-        return None
-    return tensors_in([list(inputs.values()) if isinstance(inputs, Mapping) else inputs])
-
-
 def _around(
-    session: Session, read: Callable[..., Call], original: Original, /, *args: Any, **kwargs: Any
+    session: Session, read: Callable[..., calls.Call], original: Original, /, *args: Any, **kwargs: Any
 ) -> Any:
+    original = partial(_call_as_script, original)
     if not session.is_listening:
         return original(*args, **kwargs)
     # A generator of parameters can be read only once.
@@ -62,22 +43,31 @@ def _around(
     return session.gradient_call(call, partial(original, *args, **kwargs))
 
 
+def _call_as_script(function: Original, /, *args: Any, **kwargs: Any) -> Any:
+    return call_from(sys._getframe(), function, args, kwargs)
+
+
 @contextmanager
 def watched(monitor: Monitor) -> Iterator[None]:
     session = _sessions[monitor] = Session(monitor)
     script = sys.modules["__main__"]
     with ExitStack() as stack:
         stack.callback(_sessions.pop, monitor)
-        stack.enter_context(intercept(torch.Tensor, "backward", partial(_around, session, _method_call)))
-        for name, read in (("backward", _backward_call), ("grad", _grad_call)):
+        stack.callback(internals.reload_compiler_rules)
+        around = internals.beyond_compiler(partial(_around, session, calls.method_call))
+        stack.enter_context(intercept(torch.Tensor, "backward", around, all_threads=True))
+        for name, read in (("backward", calls.backward_call), ("grad", calls.grad_call)):
             # A notebook may have imported the function by name before the watch began.
             aliases = [key for key, value in vars(script).items() if value is getattr(torch.autograd, name)]
+            around = internals.beyond_compiler(partial(_around, session, read))
             for owner, attribute in [(torch.autograd, name), *((script, alias) for alias in aliases)]:
-                stack.enter_context(intercept(owner, attribute, partial(_around, session, read)))
+                stack.enter_context(internals.intercept_builtin(owner, attribute, around, all_threads=True))
         stack.enter_context(register_optimizer_step_post_hook(session.optimizer_stepped))
         internals.hide_from_compiler(torch.Tensor.backward)
         internals.hide_from_compiler(Session.optimizer_stepped)
-        stack.callback(session.stop_tracing)
+        stack.callback(session.close)
+        if monitor.eager:
+            stack.enter_context(run_eagerly(session.untraced))
         session.follow_schedule()
         yield
 
@@ -89,22 +79,33 @@ def keras_watched() -> AbstractContextManager[object]:
 @contextmanager
 def compiler_watched(monitor: Monitor) -> Iterator[None]:
     """Take the trace off while compiled code runs, so that it compiles to what it would alone."""
+    session = _sessions.get(monitor)
+    if session is None:  # The compiler is imported only after PyTorch, whose hooks have failed then.
+        yield
+        return
     outermost: FrameType | None = None
 
     def switch(original: Original, callback: Any) -> Any:
         nonlocal outermost
-        session = _sessions.get(monitor)
-        if session is not None and not monitor.paused:
+        earlier = internals.switch_compiler(None)
+        if not monitor.paused:
             with monitor.guard():
                 caller = internals.compiled_call_frame()
                 if outermost is None and caller is not None and callback is not None:
-                    outermost, session.in_compiled_code = caller, True
-                    if session.tracer:
-                        session.tracer.leave_to_compiler()
+                    outermost = caller
+                    session.enter_compiled_code()
                 elif outermost is not None and caller is outermost:
-                    outermost, session.in_compiled_code = None, False
-                    session.follow_schedule()
-        return original(callback)
+                    outermost = None
+                    session.leave_compiled_code()
+        original(callback)
+        return earlier
 
-    with internals.intercept_compiler_switch(switch):
+    def capture(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        with session.untraced():
+            return original(*args, **kwargs)
+
+    internals.hide_from_compiler(switch)
+    with session.untraced():
+        internals.reload_compiler_rules()
+    with internals.intercept_compiler_switch(switch), internals.intercept_graph_capture(capture):
         yield

@@ -16,7 +16,8 @@ from gradbridge_torch.distributed.peers import Peers, ranks_in, ranks_sharing
 from gradbridge_torch.inventory import Inventory, describe
 from gradbridge_torch.measuring import is_dtensor
 from gradbridge_torch.tracing.history import leaves_behind
-from gradbridge_torch.watching.step import Call, Step
+from gradbridge_torch.watching.calls import Call
+from gradbridge_torch.watching.step import Step
 from gradbridge_torch.watching.trace import ScriptTracer
 
 # Sharded norms need every rank, so their schedule may depend on nothing that is local to one.

@@ -9,7 +9,10 @@ from weakref import WeakSet, ref
 import torch
 
 from gradbridge.plugin import unique_names
+from gradbridge_torch import internals
 from gradbridge_torch.inventory import Inventory, named_modules, tensors_held_by
+from gradbridge_torch.measuring import exact_norms, stored_values
+from gradbridge_torch.tracing.values import storage_of
 from gradbridge_torch.watching.discovery import script_variables, take_census
 
 # A script that makes a new parameter in every step must not cost a search in every step.
@@ -24,9 +27,15 @@ class Roster:
         self.called: WeakSet[Any] = WeakSet()
         """The modules that the script has called from outside any other."""
         self.scales_loss = False
+        self.has_trained = False
+        """Whether the script is known to train parameters, and not only to study its inputs."""
+        self._has_empty_optimizer = False
+        self._first_norms: dict[str, float] = {}
         self._models: dict[str, ref[Any]] = {}
         self._loose: dict[str, Any] = {}
         self._searches = 0
+        self._has_sought_aliases = False
+        self._aliased: WeakSet[Any] = WeakSet()
 
     def inventory(self) -> Inventory:
         """The parameters as they are now. Scripts add, replace and freeze them as they go."""
@@ -43,6 +52,66 @@ class Roster:
             tensor is loose for loose in self._loose.values()
         )
 
+    def parameters_behind(self, tensors: Sequence[Any]) -> dict[int, Any]:
+        is_wrapped = any(internals.unwrapped(tensor) is not tensor for tensor in tensors)
+        named = script_variables() if is_wrapped else {}
+        return {id(tensor): self._parameter_behind(tensor, named) for tensor in tensors}
+
+    def _parameter_behind(self, tensor: Any, named: Collection[int]) -> Any:
+        """The parameter of which torch.func was given a nameless alias, or else the tensor itself."""
+        base = internals.unwrapped(tensor)
+        if base is tensor or id(base) in named or (storage := storage_of(base)) is None:
+            return tensor
+        if not self._has_sought_aliases:
+            self._has_sought_aliases = True
+            self._aliased = WeakSet(
+                model for model in take_census().models if type(model).__hash__ is not None
+            )
+        parameters = (parameter for model in self._aliased for parameter in model.parameters())
+        return next((p for p in parameters if storage_of(p) is storage and p.shape == base.shape), tensor)
+
+    def has_nothing_to_train(self) -> bool:
+        """Whether the script has an optimizer, and none of them holds a tensor that requires grad."""
+        held = [tensor for optimizer in self.optimizers for tensor in tensors_held_by(optimizer) or ()]
+        return (bool(held) or self._has_empty_optimizer) and not any(tensor.requires_grad for tensor in held)
+
+    def may_train_inputs(self, leaves: Sequence[Any]) -> bool:
+        """Whether a backward pass may be for an input: with no optimizer, or through models at rest."""
+        if self.has_nothing_to_train():
+            return False
+        held = self.held() or set()
+        reached = held.intersection(map(id, leaves))
+        models = (model for held_model in self._models.values() if (model := held_model()) is not None)
+        resting = {id(p) for model in models if not model.training for p in model.parameters()}
+        return not held or (bool(reached) and reached <= resting)
+
+    def name_inputs(self, tensors: Sequence[Any], inventory: Inventory) -> dict[str, Any]:
+        """Those that belong to no model, by the script's variable. An attack makes a new one in each step."""
+        known = inventory.identities() if tensors else ()
+        inputs = {id(t): t for t in tensors if id(t) not in known}
+        variables = script_variables() if inputs else {}
+        names = [_input_name(internals.unwrapped(tensor), variables) for tensor in inputs.values()]
+        unique = unique_names([*inventory.tensors, *names])[len(inventory.tensors) :] if names else []
+        return dict(zip(unique, inputs.values(), strict=True))
+
+    def fixed(self, inventory: Inventory, trained: Sequence[str]) -> list[str]:
+        """The parameters that no optimizer need hold: in evaluation mode, or copied from others by hand."""
+        held = self.held() or set()
+        loose = [name for name in trained if held and id(inventory.tensors[name]) not in held]
+        return [*inventory.fixed(held), *self._copies(loose, inventory, held)] if loose or not held else []
+
+    def _copies(self, names: Sequence[str], inventory: Inventory, held: Collection[int]) -> list[str]:
+        """A target network starts as a copy of a trained one, or is seen to change."""
+        norms = dict(zip(names, _weight_norms([inventory.tensors[name] for name in names]), strict=True))
+        changed = [name for name, norm in norms.items() if self._first_norms.get(name, norm) != norm]
+        if new := {name: norm for name, norm in norms.items() if name not in self._first_norms}:
+            self._first_norms |= new
+            theirs = set(_weight_norms([t for t in inventory.tensors.values() if id(t) in held]))
+            for prefix in filter(None, self._models):
+                own = {name: norm for name, norm in new.items() if name.startswith(f"{prefix}.")}
+                changed += own if theirs.issuperset(own.values()) else ()
+        return changed
+
     def enrol(self, leaves: Iterable[Any], *, again: bool = False) -> Inventory:
         """Take in the models that own these leaves, and those of them that are parameters on their own."""
         inventory = self.inventory()
@@ -52,7 +121,7 @@ class Roster:
             id(leaf): leaf
             for leaf in leaves
             if id(leaf) not in known
-            and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in held or not (self._models or held))
+            and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in held or not self._searches)
         }
         if not (new or again) or self._searches >= _MAX_SEARCHES:
             return inventory
@@ -65,6 +134,7 @@ class Roster:
         self.scales_loss = census.scales_loss
         for optimizer in census.optimizers:
             tensors = {id(tensor): tensor for tensor in tensors_held_by(optimizer) or ()}
+            self._has_empty_optimizer |= not tensors
             # One that shares nothing with this run may be left over from an earlier one in a notebook.
             if any(key in new or key in known for key in tensors):
                 self.optimizers.add(optimizer)
@@ -73,7 +143,8 @@ class Roster:
         models = self._owners(census.models, new)
         variables = script_variables()
         self._name_models(models, variables, held)
-        by_hand = not (self._models or held)  # Plain tensors, which the script updates itself.
+        # Plain tensors, which the script updates itself.
+        by_hand = not (self._models or held)
         if by_hand:
             new |= {
                 key: value
@@ -122,6 +193,15 @@ def _variable_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:
     layers = [module for path, module in named_modules(model) if not path]
     names = (variables[id(module)][0] for module in reversed(layers) if id(module) in variables)
     return next(names, type(layers[-1]).__name__)
+
+
+def _input_name(tensor: Any, variables: dict[int, tuple[str, Any]]) -> str:
+    nameless = "param" if isinstance(tensor, torch.nn.Parameter) else "input"
+    return variables[id(tensor)][0] if id(tensor) in variables else nameless
+
+
+def _weight_norms(tensors: Sequence[Any]) -> list[float]:
+    return exact_norms([stored_values(tensor.detach())[0] for tensor in tensors])
 
 
 def _is_trainable_leaf(value: Any) -> bool:

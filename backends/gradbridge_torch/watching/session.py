@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -13,57 +15,100 @@ from gradbridge.plugin import Monitor
 from gradbridge_torch import internals
 from gradbridge_torch.distributed.peers import is_initialised
 from gradbridge_torch.inventory import Inventory, tensors_held_by
+from gradbridge_torch.tracing.history import leaves_behind
+from gradbridge_torch.watching.calls import Call
 from gradbridge_torch.watching.ranks import Ranks
 from gradbridge_torch.watching.roster import Roster
-from gradbridge_torch.watching.step import Call, Step
+from gradbridge_torch.watching.step import Step
 from gradbridge_torch.watching.trace import ScriptTracer
+
+
+class _Thread:
+    """Each thread that makes gradient calls has a trace of its own."""
+
+    def __init__(self) -> None:
+        self.tracer: ScriptTracer | None = None
+        self.in_compiled_code = False
+        self.in_call = False
+        self.observed = False
+
+    def __del__(self) -> None:
+        # A function mode that outlived its thread would be freed while Python shuts down.
+        if self.tracer is not None:
+            self.tracer.detach()
 
 
 class Session:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
-        self.tracer: ScriptTracer | None = None
-        self.in_compiled_code = False
+        self._threads = threading.local()
+        self._tracers: WeakSet[ScriptTracer] = WeakSet()
+        self._lock = threading.RLock()
         self._roster = Roster()
         self._ranks: Ranks | None = None
         self._process = os.getpid()
-        self._in_call = False
-        self._observed = False
         self._unreached: list[Any] = []
         self._unheld: set[str] = set()
 
     @property
+    def _thread(self) -> _Thread:
+        if not hasattr(self._threads, "own"):
+            self._threads.own = _Thread()
+        own: _Thread = self._threads.own
+        return own
+
+    @property
+    def tracer(self) -> ScriptTracer | None:
+        return self._thread.tracer
+
+    @property
     def is_listening(self) -> bool:
         """A reentrant checkpoint makes gradient calls of its own, and a forked worker is not the script."""
-        return (
-            not (self._in_call or self.monitor.paused or internals.in_transform())
-            and os.getpid() == self._process
-        )
+        is_inner = self._thread.in_call or internals.in_backward_pass() or torch.compiler.is_compiling()
+        return not (is_inner or self.monitor.paused) and os.getpid() == self._process
 
     def follow_schedule(self) -> None:
         """Start or end the trace, as the monitor wishes."""
+        thread = self._thread
         if self.monitor.tracing:
-            self.tracer = self.tracer or ScriptTracer(self.monitor, self._module_called)
-            if not self.in_compiled_code:
-                self.tracer.attach()
-        else:
-            self.stop_tracing()
+            if thread.tracer is None:
+                thread.tracer = ScriptTracer(self.monitor, self._module_called, self.gradient_call)
+                self._tracers.add(thread.tracer)
+            if not thread.in_compiled_code:
+                thread.tracer.attach()
+        elif thread.tracer is not None:
+            thread.tracer.close()
+            thread.tracer = None
 
-    def stop_tracing(self) -> None:
-        tracer, self.tracer = self.tracer, None
-        if tracer is not None:
-            tracer.detach()
+    def close(self) -> None:
+        for tracer in list(self._tracers):
+            tracer.close()
+        self._thread.tracer = None
+
+    def untraced(self) -> AbstractContextManager[object]:
+        return self.tracer.lifted() if self.tracer else nullcontext()
+
+    def enter_compiled_code(self) -> None:
+        self._thread.in_compiled_code = True
+        if self.tracer:
+            self.tracer.leave_to_compiler()
+
+    def leave_compiled_code(self) -> None:
+        self._thread.in_compiled_code = False
+        self.follow_schedule()
 
     def gradient_call(self, call: Call, run: Callable[[], Any]) -> Any:
-        self._in_call = True
+        self._thread.in_call = True
         try:
             with self.tracer.pause() if self.tracer else nullcontext():
                 result, is_step = self._observe(call, run)
                 if self.tracer and not call.stores:
                     self.tracer.safely(self.tracer.record_gradients, call.roots, result)
         finally:
-            self._in_call = False
-        if is_step:
+            self._thread.in_call = False
+        if not is_step:
+            self.monitor.pass_over()
+        else:
             if self.tracer:
                 self.tracer.end_step()
             try:
@@ -74,15 +119,20 @@ class Session:
         return result
 
     def optimizer_stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or not self.is_listening:
-            return
-        if self._observed or optimizer not in self._roster.optimizers:
+        if not torch.compiler.is_compiling():
+            self._note_update(optimizer)
+
+    @internals.beyond_compiler
+    def _note_update(self, optimizer: Any) -> None:
+        observed = self._thread.observed
+        if self.is_listening and (observed or optimizer not in self._roster.optimizers):
             with self.monitor.guard():
-                with self.tracer.pause() if self.tracer else nullcontext():
+                with self._lock, self.tracer.pause() if self.tracer else nullcontext():
+                    held = tensors_held_by(optimizer) or []
+                    if any(map(internals.is_dry, held)):
+                        return
                     self._roster.optimizers.add(optimizer)
-                    self._tell_held(
-                        optimizer, self._roster.enrol(tensors_held_by(optimizer) or ()), self._observed
-                    )
+                    self._tell_held(optimizer, self._roster.enrol(held), observed)
                 self.follow_schedule()
 
     def _module_called(self, module: Any, is_outermost: bool) -> None:
@@ -101,20 +151,38 @@ class Session:
     def _observe(self, call: Call, run: Callable[[], Any]) -> tuple[Any, bool]:
         """Make the call, and say whether it was a step."""
         monitor, step = self.monitor, None
-        if call.inputs is not None and not any(tensor.is_leaf for tensor in call.inputs):
-            return run(), False
         with ExitStack() as hooks:
-            with monitor.guard():
-                step = self._begin(call, hooks)
+            is_step = False
+            with monitor.guard(), self._own_work():
+                is_step = self._is_step(call)
+                step = self._begin(call, hooks) if is_step else None
             try:
                 result = run()
             except Exception as error:
-                with monitor.guard():
-                    self._explain(step or Step(call, self._roster, None), error)
+                with monitor.guard(), self._own_work():
+                    if is_step:
+                        self._explain(step or Step(call, self._roster, None), error)
                 raise
-        with monitor.guard():
-            return result, self._finish(call, step, result)
-        return result, True
+        with monitor.guard(), self._own_work():
+            if is_step:
+                self._finish(call, step, result)
+        return result, is_step or monitor.paused
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        with self._lock, internals.outside_transforms():
+            yield
+
+    def _is_step(self, call: Call) -> bool:
+        """In training, a recorded derivative by the input is part of the forward pass."""
+        if any(map(internals.is_dry, call.roots)):
+            return False
+        if not call.is_recorded or any(map(self._roster.is_parameter, call.inputs or ())):
+            return True
+        if not self._roster.has_trained:
+            self._roster.enrol(filter(self._roster.is_parameter, leaves_behind(call.roots)))
+            self._roster.has_trained = self._roster.held() is not None
+        return not self._roster.has_trained
 
     def _explain(self, step: Step, error: Exception) -> None:
         if self._ranks and self._ranks.has_told_mismatch():
@@ -133,29 +201,30 @@ class Session:
             ranks.before_backward(call, step, self.tracer)
         return step
 
-    def _finish(self, call: Call, step: Step | None, result: Any) -> bool:
+    def _finish(self, call: Call, step: Step | None, result: Any) -> None:
         if step is None and call.stores and any(tensor.grad is not None for tensor in self._unreached):
             step = Step(call, self._roster, None)  # A rare expert has had its turn.
-        if step is None:
-            is_step = call.inputs is None or any(map(self._roster.is_parameter, call.inputs))
-            self._observed &= not is_step
-            return is_step
-        if not step.tensors:
-            return False
+        self._thread.observed = step is not None
+        if step is None or not step.tensors:
+            return
         gradients = step.gradients(result)
         if self._ranks and call.stores:
             gradients = self._ranks.whole_gradients(step, gradients)
-        self._tell_optimizers(step, [name for name, gradient in gradients.items() if gradient])
+        trained = [name for name, gradient in gradients.items() if gradient and name not in step.inputs]
+        self._roster.has_trained |= bool(trained) and not step.inputs
+        self._tell_optimizers(step, trained)
+        self.monitor.inputs(step.inputs)
+        self.monitor.fixed(self._roster.fixed(step.inventory, trained))
         requested = call.inputs is not None
         self.monitor.observe(
             step.observation(gradients), requested=requested, scaled=self._roster.scales_loss
         )
         waiting = self.monitor.waiting
         self._unreached = [
-            t for name, t in step.tensors.items() if name in waiting and t.grad is None and call.stores
+            t
+            for name, t in step.tensors.items()
+            if call.stores and name in waiting and name not in step.inputs and t.grad is None
         ]
-        self._observed = True
-        return True
 
     def _tell_optimizers(self, step: Step, trained: list[str]) -> None:
         held = self._roster.held() or ()

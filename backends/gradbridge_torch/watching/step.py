@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from gradbridge.plugin import Failure, Gradient, Gradients, Observation, ancestors
+from gradbridge.plugin import Failure, Gradient, Gradients, Observation, Parameter, ancestors
 from gradbridge_torch import internals
 from gradbridge_torch.backward import FailureFinder
 from gradbridge_torch.inventory import describe
 from gradbridge_torch.measuring import is_dtensor, summarise
 from gradbridge_torch.tracing.history import leaves_behind
+from gradbridge_torch.watching.calls import Call
 from gradbridge_torch.watching.roster import Roster
 from gradbridge_torch.watching.trace import ScriptTracer
-
-
-class Call(NamedTuple):
-    roots: Sequence[Any]
-    inputs: Sequence[Any] | None
-    """The tensors that the call asks for, if it names them."""
-    stores: bool
-    """Whether the gradients go to `.grad`, as opposed to being returned."""
 
 
 class Step:
@@ -34,15 +27,25 @@ class Step:
             self._ends = tracer.ends(call.roots)
             self._nodes, self._escapes = tracer.step_nodes(list(self._ends.values()))
             used += tracer.leaves_among(self._nodes)
-        used += [tensor for tensor in call.inputs or () if tensor.is_leaf]
-        if any(root.requires_grad for root in call.roots):  # Or else a frozen model may be the very fault.
-            used = [leaf for leaf in used if leaf.requires_grad]
-        self.inventory = roster.enrol(used)
-        self.leaves = self.inventory.leaves()
+        stand_for = roster.parameters_behind(call.inputs or ())
+        used += [parameter for parameter in stand_for.values() if parameter.is_leaf]
+        self.inventory = roster.enrol(leaf for leaf in used if leaf.requires_grad)
+        if not any(root.requires_grad for root in call.roots) or roster.has_nothing_to_train():
+            self.inventory = roster.enrol(used)  # A frozen model may be the very fault.
+        self.leaves = dict(self.inventory.leaves())
         self.tensors = dict(self.inventory.tensors)
-        if call.inputs is not None:
-            asked = set(map(id, call.inputs))
-            self.tensors = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in asked}
+        if call.inputs is None:
+            data = [leaf for leaf in used if leaf.requires_grad] if roster.may_train_inputs(used) else []
+        else:
+            names = {id(tensor): name for name, tensor in self.tensors.items()}
+            asked = [(names.get(id(stand_for[id(tensor)])), tensor) for tensor in call.inputs]
+            self.tensors = {name: tensor for name, tensor in asked if name is not None}
+            self.leaves |= self.tensors
+            data = [tensor for name, tensor in asked if name is None]
+        self.inputs = roster.name_inputs(data, self.inventory)
+        """The tensors whose gradient is wanted, and that are no parameters."""
+        self.tensors |= self.inputs
+        self.leaves |= self.inputs
         self._finder: FailureFinder | None = None
         self._accumulating: set[str] = set()
         self._arrived: dict[str, Gradient | None] = {}
@@ -71,7 +74,8 @@ class Step:
     def gradients(self, result: Any) -> dict[str, Gradient | None]:
         """What the call gave. A parameter whose gradient cannot be found is left out."""
         if not self.call.stores:
-            returned = dict(zip(map(id, self.call.inputs or ()), result, strict=False))
+            plain = (None if value is None else internals.unwrapped(value) for value in result)
+            returned = dict(zip(map(id, self.call.inputs or ()), plain, strict=False))
             return summarise({name: returned.get(id(tensor)) for name, tensor in self.tensors.items()})
         missed = self._accumulating - self._arrived.keys()
         found = summarise({name: None if name in missed else t.grad for name, t in self.tensors.items()})
@@ -105,20 +109,28 @@ class Step:
     def observation(self, gradients: Gradients) -> Observation:
         """The step as the core wants it, for the parameters that `gradients` names."""
         names = self._meant_to_learn(gradients)
-        parameters = [describe(name, self.inventory.variables[name]) for name in names]
+        parameters = list(map(self._describe, names))
         tracer = self._tracer
         if tracer is None or tracer.recorder.probe is None:
             return Observation(parameters, None, self._losses(), gradients)
-        nodes = {name: tracer.recorder.values.known_leaf(self.leaves[name]) for name in names}
+        nodes = {name: tracer.node_of(self.leaves[name]) for name in names}
         excerpt = tracer.excerpt(self._nodes, self._escapes, self.inventory)
         graph = excerpt.graph(nodes, self._ends)
         whole = tracer.recorder.probe.flow(
             {n: node for n, node in nodes.items() if node is not None}, gradients
         )
-        caveats = [*internals.caveats(), *filter(None, [graph.blind])]
+        caveats = [*internals.caveats(), *tracer.caveats()]
         return Observation(
             parameters, graph, self._losses(), gradients, lambda: excerpt.flow(graph, whole), caveats
         )
+
+    def _describe(self, name: str) -> Parameter:
+        parameter = describe(
+            name, self.inputs[name] if name in self.inputs else self.inventory.variables[name]
+        )
+        if parameter.frozen and self._tracer:
+            return parameter._replace(location=self._tracer.frozen_at.get(id(self.tensors[name])))
+        return parameter
 
     def _meant_to_learn(self, gradients: Mapping[str, Gradient | Failure | None]) -> list[str]:
         """A target network or a teacher gets no gradient and is in no optimizer, as it should be."""
@@ -128,7 +140,10 @@ class Step:
         return [
             name
             for name, gradient in gradients.items()
-            if gradient or id(self.tensors[name]) in held or not self.tensors[name].requires_grad
+            if gradient
+            or name in self.inputs
+            or id(self.tensors[name]) in held
+            or not self.tensors[name].requires_grad
         ]
 
     def _read_by_loss(self) -> list[str]:
@@ -139,7 +154,7 @@ class Step:
         return [name for name in self.tensors if recorder.values.known_leaf(self.leaves[name]) in read]
 
     def _losses(self) -> dict[str, float] | None:
-        root, *others = self.call.roots
+        root, *others = map(internals.unwrapped, self.call.roots)
         if others or root.is_nested or root.numel() != 1 or root.is_complex() or is_dtensor(root):
             return None
         return {"total": float(root.detach())}

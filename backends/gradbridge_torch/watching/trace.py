@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import os
+import sys
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Location, Monitor, ancestors, intercept
+from gradbridge.plugin import Location, Monitor, ancestors, call_from, intercept
 from gradbridge_torch import internals
 from gradbridge_torch.inventory import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment
+from gradbridge_torch.tracing.calls import Arguments, Keywords
 from gradbridge_torch.tracing.places import Places
 from gradbridge_torch.tracing.probe import Probe
 from gradbridge_torch.tracing.recorder import Recorder
+from gradbridge_torch.tracing.rules import Rule
 from gradbridge_torch.tracing.tracer import Tracer
+from gradbridge_torch.watching.calls import Call
 from gradbridge_torch.watching.excerpt import Excerpt
 
 # A script may run a model for hours before its first gradient call. The trace then starts afresh.
@@ -27,11 +33,16 @@ MAX_NODES = 500_000
 MAX_DATA_NODES = 20_000
 _COMPILED = "Part of the forward pass is compiled, and a watch does not look into compiled code."
 _RESTARTED = "The forward pass is too long for a watch to trace whole."
-_FUSED_FOR_INFERENCE = (
-    torch.nn.MultiheadAttention,
-    torch.nn.TransformerEncoderLayer,
-    torch.nn.TransformerEncoder,
+# A model that is called this often in one step without being trained is being evaluated, and the trace rests.
+MAX_IDLE_CALLS = 16
+_RESTED = (
+    "A model was called many times without gradients or in evaluation mode, and not all calls were traced."
 )
+_FAST_PATHS = {
+    layer.forward.__code__
+    for layer in (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+}
+_DISPATCH = torch.overrides.handle_torch_function.__code__
 
 
 class ScriptTracer(Tracer):
@@ -40,12 +51,21 @@ class ScriptTracer(Tracer):
     """The node at which this step first called a module."""
     _early_escapes: set[Location | None] | None
 
-    def __init__(self, monitor: Monitor, module_called: Callable[[Any, bool], None]) -> None:
+    def __init__(
+        self,
+        monitor: Monitor,
+        module_called: Callable[[Any, bool], None],
+        gradient_call: Callable[[Call, Callable[[], Any]], Any],
+    ) -> None:
         # Modules have no names before the first gradient call, so their identities stand in.
         super().__init__(Places(lambda module: str(id(module))))
-        self._monitor, self._module_called = monitor, module_called
+        self._monitor, self._module_called, self._gradient_call = monitor, module_called, gradient_call
+        self.frozen_at: dict[int, Location | None] = {}
+        self._idle_calls: Counter[int] = Counter()
+        self._rest = ExitStack()
         self._process = os.getpid()
         self._pauses = 0
+        self._hides_from_attention = False
         self._attachment: Attachment | None = None
         self._restart()
 
@@ -70,7 +90,8 @@ class ScriptTracer(Tracer):
     def attach(self) -> None:
         if self._attachment is not None:
             return
-        self._attachment = Attachment(self)
+        self._rest.close()
+        self._attachment, self._hides_from_attention = Attachment(self), False
         self._attachment.attach()
         patches = self._attachment.patches
         # Copying, moving and saving a model read every parameter, and are no part of a forward pass.
@@ -79,24 +100,55 @@ class ScriptTracer(Tracer):
         patches.enter_context(intercept(torch.nn.Module, "load_state_dict", self._untraced))
         patches.enter_context(intercept(torch.nn.Parameter, "__deepcopy__", self._untraced))
         patches.enter_context(intercept(torch.utils, "swap_tensors", self._swap))
+        patches.enter_context(internals.intercept_functional_gradient(self._functional_gradient))
 
     def detach(self) -> None:
         attachment, self._attachment = self._attachment, None
         if attachment is not None:
             attachment.detach()
 
+    def close(self) -> None:
+        """It may be another thread's, whose function mode cannot be taken off from here."""
+        self._pauses += 1
+        self._rest.close()
+        self.detach()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        was_attached = self._attachment is not None
+        self._rest.close()
+        self.detach()
+        try:
+            yield
+        finally:
+            if was_attached:
+                self.attach()
+
+    def caveats(self) -> list[str]:
+        blind = self.recorder.graph.blind
+        return [blind] if blind and blind != _RESTED else []
+
+    def as_called(self, func: Any) -> Any:
+        frame = sys._getframe(2)
+        if frame.f_code in _FAST_PATHS and not self._hides_from_attention:
+            self._hide_from_attention()
+        if frame.f_code is not _DISPATCH:  # A warning from C++ names the innermost frame.
+            return lambda *args, **kwargs: call_from(frame, func, args, kwargs, 1)
+        caller = frame.f_back and frame.f_back.f_back  # Beyond the function's own first frame.
+        return lambda *args, **kwargs: call_from(caller, func, args, kwargs)
+
     def leave_to_compiler(self) -> None:
         """A function mode or a patched module call would change what gets compiled."""
         self.recorder.graph.blind = _COMPILED
+        self._rest.close()
         self.detach()
 
     def failed(self, error: Exception) -> None:
         if isinstance(error, GraphTooLargeError):
             self._restart()
             self.recorder.graph.blind = _RESTARTED
-            return
-        with self._monitor.guard():
-            raise error
+        else:
+            super().failed(error)
 
     def follows_data(self) -> bool:
         return bool(self.places.inside) or len(self.recorder.graph) - self._step_start < MAX_DATA_NODES
@@ -107,11 +159,21 @@ class ScriptTracer(Tracer):
         if self._first_call is None and torch.is_grad_enabled():
             self._first_call = len(self.recorder.graph)
 
-    def must_not_enter(self, module: Any) -> bool:
-        """PyTorch takes another route through these, with other rounding, when any function mode is on."""
-        if not isinstance(module, _FUSED_FOR_INFERENCE) or module.training:
-            return False
-        return not torch.is_grad_enabled() or not any(p.requires_grad for p in module.parameters())
+    def left(self, module: Any) -> None:
+        if not self._monitor.tracing:  # Another thread has taken the traced steps.
+            self.detach()
+        elif not _is_training(module):
+            self._idle_calls[id(module)] += 1
+            # While a parameter lacks a gradient, its cut may be in just such a call.
+            if self._idle_calls[id(module)] == MAX_IDLE_CALLS and not self._monitor.waiting:
+                self._idle_calls.clear()
+                self.recorder.graph.blind = self.recorder.graph.blind or _RESTED
+                self.detach()
+                self._rest.enter_context(internals.intercept_module_calls(self._wake_for_training))
+
+    def node_of(self, tensor: Any) -> int | None:
+        values = self.recorder.values
+        return values.known_leaf(tensor) if tensor.is_leaf else values.node_of(tensor)
 
     def ends(self, roots: Sequence[Any]) -> dict[str, int]:
         """The graph's terms for the tensors that a gradient call starts from."""
@@ -156,6 +218,7 @@ class ScriptTracer(Tracer):
         self._step_start, self._first_call = len(self.recorder.graph), None
         self.recorder.graph.blind = None
         self.reentrant = False
+        self._idle_calls.clear()
 
     def _restart(self) -> None:
         self.recorder = Recorder(self.places)
@@ -165,6 +228,52 @@ class ScriptTracer(Tracer):
         self._first_call = None
         self._early_escapes = None
 
+    def _hide_from_attention(self) -> None:
+        """These layers leave their fast path, and round otherwise, if they see any function mode.
+
+        The patch waits for such a layer, since a module that is imported meanwhile would keep it.
+        """
+
+        def has_override(original: Callable[..., Any], tensors: Any) -> Any:
+            if not internals.has_mode(self):
+                return original(tensors)
+            internals.set_mode(self, False)
+            try:
+                return original(tensors)
+            finally:
+                internals.set_mode(self, True)
+
+        if self._attachment is not None:
+            self._hides_from_attention = True
+            patch = internals.intercept_builtin(torch.overrides, "has_torch_function", has_override)
+            self._attachment.patches.enter_context(patch)
+
+    def _wake_for_training(
+        self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not _is_training(module) or self.paused:
+            return original(module, *args, **kwargs)
+        self.attach()
+        return internals.call_without_wrapper(module, args, kwargs)
+
+    def _set_requires_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        result = func(*args, **kwargs)
+        if args[0].requires_grad and args[0].is_leaf:
+            self.safely(self.recorder.values.leaf_node, args[0])
+        elif isinstance(args[0], torch.nn.Parameter):
+            place = self.places.here()
+            self.frozen_at[id(args[0])] = place and place._replace(module=None)
+        return result
+
+    def _functional_gradient(
+        self, original: Callable[..., Any], outputs: Any, inputs: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = partial(original, outputs, inputs, *args, **kwargs)
+        with internals.unobserved():
+            is_hooked_later = self.paused or any(output.requires_grad for output in outputs)
+            call = None if is_hooked_later else Call.of_grad(outputs, inputs, create_graph=True)
+        return run() if call is None else self._gradient_call(call, run)
+
     def _untraced(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.pause():
             return original(*args, **kwargs)
@@ -173,3 +282,7 @@ class ScriptTracer(Tracer):
         for tensor in tensors:  # It refuses tensors to which a weak reference exists.
             self.recorder.values.release(tensor)
         return original(*tensors)
+
+
+def _is_training(module: Any) -> bool:
+    return bool(torch.is_grad_enabled() and module.training)

@@ -34,7 +34,7 @@ def report_of(source):
     return namespace["report"]
 
 
-@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"rank_mismatch"}))
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"rank_mismatch", "not_observed"}))
 def test_example(kind):
     broken, fixed = EXAMPLES[kind]
     assert kind in {finding.kind for finding in report_of(broken).findings}

@@ -404,7 +404,8 @@ def test_faulty(program, kind, capsys):
     found = [finding for finding in problems(watcher.reports[0]) if finding.kind != "nonfinite_loss"]
     assert [finding.kind for finding in found] == [kind], watcher.reports
     assert blamed(found[0]).endswith("# culprit"), watcher.reports
-    assert capsys.readouterr().err.count(f"[{kind}]") == 1
+    before, _, summary = capsys.readouterr().err.partition("at the end of the run")
+    assert before.count(f"[{kind}]") <= summary.count(f"[{kind}]") == 1
 
 
 def test_model_and_optimizer_made_before_the_watch():
