@@ -14,11 +14,13 @@ from jax.extend.core import Literal
 from gradbridge.plugin import TOTAL, Flow, Graph, Health, Role, swallowed
 from gradbridge_jax import private, recognition
 from gradbridge_jax.devices import Devices
+from gradbridge_jax.measuring import in_device_memory
 from gradbridge_jax.places import Place, Places
 from gradbridge_jax.program import Program, apply, called_body, is_mutable, opened, silenced, variables
 from gradbridge_jax.rules import Rules, role_of
 from gradbridge_jax.trees import is_inexact
 
+_LARGE = 2**20
 MAX_UNROLLED_OPERATIONS = 20_000
 """A scan with more than this is replayed as one operation."""
 
@@ -249,7 +251,18 @@ def _weighted(*values: Any) -> list[Any]:
 
 
 def _health(value: Any) -> Health:
-    return Health.of(value) if is_inexact(jax.typeof(value)) else Health.FINE
+    aval = jax.typeof(value)
+    if not is_inexact(aval):
+        return Health.FINE
+    # On the host a large array would be copied, and one of bfloat16 at four times its size.
+    return Health.of_range(*map(float, _range(value))) if aval.size > _LARGE else Health.of(value)
+
+
+@jax.jit
+def _range(array: Any) -> tuple[Any, Any]:
+    array = in_device_memory(jnp.abs(array) if jnp.iscomplexobj(array) else array)
+    # XLA's vectorised minimum may skip a NaN.
+    return jnp.where(jnp.isnan(array).any(), jnp.nan, array.min()), array.max()
 
 
 def _zeros(aval: Any) -> Any:

@@ -59,7 +59,7 @@ def _nnx_part(prefix: tuple[Any, ...], node: Any, names: Mapping[str, Any]) -> A
 
 
 def _zeros_for(leaf: Any) -> Any:
-    if not recognition.is_array(leaf) and not isinstance(leaf, recognition.HOST_NUMBERS):
+    if not recognition.is_array(leaf) and not recognition.is_host_number(leaf):
         return None
     return jax.ShapeDtypeStruct(jnp.shape(leaf), jax.typeof(leaf).dtype)
 

@@ -56,6 +56,7 @@ class Declarations:
         library: Any = sys.modules[module]
         with ExitStack() as hooks:
             with swallowed(f"hooking the optimizers of {module}"):
+                patches: list[tuple[Any, str, Any]]
                 if module == "optax":
                     patches = [
                         (library.MaskedState, "__new__", self._masked),

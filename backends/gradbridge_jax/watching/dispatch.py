@@ -225,7 +225,10 @@ class CompiledSteps:
                 self._monitor.caveat(site.unexamined or shadow.obstacle or "")
                 observer.observe_structure(site)
             elif summaries and summaries[index] is not None:
-                sample, glimpses = (partial(read, inputs, index) for read in (shadow.sample, shadow.glimpses))
+                sample, glimpses = (
+                    partial(shadow.sample, inputs, index),
+                    partial(shadow.glimpses, inputs, index),
+                )
                 observer.observe(site, summaries[index], sample, glimpses, trace)
 
 

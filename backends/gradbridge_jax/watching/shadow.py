@@ -110,7 +110,8 @@ class Shadow:
         body = _Body((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
         self._constants = closed.consts
         self._summaries = jax.jit(partial(_collect, body, lambda r: [jnp.stack(r.summary())]))
-        self._operands = jax.jit(partial(_collect, body, lambda r: r.operands))
+        # Only a batch is searched for its NaN in the gradients themselves. Otherwise their norms will do.
+        self._operands = jax.jit(partial(_collect, body, lambda r: r.operands if r.batch_axes else r.inputs))
         self._glimpses = jax.jit(partial(_collect, body, Reading.glimpses))
 
     def summaries(self, inputs: Sequence[Any], may_try: Callable[[Site], bool]) -> list[Any]:
@@ -136,8 +137,11 @@ class Shadow:
     def sample(self, inputs: Sequence[Any], index: int) -> Sample:
         """The inputs of one site's program, from the iteration or the devices that reach its tap."""
         (tap, shard_map, _), site = self._taps[index], self.sites[index]
-        is_reached, operands = jax.device_get(self._run(self._operands, inputs)[index])
-        operands = [operand[np.flatnonzero(is_reached)] for operand in operands]
+        is_reached, (summaries,) = jax.device_get(self._run(self._summaries, inputs)[index])
+        operands = [] if tap.params["batch_axes"] else list(summaries.T)
+        operands += jax.device_get(self._run(self._operands, inputs)[index].values)
+        if not is_reached.all():
+            operands = [operand[is_reached] for operand in operands]
         reading = Reading(site, operands, ((0,) * len(operands), *tap.params["batch_axes"]))
         if shard_map is None:
             return reading.sample()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
@@ -92,7 +93,7 @@ class Reading(NamedTuple):
                 if axis is None
                 else _blend(value, axis)
                 if is_jacobian
-                else jnp.take(value, index or 0, axis)
+                else jax.lax.index_in_dim(value, index or 0, axis, keepdims=False)
                 for value, axis in zip(reading.operands, axes, strict=True)
             ]
             reading = Reading(self.site, operands, reading.batch_axes[1:])
