@@ -53,6 +53,11 @@ class Owners:
         found = [(model(), keys) for model, keys in self._owners.get(variables.identity(variable), ())]
         return sorted((pair for pair in found if pair[0] is not None), key=lambda pair: -len(pair[1]))
 
+    def is_weight(self, variable: Any) -> bool:
+        """Whether a model holds it, other than as the total of a metric."""
+        found = self.of(variable)
+        return bool(found) and not any(hasattr(model, "update_state") for model, _ in found)
+
     def is_frozen(self, variable: Any) -> bool:
         return any(getattr(model, "trainable", True) is False for model, _ in self.of(variable))
 

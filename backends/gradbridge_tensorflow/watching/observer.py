@@ -124,7 +124,7 @@ class Observer:
             read = internals.variables_read(tf.compat.v1.get_default_graph())
         owners = self.intent.owners
         owners.look_for(read)
-        weights = map(owners.as_in_model, read)
+        weights = (owners.as_in_model(variable) for variable in read if owners.is_weight(variable))
         self._tell_frozen([each for each in weights if not each.trainable or owners.is_frozen(each)])
 
     def hold(self, names: Collection[str], *, by_hand: bool = False) -> None:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 
-class Adapter(keras.layers.Layer):
+class Squash(keras.layers.Layer):
     def call(self, features):
         if sys.argv[-1] == "cut":
             return keras.ops.stop_gradient(features)  # culprit
@@ -27,7 +27,7 @@ base.trainable = False
 
 inputs = keras.Input((8, 8, 3))
 features = keras.layers.GlobalAveragePooling2D()(base(keras.layers.RandomFlip()(inputs), training=False))
-adapted = Adapter()(keras.layers.Dense(4, name="adapter")(features))
+adapted = Squash()(keras.layers.Dense(4, name="adapter")(features))
 model = keras.Model(inputs, keras.layers.Dense(2, "softmax", name="head")(keras.layers.Dropout(0.1)(adapted)))
 
 for rate in (1e-2, 1e-4):
