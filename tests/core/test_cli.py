@@ -88,7 +88,7 @@ def test_a_traceback_is_that_of_a_plain_run(run, tmp_path, start):
 
 @pytest.mark.parametrize("start", [["train.py"], ["-m", "train"]])
 def test_an_exit_hook_can_pickle_the_scripts_classes(run, start):
-    body = "import atexit, pickle\nclass Settings: pass\natexit.register(lambda: print(len(pickle.dumps(Settings()))))"
+    body = "import atexit, pickle\nclass A: pass\natexit.register(lambda: print(len(pickle.dumps(A()))))"
     assert int(run(body, *start).stdout) > 0
 
 

@@ -138,7 +138,7 @@ class Values:
         self.bind_result(tensor, node)
         base = internals.base_of(tensor)
         if base is not None:
-            before = self.node_of(base)
+            before = self._after_writes(base, self._binding(base))  # Its autograd node is this write's own.
             inputs = [node] if before is None or before == UPDATE else [before, node]
             node = self.graph.add(self.graph.ops[node], self.graph.locations[node], inputs)
             self.bind_result(base, node)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -83,20 +82,13 @@ def compiler_watched(monitor: Monitor) -> Iterator[None]:
     if session is None:  # The compiler is imported only after PyTorch, whose hooks have failed then.
         yield
         return
-    outermost: FrameType | None = None
 
     def switch(original: Original, callback: Any) -> Any:
-        nonlocal outermost
         earlier = internals.switch_compiler(None)
         if not monitor.paused:
             with monitor.guard():
-                caller = internals.compiled_call_frame()
-                if outermost is None and caller is not None and callback is not None:
-                    outermost = caller
-                    session.enter_compiled_code()
-                elif outermost is not None and caller is outermost:
-                    outermost = None
-                    session.leave_compiled_code()
+                if caller := internals.compiled_call_frame():
+                    session.compiler_switched(caller, callback is not None)
         original(callback)
         return earlier
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import threading
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -34,6 +35,7 @@ class Roster:
         self._models: dict[str, ref[Any]] = {}
         self._loose: dict[str, Any] = {}
         self._searches = 0
+        self._threads: dict[int, int] = {}
         self._has_sought_aliases = False
         self._aliased: WeakSet[Any] = WeakSet()
 
@@ -46,6 +48,16 @@ class Roster:
         """The identities of what the script's optimizers hold, or None if it has no optimizer."""
         held = {id(tensor) for optimizer in self.optimizers for tensor in tensors_held_by(optimizer) or ()}
         return held or None
+
+    def claim(self, tensors: Iterable[Any]) -> None:
+        """This thread uses these tensors."""
+        self._threads.update(dict.fromkeys(map(id, tensors), threading.get_ident()))
+
+    def of_this_thread(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Reading a gradient while another thread clears it can crash the process."""
+        own = threading.get_ident()
+        self._threads = {id(t): self._threads[id(t)] for t in tensors.values() if id(t) in self._threads}
+        return {name: tensor for name, tensor in tensors.items() if self._threads.get(id(tensor), own) == own}
 
     def is_parameter(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.nn.Parameter) or any(

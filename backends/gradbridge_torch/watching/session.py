@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -28,9 +29,10 @@ class _Thread:
 
     def __init__(self) -> None:
         self.tracer: ScriptTracer | None = None
-        self.in_compiled_code = False
+        self.compiled_call: FrameType | None = None
         self.in_call = False
         self.observed = False
+        self.unreached: list[Any] = []
 
     def __del__(self) -> None:
         # A function mode that outlived its thread would be freed while Python shuts down.
@@ -47,7 +49,6 @@ class Session:
         self._roster = Roster()
         self._ranks: Ranks | None = None
         self._process = os.getpid()
-        self._unreached: list[Any] = []
         self._unheld: set[str] = set()
 
     @property
@@ -74,7 +75,7 @@ class Session:
             if thread.tracer is None:
                 thread.tracer = ScriptTracer(self.monitor, self._module_called, self.gradient_call)
                 self._tracers.add(thread.tracer)
-            if not thread.in_compiled_code:
+            if thread.compiled_call is None:
                 thread.tracer.attach()
         elif thread.tracer is not None:
             thread.tracer.close()
@@ -88,14 +89,16 @@ class Session:
     def untraced(self) -> AbstractContextManager[object]:
         return self.tracer.lifted() if self.tracer else nullcontext()
 
-    def enter_compiled_code(self) -> None:
-        self._thread.in_compiled_code = True
-        if self.tracer:
-            self.tracer.leave_to_compiler()
-
-    def leave_compiled_code(self) -> None:
-        self._thread.in_compiled_code = False
-        self.follow_schedule()
+    def compiler_switched(self, caller: FrameType, is_on: bool) -> None:
+        """The trace is off from the start of the outermost compiled call to its end."""
+        thread = self._thread
+        if thread.compiled_call is None and is_on:
+            thread.compiled_call = caller
+            if thread.tracer:
+                thread.tracer.leave_to_compiler()
+        elif thread.compiled_call is caller:
+            thread.compiled_call = None
+            self.follow_schedule()
 
     def gradient_call(self, call: Call, run: Callable[[], Any]) -> Any:
         self._thread.in_call = True
@@ -132,6 +135,7 @@ class Session:
                     if any(map(internals.is_dry, held)):
                         return
                     self._roster.optimizers.add(optimizer)
+                    self._roster.claim(held)
                     self._tell_held(optimizer, self._roster.enrol(held), observed)
                 self.follow_schedule()
 
@@ -202,7 +206,7 @@ class Session:
         return step
 
     def _finish(self, call: Call, step: Step | None, result: Any) -> None:
-        if step is None and call.stores and any(tensor.grad is not None for tensor in self._unreached):
+        if step is None and call.stores and any(tensor.grad is not None for tensor in self._thread.unreached):
             step = Step(call, self._roster, None)  # A rare expert has had its turn.
         self._thread.observed = step is not None
         if step is None or not step.tensors:
@@ -220,7 +224,7 @@ class Session:
             step.observation(gradients), requested=requested, scaled=self._roster.scales_loss
         )
         waiting = self.monitor.waiting
-        self._unreached = [
+        self._thread.unreached = [
             t
             for name, t in step.tensors.items()
             if call.stores and name in waiting and name not in step.inputs and t.grad is None

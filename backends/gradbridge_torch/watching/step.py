@@ -33,7 +33,8 @@ class Step:
         if not any(root.requires_grad for root in call.roots) or roster.has_nothing_to_train():
             self.inventory = roster.enrol(used)  # A frozen model may be the very fault.
         self.leaves = dict(self.inventory.leaves())
-        self.tensors = dict(self.inventory.tensors)
+        roster.claim(used)
+        self.tensors = roster.of_this_thread(self.inventory.tensors)
         if call.inputs is None:
             data = [leaf for leaf in used if leaf.requires_grad] if roster.may_train_inputs(used) else []
         else:
