@@ -16,7 +16,6 @@ from gradbridge_jax import recognition
 from gradbridge_jax.private import Request
 from gradbridge_jax.trees import Path, flatten, is_linen_state, name_of
 
-# They only pass a transformation on to JAX.
 _LIFTERS = ("flax.", "equinox._ad", "equinox._module", "haiku.", "jax.", "gradbridge.", "gradbridge_jax.")
 _NNX_WRAPPERS = ((GetAttrKey("states"), SequenceKey(0)), (GetAttrKey("__state__"),))
 
@@ -74,9 +73,14 @@ def _is_bare(argument: Any) -> bool:
 def is_the_scripts_own(request: Request) -> bool:
     """Any `grad` is. A solver takes Jacobians for its own ends, and zero blocks in them are no fault."""
     frame = request.caller
-    while frame and frame.f_globals.get("__name__", "").startswith(_LIFTERS):
+    while frame and _only_lifts(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return request.is_grad or frame is None or Locator("jax").is_user_file(frame.f_code.co_filename)
+
+
+def _only_lifts(module: str) -> bool:
+    """Whether it only passes a transformation on to JAX. Flax's `tabulate` counts operations with one."""
+    return module.startswith(_LIFTERS) and not module.endswith(".summary")
 
 
 def _unwrapped(path: Path) -> Path:
