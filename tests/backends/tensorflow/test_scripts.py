@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.tensorflow.helpers import IS_KERAS_3
 from tests.support import assert_faulty_script, assert_healthy_script, run_watched
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -20,7 +21,10 @@ PROGRAMS = {
 def test_healthy(name, tmp_path):
     (script, *flags), _ = PROGRAMS[name]
     (report,) = assert_healthy_script(tmp_path, SCRIPTS / script, *flags).reports
-    assert all(verdict.gradient.norm > 0 for verdict in report.parameters), report
+    if name == "keras_fit" and not IS_KERAS_3:  # Its step reads an iterator, so it cannot be replayed.
+        assert report.structural and "--eager" in report.caveats[0], report
+    else:
+        assert all(verdict.gradient.norm > 0 for verdict in report.parameters), report
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
