@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -70,6 +70,16 @@ def script_variables() -> dict[int, tuple[str, Any]]:
                 ]
         level = deeper
     return found
+
+
+def stored_names(tensors: Sequence[Any]) -> dict[int, str]:
+    """The keys under which a library keeps these tensors, as Pyro does in its parameter store."""
+    wanted = set(map(id, tensors))
+    tables = [table for table in gc.get_referrers(*tensors) if type(table) is dict]
+    names = [
+        {id(v): key for key, v in list(t.items()) if id(v) in wanted and isinstance(key, str)} for t in tables
+    ]
+    return max(names, key=len, default={})
 
 
 def _user_scopes() -> Iterator[dict[str, Any]]:

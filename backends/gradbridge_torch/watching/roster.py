@@ -14,10 +14,10 @@ from gradbridge_torch import internals
 from gradbridge_torch.inventory import Inventory, named_modules, tensors_held_by
 from gradbridge_torch.measuring import exact_norms, stored_values
 from gradbridge_torch.tracing.values import storage_of
-from gradbridge_torch.watching.discovery import script_variables, take_census
+from gradbridge_torch.watching.discovery import script_variables, stored_names, take_census
 
 # A script that makes a new parameter in every step must not cost a search in every step.
-_MAX_SEARCHES = 50
+_MAX_SEARCHES, _MAX_STORE_SEARCHES = 50, 10
 
 
 class Roster:
@@ -34,7 +34,7 @@ class Roster:
         self._first_norms: dict[str, float] = {}
         self._models: dict[str, ref[Any]] = {}
         self._loose: dict[str, Any] = {}
-        self._searches = 0
+        self._searches = self._store_searches = 0
         self._threads: dict[int, int] = {}
         self._has_sought_aliases = False
         self._aliased: WeakSet[Any] = WeakSet()
@@ -101,8 +101,8 @@ class Roster:
         """Those that belong to no model, by the script's variable. An attack makes a new one in each step."""
         known = inventory.identities() if tensors else ()
         inputs = {id(t): t for t in tensors if id(t) not in known}
-        variables = script_variables() if inputs else {}
-        names = [_input_name(internals.unwrapped(tensor), variables) for tensor in inputs.values()]
+        plain = [internals.unwrapped(tensor) for tensor in inputs.values()]
+        names = self._names_of(plain, script_variables()) if plain else []
         unique = unique_names([*inventory.tensors, *names])[len(inventory.tensors) :] if names else []
         return dict(zip(unique, inputs.values(), strict=True))
 
@@ -163,11 +163,24 @@ class Roster:
                 for key, (_, value) in variables.items()
                 if _is_trainable_leaf(value) and key not in known
             }
-        for key, tensor in new.items():
-            if key in (held or ()) or (
-                key in variables and (by_hand or isinstance(tensor, torch.nn.Parameter))
-            ):
-                self._loose[self._unused_name(variables[key][0] if key in variables else "param")] = tensor
+        loose = [
+            tensor
+            for key, tensor in new.items()
+            if key in (held or ())
+            or (key in variables and (by_hand or isinstance(tensor, torch.nn.Parameter)))
+        ]
+        for name, tensor in zip(self._names_of(loose, variables, "param"), loose, strict=True):
+            self._loose[self._unused_name(name)] = tensor
+
+    def _names_of(
+        self, tensors: Sequence[Any], variables: dict[int, tuple[str, Any]], default: str = "input"
+    ) -> list[str]:
+        nameless = [tensor for tensor in tensors if id(tensor) not in variables]
+        names = {key: name for key, (name, _) in variables.items()}
+        if nameless and self._store_searches < _MAX_STORE_SEARCHES:
+            self._store_searches += 1
+            names |= stored_names(nameless)
+        return [names.get(id(t), "param" if isinstance(t, torch.nn.Parameter) else default) for t in tensors]
 
     def _owners(self, candidates: Sequence[Any], new: dict[int, Any]) -> list[Any]:
         """The fewest models that hold the new leaves, which are taken out of `new`."""
@@ -205,11 +218,6 @@ def _variable_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:
     layers = [module for path, module in named_modules(model) if not path]
     names = (variables[id(module)][0] for module in reversed(layers) if id(module) in variables)
     return next(names, type(layers[-1]).__name__)
-
-
-def _input_name(tensor: Any, variables: dict[int, tuple[str, Any]]) -> str:
-    nameless = "param" if isinstance(tensor, torch.nn.Parameter) else "input"
-    return variables[id(tensor)][0] if id(tensor) in variables else nameless
 
 
 def _weight_norms(tensors: Sequence[Any]) -> list[float]:

@@ -1,6 +1,6 @@
 """Variational inference in Pyro, whose parameters live in a global store and each get an optimizer."""
 
-# names: *slope_mean* *slope_spread* *encoder*weight
+# names: *slope_mean* *slope_spread* weight
 import sys
 
 import pyro
