@@ -13,9 +13,9 @@ from gradbridge.errors import (
     ReportFormatError,
     UsageError,
 )
-from gradbridge.evidence import Gradient
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import Gradient
 from gradbridge.hookspecs import hookimpl
-from gradbridge.locations import Location
 from gradbridge.registry import register, unregister
 from gradbridge.report import Finding, Link, Report, Step, Verdict
 from gradbridge.saved.files import load_reports

@@ -17,8 +17,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradbridge.errors import UsageError, describe_type
-from gradbridge.evidence import Flow, Gradients, Parameter
-from gradbridge.graph import Graph
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.measurements import Gradients, Parameter
+from gradbridge.evidence.observation import Flow
 from gradbridge.problem import Problem
 
 if TYPE_CHECKING:

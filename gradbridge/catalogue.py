@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradbridge.vocabulary import Severity, Status
+from gradbridge.evidence.vocabulary import Severity, Status
 
 
 class Kind(NamedTuple):

@@ -15,8 +15,9 @@ from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.backend import Backend, Experiment, Nudge, Run
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.escapes import EscapeCheck
-from gradbridge.evidence import Flow, Gradients, Observation
-from gradbridge.graph import Graph
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.measurements import Gradients
+from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.hidden import HIDDEN_USE, has_hidden_use
 from gradbridge.problem import Problem
 from gradbridge.registry import registry

@@ -13,9 +13,9 @@ from gradbridge.analysis.links import Escapes, trainable_nodes
 from gradbridge.analysis.reach import Reach
 from gradbridge.backend import Nudge, Run
 from gradbridge.debug import log_fallback
-from gradbridge.evidence import Gradient, Gradients, Parameter
-from gradbridge.graph import Graph, ancestors
-from gradbridge.locations import site_of
+from gradbridge.evidence.graph import Graph, ancestors
+from gradbridge.evidence.location import site_of
+from gradbridge.evidence.measurements import Gradient, Gradients, Parameter
 
 MAX_RERUNS = 40
 MAX_SPLIT_PER_LINE = 8

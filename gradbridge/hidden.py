@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gradbridge.backend import Run
 from gradbridge.debug import log_fallback
-from gradbridge.graph import Graph, ancestors
+from gradbridge.evidence.graph import Graph, ancestors
 
 HIDDEN_USE = (
     "The loss changes with a parameter that no recorded operation connects to it. Something out of sight "

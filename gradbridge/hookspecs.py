@@ -10,7 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from gradbridge.backend import Backend
     from gradbridge.dense import DenseRequest
-    from gradbridge.graph import Graph
+    from gradbridge.evidence.graph import Graph
     from gradbridge.report import Finding, Report
 
 PROJECT = "gradbridge"

@@ -4,26 +4,26 @@ from gradbridge.backend import Backend, Differentiation, Example, Experiment, Nu
 from gradbridge.debug import log_fallback, swallowed
 from gradbridge.dense import DenseRequest
 from gradbridge.errors import describe_error, describe_type
-from gradbridge.evidence import (
+from gradbridge.evidence.graph import Cut, Graph, Role, ancestors
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import (
     Failure,
-    Flow,
     Gradient,
     Gradients,
     Health,
-    Observation,
     Parameter,
     exact_norm,
     isolate_failures,
 )
+from gradbridge.evidence.observation import Flow, Observation
+from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
 from gradbridge.frames import call_from, hide_frames, is_stand_in
-from gradbridge.graph import Cut, Graph, Role, ancestors
 from gradbridge.hookspecs import hookimpl
 from gradbridge.loaded import is_instance
-from gradbridge.locations import Frame, Location, Locator
+from gradbridge.locations import Frame, Locator
 from gradbridge.naming import container_items, join_name, leaves, name_uniquely, replace_leaves, unique_names
 from gradbridge.patching import intercept
 from gradbridge.problem import Problem
-from gradbridge.vocabulary import TOTAL, CutCause, Form, FrozenCause
 from gradbridge.watching.monitor import Monitor
 
 __all__ = [

@@ -9,8 +9,8 @@ from types import FunctionType
 from typing import Any
 
 from gradbridge.errors import UsageError, describe_type
+from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.locations import call_user_code
-from gradbridge.vocabulary import TOTAL
 
 ShapeOf = Callable[[Any], "Sequence[int | None] | None"]
 

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 from gradbridge.errors import GradientError
-from gradbridge.evidence import Gradient
-from gradbridge.locations import Location
-from gradbridge.vocabulary import Severity, Status
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import Gradient
+from gradbridge.evidence.vocabulary import Severity, Status
 
 
 class Link(NamedTuple):

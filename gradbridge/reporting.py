@@ -13,10 +13,10 @@ from gradbridge.analysis.findings import FindingWriter, by_severity
 from gradbridge.backend import Backend
 from gradbridge.catalogue import KINDS
 from gradbridge.errors import UsageError, describe_type
-from gradbridge.graph import Graph
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.vocabulary import Severity
 from gradbridge.registry import registry
 from gradbridge.report import Finding, Report
-from gradbridge.vocabulary import Severity
 
 
 def checked_excuses(ignore: str | Iterable[str], allow: str | Iterable[str]) -> Excuses:

@@ -12,8 +12,9 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from gradbridge.analysis.fault import Fault
-from gradbridge.evidence import Flow, Health
-from gradbridge.graph import Graph, ancestors, readers
+from gradbridge.evidence.graph import Graph, ancestors, readers
+from gradbridge.evidence.measurements import Health
+from gradbridge.evidence.observation import Flow
 
 _CANCELS = "This is a bias that cancels out of the loss, so its value does not matter. Its layer learns."
 _ADDS = ("sum", "affine")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from gradbridge.locations import Location
+from gradbridge.evidence.location import Location
 from gradbridge.report import Finding
 
 SCOPE_STEP = "recording is switched off"

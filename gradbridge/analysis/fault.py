@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradbridge.locations import Location, site_of
+from gradbridge.evidence.location import Location, site_of
 from gradbridge.report import Step
 
 

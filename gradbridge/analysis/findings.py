@@ -11,10 +11,10 @@ from gradbridge.analysis.excuses import SCOPE_STEP, Excuses
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.analysis.terms import HiddenCut
 from gradbridge.catalogue import KINDS
-from gradbridge.locations import Location, site_of
+from gradbridge.evidence.location import Location, site_of
+from gradbridge.evidence.vocabulary import TOTAL, Severity
 from gradbridge.render.names import NameSummary
 from gradbridge.report import Finding, Step
-from gradbridge.vocabulary import TOTAL, Severity
 
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 _UNCONFIRMED = "Whether the loss uses that value could not be confirmed."

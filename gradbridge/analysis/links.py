@@ -8,9 +8,9 @@ from functools import cached_property
 
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.analysis.reach import Reach
-from gradbridge.evidence import Parameter
-from gradbridge.graph import Graph
-from gradbridge.vocabulary import TOTAL
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.measurements import Parameter
+from gradbridge.evidence.vocabulary import TOTAL
 
 
 @dataclass

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 from functools import cache
 
 from gradbridge.analysis.fault import Fault, sourced
-from gradbridge.evidence import Flow, Health
-from gradbridge.graph import ancestors
+from gradbridge.evidence.graph import ancestors
+from gradbridge.evidence.measurements import Health
+from gradbridge.evidence.observation import Flow
 
 _ZERO_FACTOR = (
     "{op} multiplies it by a zero-initialised parameter, which gets a gradient itself. "

@@ -9,8 +9,8 @@ from itertools import chain, islice
 
 from gradbridge.analysis.excuses import is_intended
 from gradbridge.analysis.fault import Fault, sourced
-from gradbridge.graph import Cut, Graph, ancestors
-from gradbridge.locations import site_of
+from gradbridge.evidence.graph import Cut, Graph, ancestors
+from gradbridge.evidence.location import site_of
 from gradbridge.report import Step
 
 MAX_PATH_STEPS = 12

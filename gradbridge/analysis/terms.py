@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gradbridge.analysis.fault import Fault
 from gradbridge.analysis.links import Escapes, Row
 from gradbridge.analysis.reach import Reach
-from gradbridge.graph import Cut, Graph, ancestors, readers
-from gradbridge.locations import site_of
-from gradbridge.vocabulary import TOTAL
+from gradbridge.evidence.graph import Cut, Graph, ancestors, readers
+from gradbridge.evidence.location import site_of
+from gradbridge.evidence.vocabulary import TOTAL
 
 _ADDITIVE = ("sum", "stack")
 _DELIBERATE = ("stop_gradient", "not_recorded")

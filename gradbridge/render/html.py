@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from importlib.resources import files
 
-from gradbridge.locations import Location
+from gradbridge.evidence.location import Location
 from gradbridge.render import text
 from gradbridge.render.names import NameSummary, counted
 from gradbridge.render.tree import Branch, fold

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradbridge.catalogue import KINDS
-from gradbridge.locations import Location
+from gradbridge.evidence.location import Location
 from gradbridge.render.names import NameSummary, counted
 from gradbridge.report import Finding, Report, Step
 

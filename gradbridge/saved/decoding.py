@@ -8,11 +8,11 @@ from collections.abc import Collection
 from typing import Any, get_args
 
 from gradbridge.errors import ReportFormatError
-from gradbridge.evidence import Gradient
-from gradbridge.locations import Location
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import Gradient
+from gradbridge.evidence.vocabulary import TOTAL, Form, Severity, Status
 from gradbridge.report import Finding, Report, Step, Verdict
 from gradbridge.saved.encoding import SCHEMA_VERSION
-from gradbridge.vocabulary import TOTAL, Form, Severity, Status
 
 _REQUIRED = object()
 _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}

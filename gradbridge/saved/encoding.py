@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gradbridge.evidence import Gradient
-from gradbridge.locations import Location
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import Gradient
 from gradbridge.report import Finding, Report, Step, Verdict
 
 SCHEMA_VERSION = 1

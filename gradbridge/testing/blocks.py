@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradbridge.vocabulary import CutCause
+from gradbridge.evidence.vocabulary import CutCause
 
 Operation = Callable[[Any], Any]
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 import gradbridge
+from gradbridge.evidence.vocabulary import CutCause
 from gradbridge.report import Finding, Report, Verdict
 from gradbridge.testing.blocks import Blocks, Operation
-from gradbridge.vocabulary import CutCause
 
 _START = {"a": [1.25, 1.75, 2.25], "b": [0.5, 0.25, 0.75], "c": [0.125, 0.375, 0.625]}
 Loss = Callable[[Any], Any]

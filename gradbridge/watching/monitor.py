@@ -15,7 +15,7 @@ from gradbridge.backend import Backend
 from gradbridge.catalogue import KINDS
 from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
-from gradbridge.evidence import Observation
+from gradbridge.evidence.observation import Observation
 from gradbridge.render.names import counted
 from gradbridge.report import Finding, Report
 from gradbridge.reporting import build_report

@@ -15,8 +15,9 @@ from types import TracebackType
 from gradbridge.backend import Backend
 from gradbridge.debug import log_fallback
 from gradbridge.errors import GradbridgeWarning, UsageError, describe_error
+from gradbridge.evidence.location import site_of
 from gradbridge.frames import hide_frames
-from gradbridge.locations import counted_as_source, site_of
+from gradbridge.locations import counted_as_source
 from gradbridge.registry import registry, too_old
 from gradbridge.render import terminal, text
 from gradbridge.report import Finding, Report

@@ -1,7 +1,7 @@
 import pytest
 
 import gradbridge
-from gradbridge.graph import readers
+from gradbridge.evidence.graph import readers
 from gradbridge.plugin import Failure, Gradient, Graph, Location
 from tests.core.sketches import Sketch, at, healthy, summary, with_cut
 

@@ -6,13 +6,11 @@ import enum
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gradbridge.debug import log_fallback
-from gradbridge.graph import Graph
-from gradbridge.locations import Location
-from gradbridge.vocabulary import CutCause, Form, FrozenCause
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.vocabulary import CutCause, Form, FrozenCause
 
 
 class Parameter(NamedTuple):
@@ -99,38 +97,6 @@ class Health(enum.IntFlag):
         for health in found:
             joint |= health & cls.NONFINITE
         return cls.ZERO if found and all(health == cls.ZERO for health in found) else joint
-
-
-@dataclass(frozen=True)
-class Flow:
-    """One forward and backward pass, observed node by node, to find where a zero or a NaN was born.
-
-    The graph may be a fresh one, with loops unrolled. It should hold operations on data too, data as nodes
-    with the role "input", and infinite literals as nodes without inputs. The mappings may be lazy.
-    """
-
-    graph: Graph
-    values: Mapping[int, Health]
-    """The forward value of a node, parameters included. One that is left out counts as fine."""
-    cotangents: Mapping[int, Health]
-    """The whole gradient that arrives at a node. One that is left out got none, or was not observed."""
-    contributions: Mapping[tuple[int, int], Health]
-    """What a node sends to one input, keyed by (node, input). The default is that input's cotangent."""
-
-
-@dataclass(frozen=True)
-class Observation:
-    """All that is known about one gradient computation. Whatever was not measured is None."""
-
-    parameters: Sequence[Parameter]
-    graph: Graph | None = None
-    losses: Mapping[str, float] | None = None
-    """By term, named as in the graph."""
-    gradients: Gradients | None = None
-    flow: Callable[[], Flow | None] | None = None
-    """Called at most once, and only if there is a zero or a NaN to explain."""
-    caveats: Sequence[str] = ()
-    """Sentences for the reader on what limited the precision of this observation."""
 
 
 def exact_norm(values: Any) -> float:

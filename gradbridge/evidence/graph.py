@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from gradbridge.errors import GraphTooLargeError, UsageError
-from gradbridge.locations import Location
-from gradbridge.vocabulary import CutCause
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.vocabulary import CutCause
 
 DEFAULT_MAX_OPERATIONS = 2_000_000
 LIMIT_VARIABLE = "GRADBRIDGE_MAX_OPERATIONS"

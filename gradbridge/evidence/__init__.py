@@ -1,0 +1,1 @@
+"""What a backend hands over. None of it holds a tensor."""

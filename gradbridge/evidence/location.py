@@ -1,0 +1,42 @@
+"""A place in the source."""
+
+from __future__ import annotations
+
+import linecache
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    """The innermost frame of user code.
+
+    `library` is the frame of the operation itself when that lies deeper, inside an installed library.
+    `module` is the path of the model's submodule that was running.
+    """
+
+    file: str
+    line: int
+    function: str | None = None
+    library: Location | None = None
+    module: str | None = None
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def site(self) -> tuple[object, ...]:
+        """Equal for all that happens on one line, whichever layer runs it."""
+        return self.file, self.line, self.library and self.library.site
+
+    @property
+    def text(self) -> str:
+        """The line itself, or "" if it cannot be read."""
+        return self.source or linecache.getline(self.file, self.line).strip()
+
+    def with_source(self) -> Location:
+        """A copy that holds the text of its line, so that a saved report can show it."""
+        return self._replace(source=self.text or None, library=self.library and self.library.with_source())
+
+
+def site_of(location: Location | None) -> tuple[object, ...] | None:
+    return location.site if location else None
