@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gradbridge.errors import DensifyError, UsageError, describe_type
-from gradbridge.loaded import is_instance
-from gradbridge.naming import container_items, join_name, rebuilt
 from gradbridge.registry import registry
+from gradbridge.toolkit.nesting import container_items, join_name, rebuilt
+from gradbridge.toolkit.recognition import is_instance
 
 DEFAULT_MAX_BYTES = 16 * 2**30
 

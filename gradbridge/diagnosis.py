@@ -23,7 +23,7 @@ from gradbridge.problem import Problem
 from gradbridge.registry import registry
 from gradbridge.report import Link, Report
 from gradbridge.reporting import build_report, checked_excuses, publish
-from gradbridge.watching.pause import paused
+from gradbridge.toolkit.pause import paused
 
 
 def diagnose(

@@ -17,13 +17,20 @@ from gradbridge.evidence.measurements import (
 )
 from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
-from gradbridge.frames import call_from, hide_frames, is_stand_in
 from gradbridge.hookspecs import hookimpl
-from gradbridge.loaded import is_instance
-from gradbridge.locations import Frame, Locator
-from gradbridge.naming import container_items, join_name, leaves, name_uniquely, replace_leaves, unique_names
-from gradbridge.patching import intercept
 from gradbridge.problem import Problem
+from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
+from gradbridge.toolkit.locator import Frame, Locator
+from gradbridge.toolkit.nesting import (
+    container_items,
+    join_name,
+    leaves,
+    name_uniquely,
+    replace_leaves,
+    unique_names,
+)
+from gradbridge.toolkit.patching import intercept
+from gradbridge.toolkit.recognition import is_instance
 from gradbridge.watching.monitor import Monitor
 
 __all__ = [

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence.vocabulary import TOTAL
-from gradbridge.locations import call_user_code
+from gradbridge.toolkit.locator import call_user_code
 
 ShapeOf = Callable[[Any], "Sequence[int | None] | None"]
 

@@ -23,8 +23,8 @@ from gradbridge.errors import (
     describe_error,
     describe_type,
 )
-from gradbridge.naming import container_items, leaves
 from gradbridge.problem import Problem
+from gradbridge.toolkit.nesting import container_items, leaves
 
 
 class Registry:

@@ -15,9 +15,9 @@ from gradbridge.dense import DEFAULT_MAX_BYTES, densify
 from gradbridge.diagnosis import examine, links
 from gradbridge.errors import GradientError, UsageError
 from gradbridge.evidence.vocabulary import TOTAL
-from gradbridge.naming import leaves
 from gradbridge.problem import Problem
 from gradbridge.registry import registry
+from gradbridge.toolkit.nesting import leaves
 
 _MAX_REMEMBERED = 256
 _cut_suspects: dict[object, frozenset[str]] = {}

@@ -14,7 +14,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
 from gradbridge.errors import UsageError
-from gradbridge.frames import hide_frames
+from gradbridge.toolkit.frames import hide_frames
 
 
 def prepare(program: Sequence[str]) -> Callable[[], object]:

@@ -12,11 +12,11 @@ from typing import Any
 
 from gradbridge.cli import program
 from gradbridge.cli.output import checked_output
-from gradbridge.locations import call_user_code
 from gradbridge.render import html
 from gradbridge.report import Report
 from gradbridge.saved.encoding import encode_run
 from gradbridge.saved.files import write_atomically
+from gradbridge.toolkit.locator import call_user_code
 from gradbridge.watching.monitor import StopWatching
 from gradbridge.watching.watcher import Watcher
 

@@ -19,8 +19,8 @@ from gradbridge.evidence.observation import Observation
 from gradbridge.render.names import counted
 from gradbridge.report import Finding, Report
 from gradbridge.reporting import build_report
+from gradbridge.toolkit.pause import paused
 from gradbridge.watching.ledger import Ledger
-from gradbridge.watching.pause import paused
 
 if TYPE_CHECKING:
     from gradbridge.watching.watcher import Watcher

@@ -16,13 +16,13 @@ from gradbridge.backend import Backend
 from gradbridge.debug import log_fallback
 from gradbridge.errors import GradbridgeWarning, UsageError, describe_error
 from gradbridge.evidence.location import site_of
-from gradbridge.frames import hide_frames
-from gradbridge.locations import counted_as_source
 from gradbridge.registry import registry, too_old
 from gradbridge.render import terminal, text
 from gradbridge.report import Finding, Report
 from gradbridge.reporting import checked_excuses, publish
-from gradbridge.watching.imports import on_import
+from gradbridge.toolkit.frames import hide_frames
+from gradbridge.toolkit.imports import on_import
+from gradbridge.toolkit.locator import counted_as_source
 from gradbridge.watching.monitor import Monitor, StopWatching
 
 DEFAULT_STEPS = 10

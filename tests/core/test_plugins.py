@@ -7,9 +7,9 @@ import pytest
 
 import gradbridge
 from gradbridge import Finding, hookimpl
-from gradbridge.locations import call_user_code
 from gradbridge.plugin import Locator, intercept
 from gradbridge.testing import assert_gradients_flow
+from gradbridge.toolkit.locator import call_user_code
 from tests.core.sketches import SketchBackend, healthy, summary, with_cut
 from tests.support import python
 

@@ -8,7 +8,7 @@ import pytest
 
 import gradbridge
 from gradbridge.plugin import Health, swallowed
-from gradbridge.watching.imports import on_import
+from gradbridge.toolkit.imports import on_import
 from tests.core.sketches import Sketch, SketchBackend, healthy, summary, train, with_cut
 
 GOOD, CUT = healthy("a", "b"), with_cut(["a"], ["b"])

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from gradbridge.frames import call_from, hide_frames
+from gradbridge.toolkit.frames import call_from, hide_frames
 
 Callback = Callable[[str], None]
 _IMPORT_DEPTH = 6  # Through importlib's own frames to the import statement, which a module's warnings name.

@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from gradbridge.evidence.location import Location
-from gradbridge.frames import is_stand_in
+from gradbridge.toolkit.frames import is_stand_in
 
 Frame = tuple[str, int, str]
 """File, line and function name."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import ClassMethodDescriptorType
 from typing import Any
 
-from gradbridge.frames import hide_frames
+from gradbridge.toolkit.frames import hide_frames
 
 Around = Callable[..., Any]
 """Called as `around(original, *args, **kwargs)` in place of the patched function."""
