@@ -11,12 +11,12 @@ from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.excuses import Excuses
 from gradbridge.analysis.findings import FindingWriter, by_severity
 from gradbridge.backend import Backend
-from gradbridge.catalogue import KINDS
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.vocabulary import Severity
 from gradbridge.registry import registry
 from gradbridge.report import Finding, Report
+from gradbridge.wording.catalogue import KINDS
 
 
 def checked_excuses(ignore: str | Iterable[str], allow: str | Iterable[str]) -> Excuses:

@@ -1,6 +1,6 @@
 """Prints docs/verdicts.md from the catalogue: python scripts/verdicts_page.py > docs/verdicts.md"""
 
-from gradbridge.catalogue import KINDS
+from gradbridge.wording.catalogue import KINDS
 
 PAGE = """\
 <!-- Made by scripts/verdicts_page.py from gradbridge/catalogue.py. Edit those. -->

@@ -12,11 +12,11 @@ from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.analysis.links import Escapes, Row, rows_of, trainable_nodes
 from gradbridge.analysis.origins import Origins
 from gradbridge.analysis.terms import HiddenCut, dead_terms, partial_cuts
-from gradbridge.catalogue import KINDS
 from gradbridge.evidence.measurements import Failure, Gradient, Parameter
 from gradbridge.evidence.observation import Observation
 from gradbridge.evidence.vocabulary import TOTAL, Status
 from gradbridge.report import Link, Verdict
+from gradbridge.wording.catalogue import KINDS
 
 _CONNECTED = Link("ok")
 _UNTRACED = "The place where it arose was not observed."

@@ -10,11 +10,11 @@ from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.excuses import SCOPE_STEP, Excuses
 from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.analysis.terms import HiddenCut
-from gradbridge.catalogue import KINDS
 from gradbridge.evidence.location import Location, site_of
 from gradbridge.evidence.vocabulary import TOTAL, Severity
-from gradbridge.render.names import NameSummary
 from gradbridge.report import Finding, Step
+from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.names import NameSummary
 
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 _UNCONFIRMED = "Whether the loss uses that value could not be confirmed."

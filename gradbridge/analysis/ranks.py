@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from gradbridge.analysis.excuses import Excuses
 from gradbridge.analysis.findings import by_severity
-from gradbridge.catalogue import KINDS
 from gradbridge.evidence.location import site_of
 from gradbridge.evidence.vocabulary import Status
-from gradbridge.render.names import NameSummary
 from gradbridge.report import Finding, Report, Verdict
+from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.names import NameSummary
 
 # A NaN on any rank spoils the reduced gradient. Otherwise any rank's gradient trains the parameter.
 _PRECEDENCE = ("nonfinite", "error", "ok", "zero", "blocked", "unused", "unknown", "frozen")

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradbridge.backend import Backend
-from gradbridge.catalogue import KINDS
 from gradbridge.cli.output import checked_output
 from gradbridge.errors import GradbridgeWarning, ReportFormatError, UsageError, describe_error
 from gradbridge.registry import registry
@@ -16,6 +15,7 @@ from gradbridge.render import html, terminal
 from gradbridge.render.text import NOTHING_SEEN, Line, report_lines, visible, wrapped
 from gradbridge.reporting import unknown_kind
 from gradbridge.saved.files import load_reports, write_atomically
+from gradbridge.wording.catalogue import KINDS
 
 
 def show(file: Path, html_file: Path | None) -> int:

@@ -10,9 +10,9 @@ from importlib.resources import files
 
 from gradbridge.evidence.location import Location
 from gradbridge.render import text
-from gradbridge.render.names import NameSummary, counted
 from gradbridge.render.tree import Branch, fold
 from gradbridge.report import Finding, Report, Step, Verdict
+from gradbridge.wording.names import NameSummary, counted
 
 OPEN_ALL_UP_TO = 24
 MAX_OPEN_ROWS = 60

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gradbridge.catalogue import KINDS
 from gradbridge.evidence.location import Location
-from gradbridge.render.names import NameSummary, counted
 from gradbridge.report import Finding, Report, Step
+from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.names import NameSummary, counted
 
 WIDTH = 80
 NOTHING_SEEN = "gradbridge: no gradient call was seen in this process, so nothing is known about the model."

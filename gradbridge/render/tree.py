@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradbridge.render.names import module_prefixes
 from gradbridge.report import Verdict
+from gradbridge.wording.names import module_prefixes
 
 MAX_CHILDREN = 40
 MAX_DEPTH = 12

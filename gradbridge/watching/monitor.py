@@ -12,15 +12,15 @@ from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.backend import Backend
-from gradbridge.catalogue import KINDS
 from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence.observation import Observation
-from gradbridge.render.names import counted
 from gradbridge.report import Finding, Report
 from gradbridge.reporting import build_report
 from gradbridge.toolkit.pause import paused
 from gradbridge.watching.ledger import Ledger
+from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.names import counted
 
 if TYPE_CHECKING:
     from gradbridge.watching.watcher import Watcher

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import gradbridge
-from gradbridge.catalogue import KINDS
 from gradbridge.cli import main
+from gradbridge.wording.catalogue import KINDS
 from tests.core.sketches import with_cut
 from tests.support import ROOT, python
 

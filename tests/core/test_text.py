@@ -3,7 +3,7 @@ import io
 import pytest
 
 from gradbridge.plugin import Location
-from gradbridge.render.names import NameSummary
+from gradbridge.wording.names import NameSummary
 from tests.core.sketches import Sketch, at, with_cut
 
 HOSTILE = "[red]x[/]\x1b[2J\x9b\u202e\n<b>é"

@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import given
 
-from gradbridge.catalogue import KINDS
 from gradbridge.registry import registry
 from gradbridge.testing import conformance_checks
+from gradbridge.wording.catalogue import KINDS
 from tests.across.programs import PORTABLE_CAUSES, check_program, programs, seeded
 from tests.backends.theano.blocks import BLOCKS
 from tests.backends.theano.installed import NAME

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import given
 
-from gradbridge.catalogue import KINDS
 from gradbridge.testing import conformance_checks
+from gradbridge.wording.catalogue import KINDS
 from gradbridge_torch import TorchBackend
 from tests.across.programs import check_program, programs, seeded
 from tests.backends.torch.blocks import BLOCKS
