@@ -1,5 +1,7 @@
 """One answer about gradients in every framework: which parameters the loss reaches, and why not."""
 
+from gradbridge.contract.hookspecs import hookimpl
+from gradbridge.contract.registry import register, unregister
 from gradbridge.dense import densify, ragged_mask, to_ragged
 from gradbridge.diagnosis import connectivity, diagnose
 from gradbridge.errors import (
@@ -15,8 +17,6 @@ from gradbridge.errors import (
 )
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradient
-from gradbridge.hookspecs import hookimpl
-from gradbridge.registry import register, unregister
 from gradbridge.report import Finding, Link, Report, Step, Verdict
 from gradbridge.saved.files import load_reports
 from gradbridge.training import NamedGradients, value_and_grad

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
-from gradbridge.errors import DensifyError, UsageError, describe_type
-from gradbridge.registry import registry
+from gradbridge.contract.dense import DenseRequest, own_name
+from gradbridge.contract.registry import registry
+from gradbridge.errors import UsageError, describe_type
 from gradbridge.toolkit.nesting import container_items, join_name, rebuilt
 from gradbridge.toolkit.recognition import is_instance
 
@@ -37,7 +37,7 @@ def densify(
         raise UsageError(
             f"max_bytes={max_bytes!r} is not a size. Pass a number of bytes, or None for no limit."
         )
-    return _dense(grads, DenseRequest("", like, max_bytes, to == "numpy", missing == "zeros", ()))
+    return _dense(grads, DenseRequest("", like, max_bytes, to == "numpy", missing == "zeros", (), _dense))
 
 
 def ragged_mask(ragged: Any) -> Any:
@@ -58,42 +58,6 @@ def to_ragged(dense: Any, like: Any) -> Any:
             f"to_ragged needs a ragged or nested tensor as like, but got a {describe_type(like)}."
         )
     return ragged
-
-
-@dataclass(frozen=True)
-class DenseRequest:
-    """What a densifier needs to know about the gradient in hand."""
-
-    name: str
-    """The parameter's name, or the gradient's path in the nesting. Empty for a lone gradient."""
-    like: Any
-    """The parameter, or None if it was not given."""
-    max_bytes: float | None
-    _to_numpy: bool
-    _fill: bool
-    _enclosing: tuple[int, ...]
-
-    def reserve(self, shape: Sequence[int | None], itemsize: int) -> None:
-        """Refuse a result above the limit. A size that is not known yet counts as 1."""
-        size = math.prod(1 if length is None else int(length) for length in shape) * itemsize
-        if self.max_bytes is not None and size > self.max_bytes:
-            raise self.error(
-                f"dense, in shape {tuple(shape)}, it needs {size:,} bytes ({size / 2**30:,.1f} GiB), "
-                f"more than max_bytes={self.max_bytes:,}. Keep it sparse, or raise max_bytes"
-            )
-
-    def error(self, reason: str) -> DensifyError:
-        """An exception that names the parameter, to be raised by the densifier."""
-        name = self.name or _own_name(self.like)
-        return DensifyError(f"Cannot densify the gradient{f' of {name!r}' if name else ''}: {reason}.")
-
-    def densify(self, member: Any, key: object = "", like: Any = None) -> Any:
-        """Densify a member of a container type of your own."""
-        name = join_name(self.name, key).rstrip(".")
-        # Not `replace`, which would take longer than the rest of a dense gradient's way.
-        return _dense(
-            member, DenseRequest(name, like, self.max_bytes, self._to_numpy, self._fill, self._enclosing)
-        )
 
 
 def _dense(value: Any, request: DenseRequest) -> Any:
@@ -147,11 +111,6 @@ def _itemsize(like: Any) -> int:
     return size if isinstance(size, int) else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
-def _own_name(variable: Any) -> str:
-    names = (getattr(variable, attribute, None) for attribute in ("path", "name"))
-    return next((name.removesuffix(":0") for name in names if isinstance(name, str)), "")
-
-
 def _is_pair(value: Any) -> bool:
     if not isinstance(value, tuple) or len(value) != 2:
         return False
@@ -166,7 +125,7 @@ def _dense_container(container: Any, request: DenseRequest) -> Any:
     if _is_pair(container):
         gradient, variable = container
         fill = request._fill and request.like is not None
-        paired = replace(request, name=_own_name(variable) or request.name, like=variable, _fill=fill)
+        paired = replace(request, name=own_name(variable) or request.name, like=variable, _fill=fill)
         return rebuilt(container, [_dense(gradient, paired), variable])
     items = list(container_items(container) or ())
     likes = _matching(container, [key for key, _ in items], request)

@@ -12,17 +12,17 @@ from gradbridge.analysis.assessment import Assessment, assess, link_of
 from gradbridge.analysis.excuses import Excuses
 from gradbridge.analysis.links import Escapes, rows_of
 from gradbridge.analysis.ranks import merge_ranks
-from gradbridge.backend import Backend, Experiment, Nudge, Run
+from gradbridge.contract.backend import Backend, Experiment, Nudge, Run
+from gradbridge.contract.problem import Problem
+from gradbridge.contract.registry import registry
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.escapes import EscapeCheck
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.measurements import Gradients
 from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.hidden import HIDDEN_USE, has_hidden_use
-from gradbridge.problem import Problem
-from gradbridge.registry import registry
+from gradbridge.publishing import build_report, checked_excuses, publish
 from gradbridge.report import Link, Report
-from gradbridge.reporting import build_report, checked_excuses, publish
 from gradbridge.toolkit.pause import paused
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gradbridge.analysis.links import Escapes, trainable_nodes
 from gradbridge.analysis.reach import Reach
-from gradbridge.backend import Nudge, Run
+from gradbridge.contract.backend import Nudge, Run
 from gradbridge.debug import log_fallback
 from gradbridge.evidence.graph import Graph, ancestors
 from gradbridge.evidence.location import site_of

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from gradbridge.backend import Run
+from gradbridge.contract.backend import Run
 from gradbridge.debug import log_fallback
 from gradbridge.evidence.graph import Graph, ancestors
 

@@ -1,8 +1,10 @@
 """Everything that a plugin may use, beside the names in `gradbridge` itself."""
 
-from gradbridge.backend import Backend, Differentiation, Example, Experiment, Nudge, Run
+from gradbridge.contract.backend import Backend, Differentiation, Example, Experiment, Nudge, Run
+from gradbridge.contract.dense import DenseRequest
+from gradbridge.contract.hookspecs import hookimpl
+from gradbridge.contract.problem import Problem
 from gradbridge.debug import log_fallback, swallowed
-from gradbridge.dense import DenseRequest
 from gradbridge.errors import describe_error, describe_type
 from gradbridge.evidence.graph import Cut, Graph, Role, ancestors
 from gradbridge.evidence.location import Location
@@ -17,8 +19,6 @@ from gradbridge.evidence.measurements import (
 )
 from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
-from gradbridge.hookspecs import hookimpl
-from gradbridge.problem import Problem
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
 from gradbridge.toolkit.locator import Frame, Locator
 from gradbridge.toolkit.nesting import (

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradbridge.backend import Backend
 from gradbridge.cli.output import checked_output
+from gradbridge.contract.backend import Backend
+from gradbridge.contract.registry import registry
 from gradbridge.errors import GradbridgeWarning, ReportFormatError, UsageError, describe_error
-from gradbridge.registry import registry
+from gradbridge.publishing import unknown_kind
 from gradbridge.render import html, terminal
 from gradbridge.render.text import NOTHING_SEEN, Line, report_lines, visible, wrapped
-from gradbridge.reporting import unknown_kind
 from gradbridge.saved.files import load_reports, write_atomically
 from gradbridge.wording.catalogue import KINDS
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.ranks import merge_ranks
-from gradbridge.backend import Backend
+from gradbridge.contract.backend import Backend
 from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence.observation import Observation
+from gradbridge.publishing import build_report
 from gradbridge.report import Finding, Report
-from gradbridge.reporting import build_report
 from gradbridge.toolkit.pause import paused
 from gradbridge.watching.ledger import Ledger
 from gradbridge.wording.catalogue import KINDS

@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import partial
 from types import TracebackType
 
-from gradbridge.backend import Backend
+from gradbridge.contract.backend import Backend
+from gradbridge.contract.registry import registry, too_old
 from gradbridge.debug import log_fallback
 from gradbridge.errors import GradbridgeWarning, UsageError, describe_error
 from gradbridge.evidence.location import site_of
-from gradbridge.registry import registry, too_old
+from gradbridge.publishing import checked_excuses, publish
 from gradbridge.render import terminal, text
 from gradbridge.report import Finding, Report
-from gradbridge.reporting import checked_excuses, publish
 from gradbridge.toolkit.frames import hide_frames
 from gradbridge.toolkit.imports import on_import
 from gradbridge.toolkit.locator import counted_as_source

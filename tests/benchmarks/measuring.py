@@ -13,7 +13,8 @@ from functools import partial
 from typing import NamedTuple
 
 import gradbridge
-from gradbridge.dense import DEFAULT_MAX_BYTES, DenseRequest
+from gradbridge.contract.dense import DenseRequest
+from gradbridge.dense import DEFAULT_MAX_BYTES
 from gradbridge.watching.monitor import EARLY_INTERVAL
 
 

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 
-from gradbridge.registry import registry
+from gradbridge.contract.registry import registry
 from gradbridge.testing import conformance_checks
 from gradbridge.wording.catalogue import KINDS
 from tests.across.programs import PORTABLE_CAUSES, check_program, programs, seeded

@@ -179,7 +179,7 @@ def test_huge_matrix_is_refused():
 def test_scipy_matrices_and_the_plugin_need_neither_library():
     program = f"""
 import sys, scipy.sparse, gradbridge
-from gradbridge.registry import registry
+from gradbridge.contract.registry import registry
 backend = registry().named({NAME!r})
 backend.examples(), backend.owns(1.0)
 print(gradbridge.densify(scipy.sparse.eye(2)).sum(), {NAME!r} in sys.modules)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from gradbridge.backend import Backend
-    from gradbridge.dense import DenseRequest
+    from gradbridge.contract.backend import Backend
+    from gradbridge.contract.dense import DenseRequest
     from gradbridge.evidence.graph import Graph
     from gradbridge.report import Finding, Report
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gradbridge.contract.problem import Problem
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.measurements import Gradients, Parameter
 from gradbridge.evidence.observation import Flow
-from gradbridge.problem import Problem
 
 if TYPE_CHECKING:
     from gradbridge.watching.monitor import Monitor

@@ -14,7 +14,8 @@ from typing import Any
 import pluggy
 
 from gradbridge import hookspecs
-from gradbridge.backend import Backend
+from gradbridge.contract.backend import Backend
+from gradbridge.contract.problem import Problem
 from gradbridge.debug import log_fallback
 from gradbridge.errors import (
     BackendUnavailableError,
@@ -23,7 +24,6 @@ from gradbridge.errors import (
     describe_error,
     describe_type,
 )
-from gradbridge.problem import Problem
 from gradbridge.toolkit.nesting import container_items, leaves
 
 

@@ -10,11 +10,11 @@ from typing import Any, get_args
 from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.excuses import Excuses
 from gradbridge.analysis.findings import FindingWriter, by_severity
-from gradbridge.backend import Backend
+from gradbridge.contract.backend import Backend
+from gradbridge.contract.registry import registry
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.vocabulary import Severity
-from gradbridge.registry import registry
 from gradbridge.report import Finding, Report
 from gradbridge.wording.catalogue import KINDS
 
