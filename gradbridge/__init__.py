@@ -3,7 +3,7 @@
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.registry import register, unregister
 from gradbridge.dense import densify, ragged_mask, to_ragged
-from gradbridge.diagnosis import connectivity, diagnose
+from gradbridge.diagnosis.examination import connectivity, diagnose
 from gradbridge.errors import (
     BackendUnavailableError,
     DensifyError,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradbridge.diagnosis import diagnose
+from gradbridge.diagnosis.examination import diagnose
 from gradbridge.report import Report
 from gradbridge.testing.blocks import Blocks
 from gradbridge.testing.conformance import Check, conformance_checks

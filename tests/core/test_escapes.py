@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradbridge
-from gradbridge.escapes import GENTLE, STRENGTHS, nudged
+from gradbridge.diagnosis.escapes import GENTLE, STRENGTHS, nudged
 from tests.core.sketches import Sketch, at, summary
 
 

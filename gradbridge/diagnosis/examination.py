@@ -15,12 +15,12 @@ from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.contract.backend import Backend, Experiment, Nudge, Run
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.registry import registry
+from gradbridge.diagnosis.escapes import EscapeCheck
+from gradbridge.diagnosis.unseen_uses import HIDDEN_USE, has_hidden_use
 from gradbridge.errors import UsageError, describe_type
-from gradbridge.escapes import EscapeCheck
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.measurements import Gradients
 from gradbridge.evidence.observation import Flow, Observation
-from gradbridge.hidden import HIDDEN_USE, has_hidden_use
 from gradbridge.publishing import build_report, checked_excuses, publish
 from gradbridge.report import Link, Report
 from gradbridge.toolkit.pause import paused

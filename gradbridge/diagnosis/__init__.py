@@ -1,0 +1,1 @@
+"""`diagnose` and `connectivity`: examining one call of a loss."""
