@@ -2,7 +2,6 @@
 
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.registry import register, unregister
-from gradbridge.dense import densify, ragged_mask, to_ragged
 from gradbridge.diagnosis.examination import connectivity, diagnose
 from gradbridge.errors import (
     BackendUnavailableError,
@@ -17,9 +16,10 @@ from gradbridge.errors import (
 )
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradient
+from gradbridge.gradients.dense import densify, ragged_mask, to_ragged
+from gradbridge.gradients.training import NamedGradients, value_and_grad
 from gradbridge.report import Finding, Link, Report, Step, Verdict
 from gradbridge.saved.files import load_reports
-from gradbridge.training import NamedGradients, value_and_grad
 from gradbridge.watching.watcher import Watcher, watch
 
 __version__ = "0.1.0"

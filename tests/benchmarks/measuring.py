@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import gradbridge
 from gradbridge.contract.dense import DenseRequest
-from gradbridge.dense import DEFAULT_MAX_BYTES
+from gradbridge.gradients.dense import DEFAULT_MAX_BYTES
 from gradbridge.watching.monitor import EARLY_INTERVAL
 
 

@@ -13,10 +13,10 @@ from gradbridge.analysis.excuses import Excuses
 from gradbridge.contract.backend import Backend, Differentiation
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.registry import registry
-from gradbridge.dense import DEFAULT_MAX_BYTES, densify
 from gradbridge.diagnosis.examination import examine, links
 from gradbridge.errors import GradientError, UsageError
 from gradbridge.evidence.vocabulary import TOTAL
+from gradbridge.gradients.dense import DEFAULT_MAX_BYTES, densify
 from gradbridge.toolkit.nesting import leaves
 
 _MAX_REMEMBERED = 256

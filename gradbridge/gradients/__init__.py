@@ -1,0 +1,1 @@
+"""Tools for the gradients themselves, alike in every framework."""
