@@ -13,7 +13,7 @@ from typing import Any
 
 import pluggy
 
-from gradbridge import hookspecs
+from gradbridge.contract import hookspecs
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.problem import Problem
 from gradbridge.debug import log_fallback

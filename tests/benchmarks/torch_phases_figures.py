@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from gradbridge import diagnosis as core
-from gradbridge import training as core_training
+from gradbridge.gradients import training as core_training
 from gradbridge.plugin import Locator, Problem, intercept
 from gradbridge_torch import experiment, state, training
 from gradbridge_torch.tracing.boundaries import Attachment
