@@ -18,7 +18,7 @@ from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradient
 from gradbridge.gradients.dense import densify, ragged_mask, to_ragged
 from gradbridge.gradients.training import NamedGradients, value_and_grad
-from gradbridge.report import Finding, Link, Report, Step, Verdict
+from gradbridge.report import Finding, Link, Report, Sample, Step, Verdict
 from gradbridge.saved.files import load_reports
 from gradbridge.watching.watcher import Watcher, watch
 
@@ -39,6 +39,7 @@ __all__ = [
     "RankTimeoutError",
     "Report",
     "ReportFormatError",
+    "Sample",
     "Step",
     "UsageError",
     "Verdict",

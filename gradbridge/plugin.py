@@ -4,8 +4,10 @@ from gradbridge.contract.backend import Backend, Differentiation, Example, Exper
 from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.problem import Problem
+from gradbridge.contract.watching import Replayable
 from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type
+from gradbridge.evidence.events import Action, Handling, Pulse, Update
 from gradbridge.evidence.graph import Cut, Graph, Role, ancestors
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import (
@@ -17,8 +19,9 @@ from gradbridge.evidence.measurements import (
     exact_norm,
     isolate_failures,
 )
-from gradbridge.evidence.observation import Flow, Observation
+from gradbridge.evidence.observation import Flow, Observation, Size
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
+from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
 from gradbridge.toolkit.locator import Frame, Locator
 from gradbridge.toolkit.nesting import (
@@ -35,6 +38,7 @@ from gradbridge.watching.monitor import Monitor
 
 __all__ = [
     "TOTAL",
+    "Action",
     "Backend",
     "Cut",
     "CutCause",
@@ -50,6 +54,7 @@ __all__ = [
     "Gradient",
     "Gradients",
     "Graph",
+    "Handling",
     "Health",
     "Location",
     "Locator",
@@ -58,14 +63,21 @@ __all__ = [
     "Observation",
     "Parameter",
     "Problem",
+    "Pulse",
+    "Replayable",
     "Role",
     "Run",
+    "Silence",
+    "Size",
+    "Update",
+    "Weight",
     "ancestors",
     "call_from",
     "container_items",
     "describe_error",
     "describe_type",
     "exact_norm",
+    "glimpse_indices",
     "hide_frames",
     "hookimpl",
     "intercept",

@@ -63,6 +63,20 @@ class Finding:
     """Further cuts on the same path, and other places that share in the fault."""
     path: tuple[Step, ...] = ()
     """The way from one of the parameters through the cut to the loss, shortened if it is long."""
+    step: int | None = None
+    """The step of a watched run in which the fault began, counted from 1."""
+
+
+class Sample(NamedTuple):
+    """One measured step of a watched run. Each mapping is by parameter, and lacks what was not measured."""
+
+    step: int
+    loss: float | None
+    """Without any loss scale, like the gradient norms."""
+    gradient_norms: Mapping[str, float]
+    weight_norms: Mapping[str, float]
+    update_sizes: Mapping[str, float]
+    """The mean change for each update since the previous sample, over the weight's norm."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +92,8 @@ class Report:
     structural: bool = False
     """No gradient was evaluated, so `ok` only means that a path exists."""
     caveats: tuple[str, ...] = ()
+    history: tuple[Sample, ...] = ()
+    """The measured steps of a watched run, thinned so that their number is bounded."""
 
     @property
     def ok(self) -> bool:

@@ -1,4 +1,4 @@
-"""The four extension points. An implementation may leave out arguments that it does not need."""
+"""The extension points. An implementation may leave out arguments that it does not need."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gradbridge.contract.backend import Backend
     from gradbridge.contract.dense import DenseRequest
     from gradbridge.evidence.graph import Graph
-    from gradbridge.report import Finding, Report
+    from gradbridge.report import Finding, Report, Sample
 
 PROJECT = "gradbridge"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -38,6 +38,11 @@ def gradbridge_check(report: Report, graph: Graph | None) -> Iterable[Finding] |
 
     `graph` is None when the report sums up a watched run or several ranks.
     """
+
+
+@hookspec
+def gradbridge_step(sample: Sample) -> None:
+    """Receive each measured step of a watched run as it is measured, also those that the history drops."""
 
 
 @hookspec

@@ -13,7 +13,9 @@ from gradbridge.evidence.vocabulary import CutCause
 DEFAULT_MAX_OPERATIONS = 2_000_000
 LIMIT_VARIABLE = "GRADBRIDGE_MAX_OPERATIONS"
 
-Role = Literal["sum", "stack", "scale", "quotient", "reduce", "input", "broadcast", "affine"]
+Role = Literal[
+    "sum", "stack", "scale", "quotient", "reduce", "input", "broadcast", "affine", "activation", "derivative"
+]
 """What an operation does, as far as the analysis cares. Most operations have no role.
 
 sum: adds or subtracts its inputs.
@@ -24,6 +26,8 @@ reduce: takes a sum or a mean over axes.
 input: is data that came from outside, as opposed to a constant written in the code.
 broadcast: repeats its input along axes.
 affine: applies a weight and adds a bias in one operation, as a fused dense or normalising layer does.
+activation: is an elementwise function with a flat part, such as a ReLU, a clip or a sigmoid.
+derivative: is the result of a gradient call inside the forward pass.
 """
 
 

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradients, Health, Parameter
+from gradbridge.evidence.weights import Silence, Weight
+
+
+class Size(NamedTuple):
+    norm: float
+    zeros: float
+    """The share of its values that are exactly 0."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,9 @@ class Flow:
     """The whole gradient that arrives at a node. One that is left out got none, or was not observed."""
     contributions: Mapping[tuple[int, int], Health]
     """What a node sends to one input, keyed by (node, input). The default is that input's cotangent."""
+    sizes: Mapping[int, Size] = field(default_factory=dict)
+    """Of the whole gradient that arrives at a node, parameters included. They place a gradient that
+    vanishes or explodes, and dead units. Where they cost extra, give them only while `Monitor.sizing`."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,16 @@ class Observation:
     """By term, named as in the graph."""
     gradients: Gradients | None = None
     flow: Callable[[], Flow | None] | None = None
-    """Called at most once, and only if there is a zero or a NaN to explain."""
+    """Called at most once, and only if there is something to explain. It may be given without `graph`."""
     caveats: Sequence[str] = ()
     """Sentences for the reader on what limited the precision of this observation."""
+    weights: Mapping[str, Weight] | None = None
+    """The trainable parameters as this gradient call read them."""
+    silence: Mapping[str, Silence] | None = None
+    """For the dense gradients that have an axis."""
+    scale: float | None = None
+    """The factor by which a loss scaler has multiplied `losses` and `gradients`. The core divides by it."""
+    location: Location | None = None
+    """The gradient call."""
+    index: int = 0
+    """Which gradient call of a `Replayable` this is, from 0."""

@@ -2,13 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gradbridge.evidence.vocabulary import CutCause
 
 Operation = Callable[[Any], Any]
+
+
+Mistake = Literal["never_steps", "no_gradient_call", "cleared", "dropped", "never_cleared", "swapped"]
+"""A way to get a training loop wrong.
+
+never_steps: the optimizer is made and the gradients are computed, but it is never called.
+no_gradient_call: the optimizer is called, but no gradient is computed.
+cleared: the gradient is cleared between its computation and the update.
+dropped: the new weights are computed and not kept.
+never_cleared: the stored gradient is not cleared between updates.
+swapped: the gradients are handed to the optimizer in reverse order.
+"""
+
+
+@dataclass(frozen=True)
+class Training:
+    """A run of plain gradient descent, with one update for each batch."""
+
+    weights: Mapping[str, Any]
+    """The starting values, as float32 NumPy arrays. A parameter's name in the report must end in its key."""
+    loss: Callable[[Mapping[str, Any], Any], Any]
+    """Takes the parameters by key and one batch, as values of the framework."""
+    batches: Sequence[Any]
+    """Float32 NumPy arrays of one shape, with at least two axes."""
+    rate: float = 0.01
+    dtype: str = "float32"
+    """Convert the weights and the batches to it."""
+    unheld: Collection[str] = ()
+    """These get a gradient, and are left out of the optimizer."""
+    mistake: Mistake | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to run a training loop: eagerly, compiled, or through a library.
+
+    End the line of `train` that makes the update in the comment `# update`, and the line that each mistake
+    should be blamed on in a comment with the mistake's name, such as `# cleared`.
+    """
+
+    name: str
+    train: Callable[[Training], Mapping[str, Any]]
+    """Runs it from scratch, and gives the final weights by key, as NumPy arrays."""
+    mistakes: Collection[Mistake] = ()
+    """Those that can be made on this route."""
+    half: str | None = None
+    """Claims updates lost to rounding: the name of a 16-bit dtype that `train` takes."""
+    holds: bool = False
+    """Claims `not_in_optimizer`: `train` heeds `unheld`."""
+    sees_weights: bool = True
+    """Claims the findings about updates and magnitudes. A backend that gives no `Weight` makes no such claim."""
+    needs_eager: bool = False
+    """Lines are known only under `eager=True`."""
 
 
 @dataclass(frozen=True)
@@ -55,3 +108,9 @@ class Blocks:
     """Keyword arguments for every call, such as `feed`."""
     known_gaps: Mapping[str, str] = field(default_factory=dict)
     """The names of checks that are expected to fail, with the reasons. One that passes is then a failure."""
+    routes: Sequence[Route] = ()
+    """Claims `watch`: each story of a training run is told on each route. Values must also support `@`."""
+    sigmoid: Operation | None = None
+    """Claims `vanishing`, and its place."""
+    derivative: Callable[[Operation, Any], Any] | None = None
+    """Takes a function with a scalar result, and a value. Gives its gradient there, differentiable in turn."""

@@ -1,0 +1,199 @@
+"""The contract of a watch: the monitor that a backend's hooks talk to, and a compiled step."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from gradbridge.evidence.events import Handling, Pulse, Update
+from gradbridge.evidence.observation import Observation
+
+State = TypeVar("State")
+LazyPulse = Pulse | Callable[[], Pulse]
+"""Where reading would stall a device, a function that reads. It is called some steps later, in order."""
+
+
+class Replayable(ABC):
+    """One call of a compiled function that holds gradient calls. It answers; the core decides when to ask.
+
+    No method may change what the script computes. One that raises costs only that look, with a caveat.
+    """
+
+    function: Hashable
+    """Equal for all calls of one compiled function. Its first calls are always measured."""
+    steps: int = 1
+    """How many gradient calls it makes, those in loops included. It may be corrected after the call."""
+    updates: int = 0
+    """How many updates it makes."""
+    size: int = 0
+    """How many bytes `save` would copy or keep alive."""
+
+    @abstractmethod
+    def save(self) -> object | None:
+        """Before the call, keep what `measure` needs. None if it cannot be kept."""
+
+    @abstractmethod
+    def measure(self, saved: object | None, wanted: Sequence[int]) -> Iterable[Observation]:
+        """Run the call on the side, and observe the gradient calls with these indices, in rising order.
+
+        `saved` is None if the inputs are too large to keep. The call has then not run yet, so its real inputs
+        are at hand. Give each observation its `index`, its graph, its weights and a lazy flow, and the
+        gradients of the real compiled code. If no values can be had, give the structure and a caveat.
+        """
+
+    @abstractmethod
+    def pulse(self) -> LazyPulse | None:
+        """After the call, a cheap look at its results. Keep none of them alive beyond this."""
+
+    def pulses(self, saved: object) -> Sequence[Pulse] | None:
+        """The pulse of each gradient call, from a replay, if that is cheaper than measuring them all."""
+        return None
+
+    def describe_updates(self) -> Iterable[Update]:
+        """After the call, one update for each optimizer that it steps."""
+        return ()
+
+
+class Monitor(ABC):
+    """One backend's share of a watched run. A step is one gradient call, and steps count from 1.
+
+    In an eager step the hooks give the `pulse`, then `observe` the gradients if `checking` is true, with a
+    graph if `tracing` is, and end with `step`. A compiled step runs inside `compiled`, which does all that.
+    The hooks wrap their own work, never the user's, in `attempt` or `guard`. Names must stay the same
+    throughout the run, and differ between models.
+
+    `observe` and `step` are enough to learn whether the gradient arrives. The summary says what else was seen.
+    """
+
+    steps: int
+    """How many steps have ended."""
+    eager: bool
+    """Whether the user asks for compilation to be switched off, so that every finding has a line."""
+    verify: bool
+    """Whether the user allows hand-written rules to be run again."""
+    silent: bool
+    """Set it on every rank but the one that should print and save."""
+
+    @property
+    @abstractmethod
+    def paused(self) -> bool:
+        """Whether to leave calls alone: inside `diagnose`, in a forked child, or after a breakdown."""
+
+    @property
+    @abstractmethod
+    def tracing(self) -> bool:
+        """Whether the current step should be traced in full."""
+
+    @property
+    @abstractmethod
+    def sizing(self) -> bool:
+        """Whether the flow of the current traced step should have `sizes`."""
+
+    @property
+    @abstractmethod
+    def checking(self) -> bool:
+        """Whether the current step should be observed, traced or not. Its own pulse can make this true."""
+
+    @property
+    @abstractmethod
+    def scheduled(self) -> bool:
+        """Whether the current step is checked whatever has been seen. All ranks of a job agree on this."""
+
+    @property
+    @abstractmethod
+    def waiting(self) -> Collection[str]:
+        """The parameters that no step has trained yet. Observe them on any step where that is cheap."""
+
+    @property
+    @abstractmethod
+    def has_optimizer(self) -> bool:
+        """Whether `optimizer` has been called."""
+
+    @abstractmethod
+    def state(self, make: Callable[[Monitor], State]) -> State:
+        """What `make(monitor)` gave at the first call. The hooks of several modules share it."""
+
+    @abstractmethod
+    def attempt(self, subject: str) -> AbstractContextManager[None]:
+        """Turn a fault in the work on one call, such as "A jitted step", into a caveat, and go on."""
+
+    @abstractmethod
+    def guard(self) -> AbstractContextManager[None]:
+        """Turn a fault that leaves the hooks unusable into one warning, and stop observing."""
+
+    @abstractmethod
+    def caveat(self, sentence: str) -> None:
+        """Have the summary say, once, what was not looked at."""
+
+    @abstractmethod
+    def pulse(self, pulse: LazyPulse) -> None:
+        """Give the pulse of the current step."""
+
+    @abstractmethod
+    def observe(self, observation: Observation, *, requested: bool = True, scaled: bool = False) -> None:
+        """Record what the current gradient call showed: its structure, its values or both.
+
+        `requested` says that the call named these parameters, as opposed to reaching whatever it could.
+        `scaled` says that a loss scaler is in use though its scale is not known.
+        """
+
+    @abstractmethod
+    def raised(self, observation: Observation, error: BaseException) -> None:
+        """The framework raised at a gradient call. Shows the diagnosis; the hook then re-raises `error`."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """End a step. Call it where an exception may pass: `--stop` ends the script here."""
+
+    @abstractmethod
+    def pass_over(self) -> None:
+        """A gradient call is no step, such as one inside a forward pass or a dry run."""
+
+    @abstractmethod
+    def compiled(self, call: Replayable) -> AbstractContextManager[None]:
+        """Run a compiled call inside this block. It ends the call's steps, so `--stop` may raise here.
+
+        Unless `wants_inputs` was true, the block may also be entered after a call that left its inputs intact.
+        """
+
+    @abstractmethod
+    def wants_inputs(self, call: Replayable) -> bool:
+        """Whether `compiled` would now measure a call like this one."""
+
+    @abstractmethod
+    def optimizer(self, names: Collection[str], *, stepped: bool) -> None:
+        """An optimizer holds these parameters, and has just updated them if `stepped`."""
+
+    @abstractmethod
+    def update(self, optimizer: Hashable, describe: Callable[[], Update]) -> None:
+        """Count an eager update that is about to be made. `describe` is called at once or not at all."""
+
+    @abstractmethod
+    def handled(self, handling: Handling) -> None:
+        """Note what a line of the script has done. Telling it in the traced steps is enough."""
+
+    @abstractmethod
+    def fixed(self, names: Collection[str]) -> None:
+        """The script shows that these are not meant to learn by gradient, so no optimizer need hold them."""
+
+    @abstractmethod
+    def inputs(self, names: Collection[str]) -> None:
+        """These are data whose gradient the script wants, as an attack does. They belong in no optimizer."""
+
+    @abstractmethod
+    def at_end(self, look: Callable[[BaseException | None], Observation | None]) -> None:
+        """Have `look` called, with the script's exception if any, when the script ends and the hooks are on.
+
+        It gives the `weights` as they are now. If a forward pass that no gradient call has followed holds NaN
+        or Inf, it also gives that value as the loss, and a flow whose term is that value.
+        """
+
+    @abstractmethod
+    def compare_ranks(self, observation: Observation, exchange: Callable[[str], Sequence[str]]) -> None:
+        """Before a distributed backward pass, report at once if the ranks reach different parameters."""
+
+    @abstractmethod
+    def compare_replicas(self, observations: Sequence[Observation]) -> None:
+        """As `compare_ranks`, for replicas that run in this process."""

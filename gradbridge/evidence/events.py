@@ -1,0 +1,80 @@
+"""What a watch learns beside its observations: the pulse of each step, and what becomes of the gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import Parameter
+
+
+class Pulse(NamedTuple):
+    """The cheap look that every step gets. Give the optional facts wherever they are at hand."""
+
+    finite: bool
+    """Whether the loss and the gradients are. For a compiled step: the loss and the weights that it wrote."""
+    loss: float | None = None
+    norms: Mapping[str, float] | None = None
+    """Of each gradient that the step gave. They date a zero and an explosion to the step."""
+    scale: float | None = None
+    """The factor by which a loss scaler has multiplied `loss` and `norms`."""
+
+
+class Update(NamedTuple):
+    """One step of an optimizer, or one update written by hand. Whatever is not known is None or empty."""
+
+    parameters: Sequence[Parameter]
+    """Those that it is meant to change."""
+    location: Location | None = None
+    rates: Mapping[str, float] = MappingProxyType({})
+    """The learning rate, by name."""
+    without_gradient: Collection[str] = ()
+    """Those for which it is handed None or only zeros."""
+    reused: Collection[str] = ()
+    """Those whose stored gradient still holds what this optimizer's previous update used."""
+    sources: Mapping[str, str] = MappingProxyType({})
+    """For a name, the parameter whose gradient it is handed."""
+
+
+Action = Literal[
+    "optimizer_made",
+    "cleared",
+    "read",
+    "dropped",
+    "masked",
+    "clipped_scaled",
+    "clipped_repeats",
+    "unreduced",
+    "made_after_optimizer",
+    "replaced",
+    "kept_in_plain_container",
+    "made_in_forward",
+    "copied_from_parameter",
+]
+"""What a line of the script does with some parameters or their gradients.
+
+optimizer_made: makes an optimizer for them, or one that has not yet been shown any parameter.
+cleared: clears their gradient after a gradient call and before their update.
+read: uses their gradient for something else than an update, such as a statistic or a saliency map.
+dropped: computes their new values, which nothing stores or returns.
+masked: tells the optimizer to leave them alone.
+clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.
+clipped_repeats: clips by a norm taken over repeated rows. `amount` is the result's norm over the right one.
+unreduced: runs a forward pass whose gradients are not reduced, and the ranks' weights have come to differ.
+made_after_optimizer: makes them, or puts them into the model, when the optimizer already exists.
+replaced: takes them out of the model, or drops their model, while an optimizer holds them.
+kept_in_plain_container: makes them for a list or dict that the model does not register.
+made_in_forward: makes them anew in a forward pass.
+copied_from_parameter: leaves the model a converted copy of them, in place of the parameter itself.
+"""
+
+
+class Handling(NamedTuple):
+    """The script has done something that may explain a fault. It is only a fact; the core judges it."""
+
+    action: Action
+    names: Collection[str]
+    location: Location | None = None
+    amount: float | None = None
