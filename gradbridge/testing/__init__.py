@@ -6,10 +6,10 @@ from typing import Any
 
 from gradbridge.diagnosis.examination import diagnose
 from gradbridge.report import Report
-from gradbridge.testing.blocks import Blocks
+from gradbridge.testing.blocks import Blocks, Mistake, Route, Training
 from gradbridge.testing.conformance import Check, conformance_checks
 
-__all__ = ["Blocks", "Check", "assert_gradients_flow", "conformance_checks"]
+__all__ = ["Blocks", "Check", "Mistake", "Route", "Training", "assert_gradients_flow", "conformance_checks"]
 
 
 def assert_gradients_flow(loss: Any, params: Any, *args: Any, **options: Any) -> Report:
