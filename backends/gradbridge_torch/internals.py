@@ -317,6 +317,10 @@ def hide_from_compiler(function: Any) -> None:
 # Distributed
 
 
+def is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

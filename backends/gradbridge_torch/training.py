@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from gradbridge.plugin import Differentiation, Problem
-from gradbridge_torch.backward import gradients_of, has_custom_functions
 from gradbridge_torch.distributed.job import is_data_parallel
-from gradbridge_torch.inventory import Inventory
 from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import summarise
+from gradbridge_torch.parameters import Inventory
+from gradbridge_torch.tracing.backward import gradients_of, has_custom_functions
 
 
 def differentiate(problem: Problem) -> Differentiation:

@@ -12,7 +12,8 @@ import torch
 from gradbridge import diagnosis as core
 from gradbridge.gradients import training as core_training
 from gradbridge.plugin import Locator, Problem, intercept
-from gradbridge_torch import experiment, state, training
+from gradbridge_torch import state, training
+from gradbridge_torch.diagnosis import experiment
 from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.history import History
 from tests.benchmarks.measuring import Figure, seconds_of, time_ratio, time_ratios

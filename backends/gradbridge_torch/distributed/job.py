@@ -14,13 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from gradbridge import UsageError
 from gradbridge.plugin import Gradient, intercept
 from gradbridge_torch import internals
-from gradbridge_torch.distributed.peers import Peers, is_initialised, ranks_in, ranks_sharing
-from gradbridge_torch.inventory import Inventory
+from gradbridge_torch.distributed.peers import Peers, ranks_in, ranks_sharing
 from gradbridge_torch.measuring import is_dtensor, summarise
+from gradbridge_torch.parameters import Inventory
 
 
 def is_data_parallel(inventory: Inventory) -> bool:
-    return is_initialised() and any(
+    return internals.is_distributed() and any(
         isinstance(module, DistributedDataParallel) or internals.is_fsdp(module)
         for module in inventory.all_modules()
     )
@@ -71,7 +71,7 @@ class Job:
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self.is_distributed = is_initialised()
+        self.is_distributed = internals.is_distributed()
         self.peers: Peers | None = None
         """Set once the model is known to span ranks."""
         self._replicated: dict[int, Any] = {}

@@ -22,10 +22,6 @@ _LONGEST_PAUSE = 0.05
 _rounds: Counter[tuple[int, str]] = Counter()
 
 
-def is_initialised() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
-
-
 def timeout_seconds() -> float:
     text = os.environ.get(TIMEOUT_VARIABLE)
     try:

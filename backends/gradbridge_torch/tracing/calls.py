@@ -7,9 +7,9 @@ from typing import Any
 
 from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing import rules
-from gradbridge_torch.tracing.recorder import Reason, Recorder, Source
+from gradbridge_torch.tracing.builder import Builder, Reason
 from gradbridge_torch.tracing.rules import Rule
-from gradbridge_torch.tracing.values import UPDATE, plain_tensors
+from gradbridge_torch.tracing.values import UPDATE, Source, plain_tensors
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -26,12 +26,12 @@ def has_special_keyword(kwargs: Keywords) -> bool:
 class Call:
     """Made before the function runs, because a write in place hides what its target was."""
 
-    def __init__(self, recorder: Recorder, rule: Rule, args: Arguments, kwargs: Keywords) -> None:
-        self._recorder = recorder
+    def __init__(self, builder: Builder, rule: Rule, args: Arguments, kwargs: Keywords) -> None:
+        self._builder = builder
         self.values = (*args, *(value for key, value in kwargs.items() if key != "out"))
         self.inputs = plain_tensors(self.values)
         self.read = self.inputs[rule.reads] if rule.reads else self.inputs
-        self.sources = recorder.sources(self.read)
+        self.sources = builder.sources(self.read)
         is_flat = kwargs.get("rounding_mode") or (rule.op == "sgn" and not self.inputs[0].is_complex())
         self.rule = rule._replace(cut="non_differentiable") if is_flat else rule
         if kwargs.get("out") is not None:
@@ -44,11 +44,11 @@ class Call:
             self.changes = [tensor for tensor in self.inputs[1:] if not tensor.requires_grad]
 
     def record(self, result: Any) -> None:
-        recorder, inputs = self._recorder, self.inputs
+        builder, inputs = self._builder, self.inputs
         outputs = self.targets or plain_tensors((result,))
         sources = [source for source in self.sources if source.node != UPDATE]
         if len(sources) < len(self.sources) and not any(map(grad_fn_of, outputs)):
-            recorder.mark_update([output for output in outputs if recorder.values.known_leaf(output) is None])
+            builder.mark_update([output for output in outputs if builder.values.known_leaf(output) is None])
         elif self.rule.paired and outputs:
             listed = len(inputs) - len(inputs) % len(outputs)  # A tensor after the lists serves every output.
             for position, output in enumerate(outputs):
@@ -58,17 +58,17 @@ class Call:
             self._record(sources, outputs)
 
     def _record(self, sources: list[Source], outputs: Sequence[Any]) -> None:
-        recorder, rule = self._recorder, self.rule
+        builder, rule = self._builder, self.rule
         first = sources[0] if sources and self.inputs and sources[0].tensor is self.inputs[0] else None
         if rule.role == "quotient" and first is None:
             rule = rule._replace(role=None)  # The numerator is a constant.
         if self.targets:
             for target in outputs:
-                recorder.write(rule, sources, target)
+                builder.write(rule, sources, target)
             return
         known = set(map(id, self.inputs))
         outputs = [output for output in outputs if id(output) not in known]  # A no-op returns its input.
         if outputs:
-            recorder.operation(rule, sources, outputs)
+            builder.operation(rule, sources, outputs)
             if rule.op in rules.NO_RULE_FOR_FIRST and first is not None and first.live:
-                recorder.sever(first.node, len(recorder.graph) - 1, Reason("no_gradient_rule"))
+                builder.sever(first.node, len(builder.graph) - 1, Reason("no_gradient_rule"))

@@ -1,225 +1,240 @@
-"""Adding one call to the graph: which of its edges carry gradient, and why the others do not."""
+"""The function mode that sees each call of a forward pass and hands it to the builder."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from gradbridge.plugin import CutCause, Graph, Location
-from gradbridge_torch.internals import grad_fn_of
+from gradbridge import GraphTooLargeError
+from gradbridge.plugin import Nudge, hide_frames, log_fallback
+from gradbridge_torch.internals import grad_fn_of, recorded
 from gradbridge_torch.tracing import rules
-from gradbridge_torch.tracing.history import lacks_rule
-from gradbridge_torch.tracing.places import LOCATOR, Places, called_by_torch
-from gradbridge_torch.tracing.rules import Rule
-from gradbridge_torch.tracing.values import UPDATE, Tensor, Values
+from gradbridge_torch.tracing.builder import SAMPLING, Builder, Reason
+from gradbridge_torch.tracing.calls import Arguments, Call, Keywords, has_special_keyword
+from gradbridge_torch.tracing.places import Places, called_by_sample, called_by_torch
+from gradbridge_torch.tracing.rules import Kind, Rule
+from gradbridge_torch.tracing.values import UPDATE, Source, plain_tensors, tensors_in
 
-if TYPE_CHECKING:
-    from gradbridge_torch.tracing.probe import Probe
-
-_LONGEST_ADJUSTMENT = 24
-_MOVES = frozenset({"cpu", "to", "clone", "float", "double", "contiguous", "squeeze", "flatten", "view"})
-
-
-class Source(NamedTuple):
-    """An input, as it was before the call."""
-
-    tensor: Any
-    node: int
-    live: bool
-    """It has a gradient to lose."""
-
-
-class Reason(NamedTuple):
-    cause: CutCause
-    detail: str | None = None
-    hint: str | None = None
-    scope: Location | None = None
-
-
-SAMPLING = Reason(
-    "non_differentiable",
-    "sample() draws a value without recording how it depends on the distribution's parameters.",
-    "use rsample(), or weight log_prob(sample) by the reward.",
+_METADATA = Kind.METADATA
+_DETOUR = torch.overrides.handle_torch_function.__code__
+_UNRECORDED = "An operation could not be recorded. GRADBRIDGE_DEBUG=1 shows which."
+_MAX_RULES = 10_000
+_rules: dict[Any, Rule] = {}
+_FIRST_ORDER = Reason(
+    "not_recorded",
+    "autograd.grad does not record how its result was computed, unless it is asked to.",
+    "pass create_graph=True.",
 )
-_COPY = Reason(
-    "stop_gradient",
-    "Building a new tensor copies the numbers and leaves their history behind.",
-    "use the tensor itself, clone() it, or join several with torch.stack.",
+_COLLECTIVE = Reason(
+    "not_recorded",
+    "The collectives of torch.distributed move values and record no gradient.",
+    "put this rank's own tensor back into the result, or use a differentiable collective.",
 )
-_AS_NUMBER = Reason(
-    "left_framework",
-    "This function reads its tensor argument as a plain number.",
-    "call it with constants, and scale or shift the result by the tensor.",
-)
-_REASONS = {
-    cause: Reason(cause)
-    for cause in ("stop_gradient", "non_differentiable", "no_gradient_rule", "state_write", "not_recorded")
-}
 
 
-class Recorder:
-    def __init__(self, places: Places) -> None:
-        self.graph = Graph()
-        self.values = Values(self.graph)
-        self.places = places
-        self.probe: Probe | None = None
-        self.switched_off = _REASONS["not_recorded"]
-        """Why nothing is recorded, whenever that is so."""
-        self.replayed = False
-        """Autograd is off now, but a reentrant checkpoint will run the same code again with it on."""
-        self._live_on_replay: set[int] = set()
+class Recorder(torch.overrides.TorchFunctionMode):
+    """Subclasses decide what a fault of the recorder means, and what a call may change."""
 
-    def sources(self, tensors: Sequence[Any]) -> list[Source]:
-        found = []
-        for tensor in tensors:
-            node = self.values.node_of(tensor)
-            if node is not None:
-                found.append(Source(tensor, node, tensor.requires_grad or node in self._live_on_replay))
-        return found
+    paused: Any = False
 
-    def add_if_plain(self, rule: Rule, arguments: Sequence[Any], result: Any) -> bool:
-        """Deal with the commonest calls: those on data alone, and those whose one result autograd records."""
-        values, role, probe = self.values, rule.role, self.probe
-        function = result.grad_fn if type(result) is Tensor else None
-        if function is None:
-            return not probe and values.nodes_among(arguments, result) == []
-        if lacks_rule(function) or self.replayed or (probe and not probe.read_if_known(arguments)):
-            return False
-        if arguments and result is arguments[0]:
-            return True
-        nodes = values.nodes_among(arguments, result)
-        if not nodes:
-            return False
-        if role == "quotient" and not values.nodes_among(arguments[:1], result):
-            role = None  # The numerator is a constant.
-        node = self.graph.add(rule.op, LOCATOR.here(self.places.inside), nodes, role)
-        values.bind(result, node)
-        values.history.mark(function, result.output_nr, node)
-        if probe:
-            probe.measure(node, result)
-        return True
+    def __init__(self, places: Places, nudge: Nudge | None = None) -> None:
+        super().__init__()
+        self.places, self.nudge = places, nudge
+        self.builder = Builder(places)
+        self.closed_over: list[Source] | None = None
+        """Inside a custom Function, all that its forward method reads. Nothing else is recorded there."""
+        self.reentrant = False
+        """A backward pass may start others, which reach parameters that the autograd graph does not show."""
+        self.inlines_checkpoints = False
+        """Run the code of a reentrant checkpoint directly, since hooks cannot reach into one."""
+        self.communicates = False
 
-    def operation(self, rule: Rule, sources: list[Source], outputs: Sequence[Any]) -> None:
-        """Record a call that made new tensors."""
-        location = self.places.here()
-        for output in outputs:
-            reason = self._reason(rule, sources, output)
-            self.values.bind_result(output, self.add(rule, location, sources, output, reason))
+    def failed(self, error: Exception) -> None:
+        """Recording raised. The user's own errors never come here. Autograd still knows the paths."""
+        if isinstance(error, GraphTooLargeError):
+            raise error
+        log_fallback("an operation is left out of the trace")
+        self.builder.graph.blind = self.builder.graph.blind or _UNRECORDED
 
-    def write(self, rule: Rule, sources: list[Source], target: Any) -> None:
-        """Record a call that changed `target` in place."""
-        own = [source for source in sources if source.tensor is target]
-        others = [source for source in sources if source.tensor is not target]
-        was_live = any(source.live for source in own)
-        # The initialisers of nn.init switch recording off inside. Nothing else writes to such a leaf.
-        has_history = grad_fn_of(target) is not None
-        recording = (torch.is_grad_enabled() or self.replayed) and (has_history or not target.requires_grad)
-        location = self.places.here()
-        if rule.op in rules.DETACHING:
-            self.values.bind(target, self.add(rule, location, own, target, _REASONS["stop_gradient"]))
-            return
-        if not (was_live and recording) and (not others or self.only_adjusts(target, others)):
-            # A clamp, a decay or an initialiser, which leaves every path as it is.
-            if self.probe and own and not was_live:
-                self.values.bind(target, self.add(rule, location, own, target, None))
-            return
-        if recording:
-            sources = others if rule.op in rules.OVERWRITING else sources
-            reason = self._reason(rule, sources, target)
-            node = self.add(rule, location, sources, target, reason)
-        else:
-            is_state = not has_history or rule.op in ("copy", "setitem")
-            reason = _REASONS["state_write"] if is_state else self.switched_off
-            node = self.add(rule, location, others, target, reason)
-            for source in own:
-                self.graph.connect(source.node, node)
-        if not recording and has_history:
-            self.values.bind(target, node)  # Its autograd node still belongs to the earlier operation.
-        else:
-            self.values.written(target, node, carries_gradient=has_history)
+    def as_called(self, func: Any) -> Any:
+        """What to call in place of the function."""
+        return func
 
-    def only_adjusts(self, parameter: Any, sources: list[Source]) -> bool:
-        """Whether a parameter's new value was computed from its old one, off the record."""
-        leaf = self.values.known_leaf(parameter)
-        if leaf is None or not parameter.requires_grad or any(source.live for source in sources):
-            return False
-        nodes = [source.node for source in sources]
-        for node in islice(nodes, _LONGEST_ADJUSTMENT):
-            if node == leaf:
-                return True
-            nodes += self.graph.sources(node)
-        return False
+    def entering(self, module: Any) -> None:
+        """A module is about to be called."""
 
-    def add(
-        self, rule: Rule, location: Location | None, sources: list[Source], output: Any, reason: Reason | None
-    ) -> int:
-        """Add a node. `reason` cuts the edges from those sources that have a gradient to lose."""
-        graph = self.graph
-        if reason is None:
-            node = graph.add(rule.op, location, [source.node for source in sources], rule.role)
-            if self.replayed and any(source.live for source in sources):
-                self._live_on_replay.add(node)
-        else:
-            op = "sample" if reason is SAMPLING else rule.op
-            node = graph.add(op, location, [source.node for source in sources if not source.live])
-            for source in sources:
-                if source.live:
-                    self.cut(source.node, node, reason)
-        if self.probe:
-            self.probe.measure(node, output)
-        return node
+    def left(self, module: Any) -> None:
+        """A module that no other has called has returned."""
 
-    def cut(self, source: int, target: int, reason: Reason) -> None:
-        cause, detail, hint, scope = reason
-        internal = reason is not SAMPLING and called_by_torch(sys._getframe(1))
-        self.graph.cut(source, target, cause, internal=internal, scope=scope, detail=detail, hint=hint)
+    def made(self, result: Any, arguments: Sequence[Any]) -> None:
+        """A call has returned something that has no gradient."""
 
-    def sever(self, source: int, target: int, reason: Reason) -> None:
-        """Turn an edge that was taken to carry gradient into a cut."""
-        inputs = list(self.graph.inputs[target])
-        if source in inputs:
-            inputs.remove(source)
-            self.graph.inputs[target] = inputs
-            self.graph.cut(source, target, reason.cause, detail=reason.detail, hint=reason.hint)
+    def changing(self, tensors: Sequence[Any]) -> None:
+        """The values of these tensors may be about to change."""
 
-    def escape(self, op: str, node: int) -> int:
-        """Record that a value left PyTorch. The detach that `numpy()` demands counts as part of that."""
-        graph, location = self.graph, self.places.here()
-        earlier = node
-        while graph.locations[earlier] == location and len(graph.sources(earlier)) == 1:
-            if graph.ops[earlier] in rules.DETACHING:
-                node = graph.sources(earlier)[0]
-            elif graph.ops[earlier] not in _MOVES:
-                break
-            earlier = graph.sources(earlier)[0]
-        return graph.escape(node, op, location)
+    def replacing(self, tensor: Any) -> None:
+        """The memory or the flags of a tensor are about to be replaced."""
 
-    def mark_update(self, tensors: Sequence[Any]) -> None:
-        for tensor in tensors:
-            self.values.bind(tensor, UPDATE)
+    def drawing(self, generator: Any) -> None:
+        """A random generator is about to be used."""
 
-    def _reason(self, rule: Rule, sources: list[Source], output: Any) -> Reason | None:
-        """Why an output gives its inputs no gradient. Autograd is asked wherever it can tell."""
-        function = grad_fn_of(output)
-        if function is not None and rule.cut is None and not self.replayed:
-            return _REASONS["no_gradient_rule"] if lacks_rule(function) else None
-        if not any(source.live for source in sources):
+    def created(self, parameter: Any) -> None:
+        """A new parameter exists."""
+
+    def follows_data(self) -> bool:
+        """Whether operations on plain data belong in the graph."""
+        return self.builder.probe is not None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        rule = _rules.get(func)
+        if rule is None:
+            rule = rules.rule_for(func)
+            if len(_rules) < _MAX_RULES:
+                _rules[func] = rule
+        try:
+            return self._handle(rule, self.as_called(func), args, kwargs)
+        except BaseException as error:
+            hide_frames(error, _DETOUR)
+            raise
+
+    def _handle(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
+        if rule.kind is _METADATA or self.paused:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if not rule.ordinary or self.closed_over is not None or (kwargs and has_special_keyword(kwargs)):
+            return getattr(self, _HANDLERS[rule.kind])(rule, func, args, kwargs or {})
+        # Nearly every call comes this way, which decides what a diagnosis costs.
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            arguments = (*args, *kwargs.values()) if kwargs else args
+            if not getattr(result, "requires_grad", False):
+                self.made(result, arguments)
+            is_done = self.builder.add_if_plain(rule, arguments, result)
+            if not is_done and (call := self._begin(rule, args, kwargs or {})):
+                call.record(result)
+        except Exception as error:
+            self.failed(error)
+        return result
+
+    def safely(self, record: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return record(*arguments)
+        except Exception as error:
+            self.failed(error)
             return None
-        if self.switched_off is SAMPLING and not torch.is_grad_enabled():
-            return SAMPLING
-        if rule.cut is not None:
-            return _REASONS[rule.cut]
-        if not (output.is_floating_point() or output.is_complex()):
-            return _REASONS["non_differentiable"]
-        if self.replayed:
-            return _COPY if rule.op in ("tensor", "new_tensor") else None
-        if rule.op in rules.COPIES:
-            return _COPY
-        if not torch.is_grad_enabled():
-            return self.switched_off
-        as_number = all(source.tensor.ndim == 0 for source in sources if source.live)
-        return _AS_NUMBER if as_number else _REASONS["non_differentiable"]
+
+    def sources(self, values: Sequence[Any]) -> list[Source]:
+        """The tensors among some values that the graph knows, less any optimizer's work."""
+        return [source for source in self.builder.sources(plain_tensors(values)) if source.node != UPDATE]
+
+    def _operation(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        call = self.safely(self._begin, rule, args, kwargs)
+        result = func(*args, **kwargs)
+        self.safely(self.made, result, (*args, *kwargs.values()))
+        if call is not None:
+            self.safely(call.record, result)
+        return result
+
+    def _begin(self, rule: Rule, args: Arguments, kwargs: Keywords) -> Call | None:
+        """The call, if it belongs in the graph."""
+        call, probe = Call(self.builder, rule, args, kwargs), self.builder.probe
+        if kwargs.get("generator") is not None:
+            self.drawing(kwargs["generator"])
+        if call.changes:
+            self.changing(call.changes)
+        if self.closed_over is not None:
+            self.closed_over += [source for source in call.sources if source.live]
+            return None
+        if probe and (call.sources or self.follows_data()):
+            call.sources = probe.with_data(call.read, call.sources, call.values)
+            return call
+        return call if call.sources else None
+
+    def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if rule.op in rules.SHARES_MEMORY:
+            self.changing(args[:1])
+        value = func(*args, **kwargs)
+        if self.closed_over is not None or (rule.op == "bool" and called_by_torch(sys._getframe())):
+            return value
+        for source in self.safely(self.sources, args) or ():
+            number = self.safely(self.builder.escape, rule.op, source.node)
+            if self.nudge and rule.op != "dlpack":
+                value = self.nudge(number, value)
+        return value
+
+    def _grad_mode(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if torch.is_grad_enabled() and not args[0]:
+            self.safely(self.switch_off)
+        return func(*args, **kwargs)
+
+    def switch_off(self) -> None:
+        sampling = called_by_sample(sys._getframe())
+        self.builder.switched_off = SAMPLING if sampling else Reason("not_recorded", scope=self.places.here())
+
+    def _get_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        gradient = func(*args)
+        if gradient is not None and gradient.grad_fn is None:
+            self.builder.mark_update([gradient])
+        return gradient
+
+    def _set_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        return func(*args)
+
+    def _set_data(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self.replacing(args[0])
+        func(*args)
+        self.safely(self._record_new_data, rule, *args)
+
+    def _record_new_data(self, rule: Rule, target: Any, value: Any) -> None:
+        builder, sources = self.builder, self.sources([value])
+        if self.closed_over is None and sources and not builder.only_adjusts(target, sources):
+            own = self.sources([target])
+            node = builder.add(rule, self.places.here(), sources, target, Reason("state_write"))
+            for source in own:
+                builder.graph.connect(source.node, node)
+            builder.values.bind(target, node)
+
+    def _set_requires_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self.replacing(args[0])
+        return func(*args, **kwargs)
+
+    def _grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        gradients = func(*args, **kwargs)
+        self.safely(self.record_gradients, args[0], gradients)
+        return gradients
+
+    def record_gradients(self, outputs: Any, gradients: Sequence[Any]) -> None:
+        """Record the results of an `autograd.grad` that is part of the forward pass."""
+        if self.closed_over is not None:
+            return
+        builder, location = self.builder, self.places.here()
+        for gradient in map(recorded, tensors_in(gradients)):
+            if grad_fn_of(gradient) is not None:
+                node = builder.values.history.adopt(gradient, location)
+            else:
+                node = builder.add(Rule("grad"), location, self.sources([outputs]), gradient, _FIRST_ORDER)
+            builder.values.bind(gradient, node)
+
+    def _backward(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        return func(*args, **kwargs)
+
+    def _collective(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self.communicates = True
+        self.changing(plain_tensors(args[:1]))
+        result = func(*args, **kwargs)
+        if self.closed_over is None:
+            self.safely(self._record_collective, rule, args)
+        return result
+
+    def _record_collective(self, rule: Rule, args: Arguments) -> None:
+        if sources := self.sources(args[1:2]):
+            for target in plain_tensors(args[:1]):
+                node = self.builder.add(rule, self.places.here(), sources, target, _COLLECTIVE)
+                self.builder.values.written(target, node, carries_gradient=False)
+
+
+_HANDLERS = {kind: f"_{kind.name.lower()}" for kind in Kind}

@@ -57,6 +57,15 @@ def storage_of(tensor: Any) -> Any:
         return None
 
 
+class Source(NamedTuple):
+    """An input, as it was before the call."""
+
+    tensor: Any
+    node: int
+    live: bool
+    """It has a gradient to lose."""
+
+
 class _Write(NamedTuple):
     storage: ref[Any]
     node: int

@@ -9,7 +9,7 @@ from gradbridge_torch import internals
 from gradbridge_torch.tracing.values import tensors_in
 
 
-class Call(NamedTuple):
+class GradientCall(NamedTuple):
     roots: Sequence[Any]
     inputs: Sequence[Any] | None
     """The tensors that the call asks for, if it names them."""
@@ -19,7 +19,7 @@ class Call(NamedTuple):
     """Whether the gradients can be differentiated in their turn."""
 
     @classmethod
-    def of_grad(cls, outputs: Sequence[Any], inputs: Sequence[Any], create_graph: bool) -> Call:
+    def of_grad(cls, outputs: Sequence[Any], inputs: Sequence[Any], create_graph: bool) -> GradientCall:
         """torch.func always asks for a graph, which counts only if something beneath its wrapper records."""
         depth = max((sum(t.requires_grad for t in internals.layers_of(root)) for root in outputs), default=0)
         is_wrapped = any(internals.unwrapped(tensor) is not tensor for tensor in inputs)
@@ -29,12 +29,12 @@ class Call(NamedTuple):
 
 def method_call(
     self: Any, gradient: Any = None, retain_graph: Any = None, create_graph: Any = False, inputs: Any = None
-) -> Call:
-    return Call([self], _listed(inputs), stores=True)
+) -> GradientCall:
+    return GradientCall([self], _listed(inputs), stores=True)
 
 
-def backward_call(tensors: Any, *others: Any, inputs: Any = None, **options: Any) -> Call:
-    return Call(tensors_in([tensors]), _listed(others[4] if len(others) > 4 else inputs), stores=True)
+def backward_call(tensors: Any, *others: Any, inputs: Any = None, **options: Any) -> GradientCall:
+    return GradientCall(tensors_in([tensors]), _listed(others[4] if len(others) > 4 else inputs), stores=True)
 
 
 def grad_call(
@@ -45,8 +45,8 @@ def grad_call(
     create_graph: Any = False,
     *others: Any,
     **options: Any,
-) -> Call:
-    return Call.of_grad(tensors_in([outputs]), _listed(inputs) or [], create_graph)
+) -> GradientCall:
+    return GradientCall.of_grad(tensors_in([outputs]), _listed(inputs) or [], create_graph)
 
 
 def _listed(inputs: Any) -> list[Any] | None:

@@ -15,20 +15,25 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gradbridge.plugin import Monitor, call_from, intercept
 from gradbridge_keras.definitions import placed_definitions
 from gradbridge_torch import internals
-from gradbridge_torch.compiler import run_eagerly
 from gradbridge_torch.tracing.places import LOCATOR
+from gradbridge_torch.tracing.uncompiled import run_eagerly
 from gradbridge_torch.watching import calls
-from gradbridge_torch.watching.session import Session
+from gradbridge_torch.watching.observer import Observer
 
 Original = Callable[..., Any]
-_sessions: WeakKeyDictionary[Monitor, Session] = WeakKeyDictionary()
+_observers: WeakKeyDictionary[Monitor, Observer] = WeakKeyDictionary()
 
 
 def _around(
-    session: Session, read: Callable[..., calls.Call], original: Original, /, *args: Any, **kwargs: Any
+    observer: Observer,
+    read: Callable[..., calls.GradientCall],
+    original: Original,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     original = partial(_call_as_script, original)
-    if not session.is_listening:
+    if not observer.is_listening:
         return original(*args, **kwargs)
     # A generator of parameters can be read only once.
     args = tuple(tuple(value) if isinstance(value, Iterator) else value for value in args)
@@ -39,7 +44,7 @@ def _around(
         call = None  # PyTorch's own message about wrong arguments is the one to show.
     if call is None or not call.roots:
         return original(*args, **kwargs)
-    return session.gradient_call(call, partial(original, *args, **kwargs))
+    return observer.gradient_call(call, partial(original, *args, **kwargs))
 
 
 def _call_as_script(function: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,26 +53,26 @@ def _call_as_script(function: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def watched(monitor: Monitor) -> Iterator[None]:
-    session = _sessions[monitor] = Session(monitor)
+    observer = _observers[monitor] = Observer(monitor)
     script = sys.modules["__main__"]
     with ExitStack() as stack:
-        stack.callback(_sessions.pop, monitor)
+        stack.callback(_observers.pop, monitor)
         stack.callback(internals.reload_compiler_rules)
-        around = internals.beyond_compiler(partial(_around, session, calls.method_call))
+        around = internals.beyond_compiler(partial(_around, observer, calls.method_call))
         stack.enter_context(intercept(torch.Tensor, "backward", around, all_threads=True))
         for name, read in (("backward", calls.backward_call), ("grad", calls.grad_call)):
             # A notebook may have imported the function by name before the watch began.
             aliases = [key for key, value in vars(script).items() if value is getattr(torch.autograd, name)]
-            around = internals.beyond_compiler(partial(_around, session, read))
+            around = internals.beyond_compiler(partial(_around, observer, read))
             for owner, attribute in [(torch.autograd, name), *((script, alias) for alias in aliases)]:
                 stack.enter_context(internals.intercept_builtin(owner, attribute, around, all_threads=True))
-        stack.enter_context(register_optimizer_step_post_hook(session.optimizer_stepped))
+        stack.enter_context(register_optimizer_step_post_hook(observer.optimizer_stepped))
         internals.hide_from_compiler(torch.Tensor.backward)
-        internals.hide_from_compiler(Session.optimizer_stepped)
-        stack.callback(session.close)
+        internals.hide_from_compiler(Observer.optimizer_stepped)
+        stack.callback(observer.close)
         if monitor.eager:
-            stack.enter_context(run_eagerly(session.untraced))
-        session.follow_schedule()
+            stack.enter_context(run_eagerly(observer.untraced))
+        observer.follow_schedule()
         yield
 
 
@@ -78,8 +83,8 @@ def keras_watched() -> AbstractContextManager[object]:
 @contextmanager
 def compiler_watched(monitor: Monitor) -> Iterator[None]:
     """Take the trace off while compiled code runs, so that it compiles to what it would alone."""
-    session = _sessions.get(monitor)
-    if session is None:  # The compiler is imported only after PyTorch, whose hooks have failed then.
+    observer = _observers.get(monitor)
+    if observer is None:  # The compiler is imported only after PyTorch, whose hooks have failed then.
         yield
         return
 
@@ -88,16 +93,16 @@ def compiler_watched(monitor: Monitor) -> Iterator[None]:
         if not monitor.paused:
             with monitor.guard():
                 if caller := internals.compiled_call_frame():
-                    session.compiler_switched(caller, callback is not None)
+                    observer.compiler_switched(caller, callback is not None)
         original(callback)
         return earlier
 
     def capture(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        with session.untraced():
+        with observer.untraced():
             return original(*args, **kwargs)
 
     internals.hide_from_compiler(switch)
-    with session.untraced():
+    with observer.untraced():
         internals.reload_compiler_rules()
     with internals.intercept_compiler_switch(switch), internals.intercept_graph_capture(capture):
         yield

@@ -13,12 +13,12 @@ from gradbridge.plugin import TOTAL, Gradient, Graph, Monitor, Observation
 from gradbridge_torch import internals
 from gradbridge_torch.distributed.job import shard_count, whole_norms
 from gradbridge_torch.distributed.peers import Peers, ranks_in, ranks_sharing
-from gradbridge_torch.inventory import Inventory, describe
 from gradbridge_torch.measuring import is_dtensor
+from gradbridge_torch.parameters import Inventory, describe
 from gradbridge_torch.tracing.history import leaves_behind
-from gradbridge_torch.watching.calls import Call
-from gradbridge_torch.watching.step import Step
-from gradbridge_torch.watching.trace import ScriptTracer
+from gradbridge_torch.watching.calls import GradientCall
+from gradbridge_torch.watching.eager import EagerStep
+from gradbridge_torch.watching.recorder import ScriptRecorder
 
 # Sharded norms need every rank, so their schedule may depend on nothing that is local to one.
 SHARDED_EARLY_STEPS, SHARDED_INTERVAL = 100, 29
@@ -82,7 +82,9 @@ class Ranks:
             own = {id(part) for part, _ in internals.sharded_parameters([unit])}
             self._compare_units([name for name, tensor in inventory.tensors.items() if id(tensor) in own])
 
-    def before_backward(self, call: Call, step: Step | None, tracer: ScriptTracer | None) -> None:
+    def before_backward(
+        self, call: GradientCall, step: EagerStep | None, recorder: ScriptRecorder | None
+    ) -> None:
         self._in_first_trace &= self._monitor.tracing
         if step is not None:
             self._find_engines(step.inventory)
@@ -115,7 +117,7 @@ class Ranks:
                 return True
         return self._out_of_step or self._differ
 
-    def whole_gradients(self, step: Step, own: dict[str, Gradient | None]) -> dict[str, Gradient | None]:
+    def whole_gradients(self, step: EagerStep, own: dict[str, Gradient | None]) -> dict[str, Gradient | None]:
         """The norm of one shard says little, so sharded gradients count only when all ranks add them up."""
         sharded = {name for name in own if is_dtensor(step.tensors[name])}
         if not self.is_due:

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import proxy
 
 from gradbridge.plugin import Flow, Gradient, Gradients, Health
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import health_of
 from gradbridge_torch.tracing.history import History, functions_behind
-from gradbridge_torch.tracing.recorder import Recorder, Source
-from gradbridge_torch.tracing.values import UPDATE, tensors_in
+from gradbridge_torch.tracing.values import UPDATE, Source, Values, tensors_in
 
 Edge = tuple[int, int]
 _REARRANGING = frozenset({"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unsqueeze"})
@@ -33,15 +31,15 @@ def owners(history: History, roots: Sequence[Any]) -> dict[Any, int | None]:
 
 
 class Probe:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder: Recorder = proxy(recorder)  # It owns the probe.
+    def __init__(self, tensors: Values) -> None:
+        self._graph, self._tensors = tensors.graph, tensors
         self.values: dict[int, Health] = {}
         self.cotangents: dict[int, Health] = {}
         self.contributions: dict[Edge, Health] = {}
         self._saw_nan = False
 
     def measure(self, node: int, tensor: Any) -> None:
-        graph = self._recorder.graph
+        graph = self._graph
         op, inputs = graph.ops[node], graph.inputs[node]
         if op in _REARRANGING and len(inputs) == 1 and inputs[0] in self.values:
             self.values[node] = self.values[inputs[0]]
@@ -53,7 +51,7 @@ class Probe:
         if internals.in_transform() or any(map(_is_infinite, arguments)):
             return False
         for tensor in tensors_in(arguments):
-            node = self._recorder.values.node_of(tensor)
+            node = self._tensors.node_of(tensor)
             if node is None or node == UPDATE:
                 return False
             self._read(node, tensor)
@@ -63,7 +61,7 @@ class Probe:
         """The sources of a call, with nodes for the data and the infinite constants that it reads."""
         if any(source.node == UPDATE for source in known):
             return known
-        graph, values = self._recorder.graph, self._recorder.values
+        graph, values = self._graph, self._tensors
         by_tensor = {id(source.tensor): source for source in known}
         sources = []
         for tensor in inputs:
@@ -81,7 +79,7 @@ class Probe:
     @contextmanager
     def backward(self, roots: Sequence[Any], safely: Callable[..., Any]) -> Iterator[None]:
         """Observe a backward pass from `roots`."""
-        history = self._recorder.values.history
+        history = self._tensors.history
         self.cotangents, self.contributions = {}, {}
         made_by = {function: node for function, node in owners(history, roots).items() if node is not None}
         sources = {function: _sources(history, function) for function in made_by if function.next_functions}
@@ -104,7 +102,7 @@ class Probe:
         for name, gradient in gradients.items():
             if isinstance(gradient, Gradient) and name in parameters:
                 cotangents[parameters[name]] = Health.of_range(gradient.norm, gradient.norm)
-        return Flow(self._recorder.graph, self.values, cotangents, self.contributions)
+        return Flow(self._graph, self.values, cotangents, self.contributions)
 
     def _health_of(self, tensor: Any) -> Health:
         health = health_of(tensor, self._saw_nan)
@@ -113,7 +111,7 @@ class Probe:
 
     def _read(self, node: int, tensor: Any) -> None:
         # An optimizer changes a leaf without giving it a new node.
-        if node not in self.values or node == self._recorder.values.known_leaf(tensor):
+        if node not in self.values or node == self._tensors.known_leaf(tensor):
             self.measure(node, tensor)
 
     def _observe(

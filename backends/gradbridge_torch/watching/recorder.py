@@ -16,15 +16,15 @@ import torch
 from gradbridge import GraphTooLargeError
 from gradbridge.plugin import Location, Monitor, ancestors, call_from, intercept
 from gradbridge_torch import internals
-from gradbridge_torch.inventory import Inventory
+from gradbridge_torch.parameters import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment
+from gradbridge_torch.tracing.builder import Builder
 from gradbridge_torch.tracing.calls import Arguments, Keywords
+from gradbridge_torch.tracing.flow import Probe
 from gradbridge_torch.tracing.places import Places
-from gradbridge_torch.tracing.probe import Probe
 from gradbridge_torch.tracing.recorder import Recorder
 from gradbridge_torch.tracing.rules import Rule
-from gradbridge_torch.tracing.tracer import Tracer
-from gradbridge_torch.watching.calls import Call
+from gradbridge_torch.watching.calls import GradientCall
 from gradbridge_torch.watching.excerpt import Excerpt
 
 # A script may run a model for hours before its first gradient call. The trace then starts afresh.
@@ -45,7 +45,7 @@ _FAST_PATHS = {
 _DISPATCH = torch.overrides.handle_torch_function.__code__
 
 
-class ScriptTracer(Tracer):
+class ScriptRecorder(Recorder):
     _step_start: int
     _first_call: int | None
     """The node at which this step first called a module."""
@@ -55,7 +55,7 @@ class ScriptTracer(Tracer):
         self,
         monitor: Monitor,
         module_called: Callable[[Any, bool], None],
-        gradient_call: Callable[[Call, Callable[[], Any]], Any],
+        gradient_call: Callable[[GradientCall, Callable[[], Any]], Any],
     ) -> None:
         # Modules have no names before the first gradient call, so their identities stand in.
         super().__init__(Places(lambda module: str(id(module))))
@@ -125,7 +125,7 @@ class ScriptTracer(Tracer):
                 self.attach()
 
     def caveats(self) -> list[str]:
-        blind = self.recorder.graph.blind
+        blind = self.builder.graph.blind
         return [blind] if blind and blind != _RESTED else []
 
     def as_called(self, func: Any) -> Any:
@@ -139,25 +139,25 @@ class ScriptTracer(Tracer):
 
     def leave_to_compiler(self) -> None:
         """A function mode or a patched module call would change what gets compiled."""
-        self.recorder.graph.blind = _COMPILED
+        self.builder.graph.blind = _COMPILED
         self._rest.close()
         self.detach()
 
     def failed(self, error: Exception) -> None:
         if isinstance(error, GraphTooLargeError):
             self._restart()
-            self.recorder.graph.blind = _RESTARTED
+            self.builder.graph.blind = _RESTARTED
         else:
             super().failed(error)
 
     def follows_data(self) -> bool:
-        return bool(self.places.inside) or len(self.recorder.graph) - self._step_start < MAX_DATA_NODES
+        return bool(self.places.inside) or len(self.builder.graph) - self._step_start < MAX_DATA_NODES
 
     def entering(self, module: Any) -> None:
         with self.pause():
             self.safely(self._module_called, module, not self.places.inside)
         if self._first_call is None and torch.is_grad_enabled():
-            self._first_call = len(self.recorder.graph)
+            self._first_call = len(self.builder.graph)
 
     def left(self, module: Any) -> None:
         if not self._monitor.tracing:  # Another thread has taken the traced steps.
@@ -167,27 +167,27 @@ class ScriptTracer(Tracer):
             # While a parameter lacks a gradient, its cut may be in just such a call.
             if self._idle_calls[id(module)] == MAX_IDLE_CALLS and not self._monitor.waiting:
                 self._idle_calls.clear()
-                self.recorder.graph.blind = self.recorder.graph.blind or _RESTED
+                self.builder.graph.blind = self.builder.graph.blind or _RESTED
                 self.detach()
                 self._rest.enter_context(internals.intercept_module_calls(self._wake_for_training))
 
     def node_of(self, tensor: Any) -> int | None:
-        values = self.recorder.values
+        values = self.builder.values
         return values.known_leaf(tensor) if tensor.is_leaf else values.node_of(tensor)
 
     def ends(self, roots: Sequence[Any]) -> dict[str, int]:
         """The graph's terms for the tensors that a gradient call starts from."""
         sources = [self.sources([root]) for root in roots]
-        nodes = [found[0].node if found else self.recorder.graph.add("constant") for found in sources]
+        nodes = [found[0].node if found else self.builder.graph.add("constant") for found in sources]
         return (
             {"total": nodes[0]} if len(nodes) == 1 else {f"output {i}": node for i, node in enumerate(nodes)}
         )
 
     def step_nodes(self, ends: Sequence[int]) -> tuple[set[int], list[int]]:
         """The nodes of this step's forward pass, and its escapes. Set-up and logging lie before it."""
-        graph = self.recorder.graph
+        graph = self.builder.graph
         needed = ancestors(ends, graph.sources)
-        leaves = {node for _, node in self.recorder.values.leaves.values()}
+        leaves = {node for _, node in self.builder.values.leaves.values()}
         computed = (
             node for node in needed if node >= self._step_start and not leaves.isdisjoint(graph.inputs[node])
         )
@@ -201,11 +201,11 @@ class ScriptTracer(Tracer):
         return ancestors([*needed, *escapes, *range(start, len(graph))], graph.sources), escapes
 
     def leaves_among(self, nodes: set[int]) -> list[Any]:
-        leaves = [held() for held, node in self.recorder.values.leaves.values() if node in nodes]
+        leaves = [held() for held, node in self.builder.values.leaves.values() if node in nodes]
         return [leaf for leaf in leaves if leaf is not None]
 
     def excerpt(self, nodes: set[int], escapes: list[int], inventory: Inventory) -> Excerpt:
-        return Excerpt(self.recorder.graph, nodes, escapes, self.relocator(inventory))
+        return Excerpt(self.builder.graph, nodes, escapes, self.relocator(inventory))
 
     def relocator(self, inventory: Inventory) -> Callable[[Location | None], Location | None]:
         """Puts the paths of modules in the place of their identities."""
@@ -215,15 +215,15 @@ class ScriptTracer(Tracer):
         )
 
     def end_step(self) -> None:
-        self._step_start, self._first_call = len(self.recorder.graph), None
-        self.recorder.graph.blind = None
+        self._step_start, self._first_call = len(self.builder.graph), None
+        self.builder.graph.blind = None
         self.reentrant = False
         self._idle_calls.clear()
 
     def _restart(self) -> None:
-        self.recorder = Recorder(self.places)
-        self.recorder.probe = Probe(self.recorder)
-        self.recorder.graph.limit = min(self.recorder.graph.limit, MAX_NODES)
+        self.builder = Builder(self.places)
+        self.builder.probe = Probe(self.builder.values)
+        self.builder.graph.limit = min(self.builder.graph.limit, MAX_NODES)
         self._step_start = 0
         self._first_call = None
         self._early_escapes = None
@@ -259,7 +259,7 @@ class ScriptTracer(Tracer):
     def _set_requires_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         result = func(*args, **kwargs)
         if args[0].requires_grad and args[0].is_leaf:
-            self.safely(self.recorder.values.leaf_node, args[0])
+            self.safely(self.builder.values.leaf_node, args[0])
         elif isinstance(args[0], torch.nn.Parameter):
             place = self.places.here()
             self.frozen_at[id(args[0])] = place and place._replace(module=None)
@@ -271,7 +271,7 @@ class ScriptTracer(Tracer):
         run = partial(original, outputs, inputs, *args, **kwargs)
         with internals.unobserved():
             is_hooked_later = self.paused or any(output.requires_grad for output in outputs)
-            call = None if is_hooked_later else Call.of_grad(outputs, inputs, create_graph=True)
+            call = None if is_hooked_later else GradientCall.of_grad(outputs, inputs, create_graph=True)
         return run() if call is None else self._gradient_call(call, run)
 
     def _untraced(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -280,7 +280,7 @@ class ScriptTracer(Tracer):
 
     def _swap(self, original: Callable[..., Any], *tensors: Any) -> Any:
         for tensor in tensors:  # It refuses tensors to which a weak reference exists.
-            self.recorder.values.release(tensor)
+            self.builder.values.release(tensor)
         return original(*tensors)
 
 

@@ -11,10 +11,10 @@ import torch
 
 from gradbridge.plugin import unique_names
 from gradbridge_torch import internals
-from gradbridge_torch.inventory import Inventory, named_modules, tensors_held_by
 from gradbridge_torch.measuring import exact_norms, stored_values
+from gradbridge_torch.parameters import Inventory, named_modules, tensors_held_by
 from gradbridge_torch.tracing.values import storage_of
-from gradbridge_torch.watching.discovery import script_variables, stored_names, take_census
+from gradbridge_torch.watching.census import script_variables, stored_names, take_census
 
 # A script that makes a new parameter in every step must not cost a search in every step.
 _MAX_SEARCHES, _MAX_STORE_SEARCHES = 50, 10

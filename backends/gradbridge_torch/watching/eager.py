@@ -9,24 +9,24 @@ from typing import Any
 
 from gradbridge.plugin import Failure, Gradient, Gradients, Observation, Parameter, ancestors
 from gradbridge_torch import internals
-from gradbridge_torch.backward import FailureFinder
-from gradbridge_torch.inventory import describe
 from gradbridge_torch.measuring import is_dtensor, summarise
+from gradbridge_torch.parameters import describe
+from gradbridge_torch.tracing.backward import FailureFinder
 from gradbridge_torch.tracing.history import leaves_behind
-from gradbridge_torch.watching.calls import Call
-from gradbridge_torch.watching.roster import Roster
-from gradbridge_torch.watching.trace import ScriptTracer
+from gradbridge_torch.watching.calls import GradientCall
+from gradbridge_torch.watching.names import Roster
+from gradbridge_torch.watching.recorder import ScriptRecorder
 
 
-class Step:
-    def __init__(self, call: Call, roster: Roster, tracer: ScriptTracer | None) -> None:
-        self.call, self._roster, self._tracer = call, roster, tracer
+class EagerStep:
+    def __init__(self, call: GradientCall, roster: Roster, recorder: ScriptRecorder | None) -> None:
+        self.call, self._roster, self._recorder = call, roster, recorder
         self.reached = {id(leaf): leaf for leaf in leaves_behind(call.roots)}
         used = list(self.reached.values())
-        if tracer:
-            self._ends = tracer.ends(call.roots)
-            self._nodes, self._escapes = tracer.step_nodes(list(self._ends.values()))
-            used += tracer.leaves_among(self._nodes)
+        if recorder:
+            self._ends = recorder.ends(call.roots)
+            self._nodes, self._escapes = recorder.step_nodes(list(self._ends.values()))
+            used += recorder.leaves_among(self._nodes)
         stand_for = roster.parameters_behind(call.inputs or ())
         used += [parameter for parameter in stand_for.values() if parameter.is_leaf]
         self.inventory = roster.enrol(leaf for leaf in used if leaf.requires_grad)
@@ -63,12 +63,12 @@ class Step:
                     stack.enter_context(
                         self.leaves[name].register_hook(partial(self._arrive, name, consumed))
                     )
-            if self._tracer and self._tracer.recorder.probe:
-                recorder = self._tracer.recorder
-                self._finder = FailureFinder(recorder.graph, recorder.values.history, self.call.roots)
+            if self._recorder and self._recorder.builder.probe:
+                builder = self._recorder.builder
+                self._finder = FailureFinder(builder.graph, builder.values.history, self.call.roots)
                 stack.enter_context(self._finder.listening())
                 stack.enter_context(
-                    self._tracer.recorder.probe.backward(self.call.roots, self._tracer.safely)
+                    self._recorder.builder.probe.backward(self.call.roots, self._recorder.safely)
                 )
             yield
 
@@ -98,10 +98,10 @@ class Step:
         unreached = [name for name in self.tensors if not self.reaches(name)]
         if self.call.inputs is not None and unreached and "not have been used" in str(error):
             return self.observation(dict.fromkeys(unreached))
-        if self._finder is not None and self._finder.running is not None and self._tracer:
+        if self._finder is not None and self._finder.running is not None and self._recorder:
             parts = self._finder.parted({name: self.leaves[name] for name in self.tensors})
             failure = self._finder.explain(error)
-            failure = failure._replace(location=self._tracer.relocator(self.inventory)(failure.location))
+            failure = failure._replace(location=self._recorder.relocator(self.inventory)(failure.location))
             return self.observation(
                 {name: failure for key, part in parts.items() if any(key) for name in part}
             )
@@ -111,16 +111,16 @@ class Step:
         """The step as the core wants it, for the parameters that `gradients` names."""
         names = self._meant_to_learn(gradients)
         parameters = list(map(self._describe, names))
-        tracer = self._tracer
-        if tracer is None or tracer.recorder.probe is None:
+        recorder = self._recorder
+        if recorder is None or recorder.builder.probe is None:
             return Observation(parameters, None, self._losses(), gradients)
-        nodes = {name: tracer.node_of(self.leaves[name]) for name in names}
-        excerpt = tracer.excerpt(self._nodes, self._escapes, self.inventory)
+        nodes = {name: recorder.node_of(self.leaves[name]) for name in names}
+        excerpt = recorder.excerpt(self._nodes, self._escapes, self.inventory)
         graph = excerpt.graph(nodes, self._ends)
-        whole = tracer.recorder.probe.flow(
+        whole = recorder.builder.probe.flow(
             {n: node for n, node in nodes.items() if node is not None}, gradients
         )
-        caveats = [*internals.caveats(), *tracer.caveats()]
+        caveats = [*internals.caveats(), *recorder.caveats()]
         return Observation(
             parameters, graph, self._losses(), gradients, lambda: excerpt.flow(graph, whole), caveats
         )
@@ -129,8 +129,8 @@ class Step:
         parameter = describe(
             name, self.inputs[name] if name in self.inputs else self.inventory.variables[name]
         )
-        if parameter.frozen and self._tracer:
-            return parameter._replace(location=self._tracer.frozen_at.get(id(self.tensors[name])))
+        if parameter.frozen and self._recorder:
+            return parameter._replace(location=self._recorder.frozen_at.get(id(self.tensors[name])))
         return parameter
 
     def _meant_to_learn(self, gradients: Mapping[str, Gradient | Failure | None]) -> list[str]:
@@ -148,11 +148,11 @@ class Step:
         ]
 
     def _read_by_loss(self) -> list[str]:
-        if self._tracer is None:
+        if self._recorder is None:
             return []
-        recorder = self._tracer.recorder
-        read = ancestors(self._ends.values(), recorder.graph.sources)
-        return [name for name in self.tensors if recorder.values.known_leaf(self.leaves[name]) in read]
+        builder = self._recorder.builder
+        read = ancestors(self._ends.values(), builder.graph.sources)
+        return [name for name in self.tensors if builder.values.known_leaf(self.leaves[name]) in read]
 
     def _losses(self) -> dict[str, float] | None:
         root, *others = map(internals.unwrapped, self.call.roots)

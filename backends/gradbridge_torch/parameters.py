@@ -12,7 +12,6 @@ import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import FrozenCause, Parameter, container_items, join_name, leaves, name_uniquely
 from gradbridge_torch import internals
-from gradbridge_torch.distributed.peers import is_initialised
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -129,7 +128,7 @@ class Inventory:
         return {*map(id, self.tensors.values()), *map(id, self.leaves().values())}
 
     def _sharded(self) -> Iterable[tuple[Any, Any]]:
-        return internals.sharded_parameters(self.all_modules()) if is_initialised() else ()
+        return internals.sharded_parameters(self.all_modules()) if internals.is_distributed() else ()
 
     def trainable(self) -> dict[str, Any]:
         return {

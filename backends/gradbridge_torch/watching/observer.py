@@ -14,21 +14,20 @@ import torch
 
 from gradbridge.plugin import Monitor
 from gradbridge_torch import internals
-from gradbridge_torch.distributed.peers import is_initialised
-from gradbridge_torch.inventory import Inventory, tensors_held_by
+from gradbridge_torch.parameters import Inventory, tensors_held_by
 from gradbridge_torch.tracing.history import leaves_behind
-from gradbridge_torch.watching.calls import Call
+from gradbridge_torch.watching.calls import GradientCall
+from gradbridge_torch.watching.eager import EagerStep
+from gradbridge_torch.watching.names import Roster
 from gradbridge_torch.watching.ranks import Ranks
-from gradbridge_torch.watching.roster import Roster
-from gradbridge_torch.watching.step import Step
-from gradbridge_torch.watching.trace import ScriptTracer
+from gradbridge_torch.watching.recorder import ScriptRecorder
 
 
 class _Thread:
     """Each thread that makes gradient calls has a trace of its own."""
 
     def __init__(self) -> None:
-        self.tracer: ScriptTracer | None = None
+        self.recorder: ScriptRecorder | None = None
         self.compiled_call: FrameType | None = None
         self.in_call = False
         self.observed = False
@@ -36,15 +35,15 @@ class _Thread:
 
     def __del__(self) -> None:
         # A function mode that outlived its thread would be freed while Python shuts down.
-        if self.tracer is not None:
-            self.tracer.detach()
+        if self.recorder is not None:
+            self.recorder.detach()
 
 
-class Session:
+class Observer:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self._threads = threading.local()
-        self._tracers: WeakSet[ScriptTracer] = WeakSet()
+        self._recorders: WeakSet[ScriptRecorder] = WeakSet()
         self._lock = threading.RLock()
         self._roster = Roster()
         self._ranks: Ranks | None = None
@@ -59,8 +58,8 @@ class Session:
         return own
 
     @property
-    def tracer(self) -> ScriptTracer | None:
-        return self._thread.tracer
+    def recorder(self) -> ScriptRecorder | None:
+        return self._thread.recorder
 
     @property
     def is_listening(self) -> bool:
@@ -72,48 +71,48 @@ class Session:
         """Start or end the trace, as the monitor wishes."""
         thread = self._thread
         if self.monitor.tracing:
-            if thread.tracer is None:
-                thread.tracer = ScriptTracer(self.monitor, self._module_called, self.gradient_call)
-                self._tracers.add(thread.tracer)
+            if thread.recorder is None:
+                thread.recorder = ScriptRecorder(self.monitor, self._module_called, self.gradient_call)
+                self._recorders.add(thread.recorder)
             if thread.compiled_call is None:
-                thread.tracer.attach()
-        elif thread.tracer is not None:
-            thread.tracer.close()
-            thread.tracer = None
+                thread.recorder.attach()
+        elif thread.recorder is not None:
+            thread.recorder.close()
+            thread.recorder = None
 
     def close(self) -> None:
-        for tracer in list(self._tracers):
-            tracer.close()
-        self._thread.tracer = None
+        for recorder in list(self._recorders):
+            recorder.close()
+        self._thread.recorder = None
 
     def untraced(self) -> AbstractContextManager[object]:
-        return self.tracer.lifted() if self.tracer else nullcontext()
+        return self.recorder.lifted() if self.recorder else nullcontext()
 
     def compiler_switched(self, caller: FrameType, is_on: bool) -> None:
         """The trace is off from the start of the outermost compiled call to its end."""
         thread = self._thread
         if thread.compiled_call is None and is_on:
             thread.compiled_call = caller
-            if thread.tracer:
-                thread.tracer.leave_to_compiler()
+            if thread.recorder:
+                thread.recorder.leave_to_compiler()
         elif thread.compiled_call is caller:
             thread.compiled_call = None
             self.follow_schedule()
 
-    def gradient_call(self, call: Call, run: Callable[[], Any]) -> Any:
+    def gradient_call(self, call: GradientCall, run: Callable[[], Any]) -> Any:
         self._thread.in_call = True
         try:
-            with self.tracer.pause() if self.tracer else nullcontext():
+            with self.recorder.pause() if self.recorder else nullcontext():
                 result, is_step = self._observe(call, run)
-                if self.tracer and not call.stores:
-                    self.tracer.safely(self.tracer.record_gradients, call.roots, result)
+                if self.recorder and not call.stores:
+                    self.recorder.safely(self.recorder.record_gradients, call.roots, result)
         finally:
             self._thread.in_call = False
         if not is_step:
             self.monitor.pass_over()
         else:
-            if self.tracer:
-                self.tracer.end_step()
+            if self.recorder:
+                self.recorder.end_step()
             try:
                 self.monitor.step()
             finally:
@@ -130,7 +129,7 @@ class Session:
         observed = self._thread.observed
         if self.is_listening and (observed or optimizer not in self._roster.optimizers):
             with self.monitor.guard():
-                with self._lock, self.tracer.pause() if self.tracer else nullcontext():
+                with self._lock, self.recorder.pause() if self.recorder else nullcontext():
                     held = tensors_held_by(optimizer) or []
                     if any(map(internals.is_dry, held)):
                         return
@@ -147,12 +146,12 @@ class Session:
             ranks.before_gather(module, self._roster.enrol(parts))
 
     def _job(self) -> Ranks | None:
-        if not is_initialised():
+        if not internals.is_distributed():
             return None
         self._ranks = self._ranks or Ranks(self.monitor)
         return self._ranks
 
-    def _observe(self, call: Call, run: Callable[[], Any]) -> tuple[Any, bool]:
+    def _observe(self, call: GradientCall, run: Callable[[], Any]) -> tuple[Any, bool]:
         """Make the call, and say whether it was a step."""
         monitor, step = self.monitor, None
         with ExitStack() as hooks:
@@ -165,7 +164,7 @@ class Session:
             except Exception as error:
                 with monitor.guard(), self._own_work():
                     if is_step:
-                        self._explain(step or Step(call, self._roster, None), error)
+                        self._explain(step or EagerStep(call, self._roster, None), error)
                 raise
         with monitor.guard(), self._own_work():
             if is_step:
@@ -177,7 +176,7 @@ class Session:
         with self._lock, internals.outside_transforms():
             yield
 
-    def _is_step(self, call: Call) -> bool:
+    def _is_step(self, call: GradientCall) -> bool:
         """In training, a recorded derivative by the input is part of the forward pass."""
         if any(map(internals.is_dry, call.roots)):
             return False
@@ -188,26 +187,26 @@ class Session:
             self._roster.has_trained = self._roster.held() is not None
         return not self._roster.has_trained
 
-    def _explain(self, step: Step, error: Exception) -> None:
+    def _explain(self, step: EagerStep, error: Exception) -> None:
         if self._ranks and self._ranks.has_told_mismatch():
             return
         observation = step.failure(error)
         if observation and observation.parameters:
             self.monitor.raised(observation, error)
 
-    def _begin(self, call: Call, hooks: ExitStack) -> Step | None:
+    def _begin(self, call: GradientCall, hooks: ExitStack) -> EagerStep | None:
         ranks = self._job() if call.stores else None
         step = None
         if self.monitor.checking or (ranks and ranks.is_due):
-            step = Step(call, self._roster, self.tracer)
+            step = EagerStep(call, self._roster, self.recorder)
             hooks.enter_context(step.hooked())
         if ranks:
-            ranks.before_backward(call, step, self.tracer)
+            ranks.before_backward(call, step, self.recorder)
         return step
 
-    def _finish(self, call: Call, step: Step | None, result: Any) -> None:
+    def _finish(self, call: GradientCall, step: EagerStep | None, result: Any) -> None:
         if step is None and call.stores and any(tensor.grad is not None for tensor in self._thread.unreached):
-            step = Step(call, self._roster, None)  # A rare expert has had its turn.
+            step = EagerStep(call, self._roster, None)  # A rare expert has had its turn.
         self._thread.observed = step is not None
         if step is None or not step.tensors:
             return
@@ -230,7 +229,7 @@ class Session:
             if call.stores and name in waiting and name not in step.inputs and t.grad is None
         ]
 
-    def _tell_optimizers(self, step: Step, trained: list[str]) -> None:
+    def _tell_optimizers(self, step: EagerStep, trained: list[str]) -> None:
         held = self._roster.held() or ()
         unheld = {name for name in trained if id(step.tensors[name]) not in held}
         if not unheld <= self._unheld:  # Their optimizer may be new, and about to take its first step.

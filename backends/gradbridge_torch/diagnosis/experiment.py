@@ -27,21 +27,21 @@ from gradbridge.plugin import (
     log_fallback,
 )
 from gradbridge_torch import internals
-from gradbridge_torch.backward import FailureFinder, gradients_of, has_custom_functions
-from gradbridge_torch.compiler import run_eagerly
 from gradbridge_torch.distributed.job import Job, joined
-from gradbridge_torch.inventory import Inventory, tensors_held_by
 from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import is_dtensor, summarise
+from gradbridge_torch.parameters import Inventory, tensors_held_by
 from gradbridge_torch.state import SavedState
+from gradbridge_torch.tracing.backward import FailureFinder, gradients_of, has_custom_functions
 from gradbridge_torch.tracing.boundaries import Attachment
+from gradbridge_torch.tracing.builder import Reason
 from gradbridge_torch.tracing.calls import Arguments, Keywords
+from gradbridge_torch.tracing.flow import Probe
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import Places
-from gradbridge_torch.tracing.probe import Probe
-from gradbridge_torch.tracing.recorder import Reason
+from gradbridge_torch.tracing.recorder import Recorder
 from gradbridge_torch.tracing.rules import Rule
-from gradbridge_torch.tracing.tracer import Tracer
+from gradbridge_torch.tracing.uncompiled import run_eagerly
 from gradbridge_torch.tracing.values import tensors_in
 
 _COMPUTED = "The loss was computed beforehand, and autograd keeps no record of what was cut from it."
@@ -118,7 +118,7 @@ class _Experiment(Experiment):
             self.state.restore()
         first, self._has_run = not self._has_run, True
         # A rank may be unable to run its forward pass again alone, so its first one is observed in full.
-        return _Run(self, _Tracer(self, nudge), probed or (first and self.job.is_distributed), first)
+        return _Run(self, _Recorder(self, nudge), probed or (first and self.job.is_distributed), first)
 
     def run_again(self) -> _Run:
         """A run that the core did not ask for. It must take the same random branches as the first."""
@@ -128,7 +128,7 @@ class _Experiment(Experiment):
     def run_shifted(self, names: Sequence[str]) -> _Run:
         self.state.restore()
         self.state.shift([self.tensors[name] for name in names])
-        return _Run(self, _Tracer(self, None), probed=False, first=False)
+        return _Run(self, _Recorder(self, None), probed=False, first=False)
 
     def flow(self) -> Flow | None:
         if self.observed is None:
@@ -175,7 +175,7 @@ class _Experiment(Experiment):
             self.notes.append(caveat)
 
 
-class _Tracer(Tracer):
+class _Recorder(Recorder):
     """Saves whatever the loss is about to change."""
 
     def __init__(self, experiment: _Experiment, nudge: Nudge | None) -> None:
@@ -218,13 +218,13 @@ class _Tracer(Tracer):
         return super()._escape(rule, lambda tensor, *a, **k: func(tensor.detach(), *a, **k), args, kwargs)
 
     def _set_requires_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        tensor, recorder = args[0], self.recorder
-        leaf, sources = recorder.values.known_leaf(tensor), self.sources(args[:1])
+        tensor, builder = args[0], self.builder
+        leaf, sources = builder.values.known_leaf(tensor), self.sources(args[:1])
         result = super()._set_requires_grad(rule, func, args, kwargs)
         if leaf is not None and sources and sources[0].live != tensor.requires_grad:
             if not tensor.requires_grad:
-                leaf = recorder.add(rule, self.places.here(), sources, tensor, _FROZEN_MIDWAY)
-            recorder.values.bind(tensor, leaf)
+                leaf = builder.add(rule, self.places.here(), sources, tensor, _FROZEN_MIDWAY)
+            builder.values.bind(tensor, leaf)
         return result
 
     def _backward(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -236,14 +236,14 @@ class _Tracer(Tracer):
 
 
 class _Run(Run):
-    def __init__(self, experiment: _Experiment, tracer: _Tracer, probed: bool, first: bool) -> None:
-        self._experiment, self._tracer, self._first = experiment, tracer, first
-        recorder = tracer.recorder
-        self.graph = recorder.graph
-        recorder.probe = Probe(recorder) if probed else None
-        tracer.inlines_checkpoints = probed and not first
+    def __init__(self, experiment: _Experiment, recorder: _Recorder, probed: bool, first: bool) -> None:
+        self._experiment, self._recorder, self._first = experiment, recorder, first
+        builder = recorder.builder
+        self.graph = builder.graph
+        builder.probe = Probe(builder.values) if probed else None
+        recorder.inlines_checkpoints = probed and not first
         self._add_inputs()
-        attachment = experiment.attachment = Attachment(tracer)
+        attachment = experiment.attachment = Attachment(recorder)
         try:
             attachment.attach()
             result = experiment.problem.call(experiment.problem.params)
@@ -253,21 +253,21 @@ class _Run(Run):
         self._terms = terms_of(experiment.problem, result)[0]
         self._roots = list(self._terms.values())
         for name, term in self._terms.items():
-            sources = tracer.sources([term])
+            sources = recorder.sources([term])
             self.graph.terms[name] = sources[0].node if sources else self.graph.add("constant")
         if not callable(experiment.problem.loss):
             self.graph.blind = _COMPUTED
-        if tracer.communicates or any(map(is_dtensor, self._roots + list(experiment.tensors.values()))):
+        if recorder.communicates or any(map(is_dtensor, self._roots + list(experiment.tensors.values()))):
             experiment.repeatable = False
         # Part of the autograd graph is the user's, or was not seen.
-        self._borrowed = recorder.values.history.adopted
+        self._borrowed = builder.values.history.adopted
 
     def losses(self) -> Mapping[str, float]:
         whole = {name: term.full_tensor() if is_dtensor(term) else term for name, term in self._terms.items()}
         return {name: float(term.detach()) for name, term in whole.items()}
 
     def gradients(self) -> Gradients:
-        experiment, probe = self._experiment, self._tracer.recorder.probe
+        experiment, probe = self._experiment, self._recorder.builder.probe
         found = self._measure(experiment.trainable, keep=probe is not None)
         if self._first:
             experiment.troubled = [
@@ -280,9 +280,9 @@ class _Run(Run):
         self._measure({name: self._experiment.trainable[name] for name in names}, keep=False)
 
     def _measure(self, wanted: Mapping[str, Any], keep: bool) -> Gradients:
-        experiment, probe = self._experiment, self._tracer.recorder.probe
+        experiment, probe = self._experiment, self._recorder.builder.probe
         keep = keep or self._borrowed or not experiment.repeatable
-        with probe.backward(self._roots, self._tracer.safely) if probe else nullcontext():
+        with probe.backward(self._roots, self._recorder.safely) if probe else nullcontext():
             try:
                 results = self._differentiate(wanted, keep)
             except Exception:
@@ -297,22 +297,22 @@ class _Run(Run):
         return found
 
     def _add_inputs(self) -> None:
-        recorder = self._tracer.recorder
+        builder = self._recorder.builder
         for name, tensor in self._experiment.tensors.items():
             node = self.graph.add_parameter(name)
-            recorder.values.add_leaf(tensor, node)
+            builder.values.add_leaf(tensor, node)
             if not tensor.is_leaf:
-                recorder.values.bind_result(tensor, node)
+                builder.values.bind_result(tensor, node)
         for argument in self._experiment.arguments:
             if argument.grad_fn is not None:
-                recorder.values.bind(argument, recorder.values.history.adopt(argument))
+                builder.values.bind(argument, builder.values.history.adopt(argument))
 
     def _differentiate(self, tensors: Mapping[str, Any], keep: bool, narrow: bool = False) -> dict[str, Any]:
-        reentrant = self._tracer.reentrant or (self._borrowed and has_custom_functions(self._roots))
+        reentrant = self._recorder.reentrant or (self._borrowed and has_custom_functions(self._roots))
         return gradients_of(self._roots, tensors, keep=keep, reentrant=reentrant, narrow=narrow)
 
     def _isolate(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        finder = FailureFinder(self.graph, self._tracer.recorder.values.history, self._roots)
+        finder = FailureFinder(self.graph, self._recorder.builder.values.history, self._roots)
         return finder.isolate(wanted, lambda group: self._differentiate(group, keep=True, narrow=True))
 
 

@@ -11,8 +11,8 @@ import torch
 
 from gradbridge.plugin import Failure, Graph, describe_error, intercept
 from gradbridge_torch import internals
+from gradbridge_torch.tracing.flow import owners
 from gradbridge_torch.tracing.history import History, functions_behind, leaf_of, leaves_behind, op_of
-from gradbridge_torch.tracing.probe import owners
 from gradbridge_torch.tracing.values import tensors_in
 
 _NO_RULE = re.compile(
