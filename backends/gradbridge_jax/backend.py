@@ -10,34 +10,15 @@ from typing import Any
 
 from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Locator, Monitor, Problem, leaves
 from gradbridge_jax import recognition
+from gradbridge_jax.hints import HINTS
 from gradbridge_keras.definitions import placed_definitions
-
-_HINTS = {
-    "stop_gradient": "remove jax.lax.stop_gradient, or apply it only to the branch that should stay fixed.",
-    "non_differentiable": (
-        "pass the continuous values on, use jax.nn.softmax or jax.nn.sigmoid, or go straight through: "
-        "soft + jax.lax.stop_gradient(hard - soft)."
-    ),
-    "left_framework": "use jax.numpy for this step, or wrap it in jax.pure_callback with a jax.custom_vjp.",
-    "no_gradient_rule": "express it with differentiable operations, or give it a jax.custom_vjp.",
-    "never_read": (
-        "compute from the function's own first argument, inside the function. JAX does not differentiate "
-        "a model or a result that the function closes over."
-    ),
-    "backward": (
-        "keep its input off the singular point: add a small epsilon, or put a jnp.where on the input as "
-        "well as on the result."
-    ),
-    "backward_failed": "check that the custom rule returns one cotangent for each input, in its shape.",
-    "not_in_optimizer": "create the optimizer after the model is complete, and check its wrt= filter.",
-}
 
 
 class JaxBackend(Backend):
     name = "jax"
     modules = ("jax", "keras", "optax", "flax.nnx")
     oldest = MappingProxyType({"jax": "0.10"})
-    hints = MappingProxyType(_HINTS)
+    hints = MappingProxyType(HINTS)
 
     def owns(self, value: Any) -> bool:
         return recognition.belongs_to_jax(value)
@@ -47,7 +28,7 @@ class JaxBackend(Backend):
         return "jax" in sys.modules and callable(problem.loss) and any(numbers)
 
     def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
-        from gradbridge_jax.experiment import experiment_on
+        from gradbridge_jax.diagnosis.experiment import experiment_on
 
         return experiment_on(problem)
 
@@ -59,7 +40,7 @@ class JaxBackend(Backend):
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
         if module == "keras":
             return placed_definitions("jax", Locator("gradbridge_jax", "gradbridge_keras", "keras"))
-        from gradbridge_jax.watching import watch
+        from gradbridge_jax.watching.hooks import watch
 
         return watch(module, monitor)
 
@@ -69,12 +50,12 @@ class JaxBackend(Backend):
         return EXAMPLES
 
     def variables(self, model: Any) -> Mapping[str, Any] | None:
-        from gradbridge_jax.models import variables_of
+        from gradbridge_jax.parameters import variables_of
 
         return variables_of(model, with_frozen=False)
 
     def all_variables(self, model: Any) -> Mapping[str, Any] | None:
-        from gradbridge_jax.models import variables_of
+        from gradbridge_jax.parameters import variables_of
 
         return variables_of(model, with_frozen=True)
 

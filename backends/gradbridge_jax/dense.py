@@ -10,7 +10,7 @@ import numpy as np
 
 from gradbridge.plugin import DenseRequest
 from gradbridge_jax import recognition
-from gradbridge_jax.trees import flatten, name_of
+from gradbridge_jax.jaxprs.trees import flatten, name_of
 
 
 def densify(gradient: Any, request: DenseRequest) -> Any:

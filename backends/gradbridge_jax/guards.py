@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from gradbridge_jax import private
+from gradbridge_jax import internals
 
 _HARMLESS = {
     "jax_no_tracing": False,
@@ -38,8 +38,8 @@ def unguarded() -> Iterator[None]:
     own_work.depth += 1
     try:
         with ExitStack() as stack:
-            for setting, value in private.settings_unlike(_HARMLESS):
-                stack.enter_context(private.overridden(setting, value))
+            for setting, value in internals.settings_unlike(_HARMLESS):
+                stack.enter_context(internals.overridden(setting, value))
             yield
     finally:
         own_work.depth -= 1

@@ -13,7 +13,8 @@ import numpy as np
 
 from gradbridge.plugin import Gradient, exact_norm
 from gradbridge_jax import recognition
-from gradbridge_jax.program import Program, nested_equations, with_copied_refs
+from gradbridge_jax.jaxprs.program import Program, nested_equations, with_copied_refs
+from gradbridge_jax.losses import sum_of
 
 MAX_COMPILED_OPERATIONS = 10_000
 """XLA's compile time grows faster than the program, so a longer one is run operation by operation."""
@@ -97,14 +98,6 @@ def _compiler_options(program: Program) -> dict[str, int]:
     """Code that runs once is not worth LLVM's optimisation, unless it loops."""
     loops = any(eqn.primitive.name in ("scan", "while") for eqn in nested_equations(program.eqns))
     return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" and not loops else {}
-
-
-def sum_of(terms: Sequence[Any]) -> Any:
-    """A float scalar, though a term may be a count or have the shape (1,)."""
-    first, *others = (jnp.reshape(term, ()) if jnp.ndim(term) else term for term in terms)
-    with jax.numpy_dtype_promotion("standard"):
-        total = sum(others, first)
-    return total if jnp.issubdtype(jnp.result_type(total), jnp.floating) else jnp.asarray(total, float)
 
 
 @jax.jit

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from gradbridge import NamedGradients
 from gradbridge.plugin import Differentiation
 from gradbridge_jax import recognition
-from gradbridge_jax.models import Model
-from gradbridge_jax.trees import flatten, name_of
+from gradbridge_jax.jaxprs.trees import flatten, name_of
+from gradbridge_jax.parameters import Model
 
 
 class Restructure:

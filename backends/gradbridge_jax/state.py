@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from gradbridge_jax import recognition
-from gradbridge_jax.trees import Flat, flatten, name_of
+from gradbridge_jax.jaxprs.trees import Flat, flatten, name_of
 
 
 class NnxState:

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 
 import gradbridge
 from gradbridge.plugin import TOTAL, Differentiation, Problem, swallowed
-from gradbridge_jax import private
-from gradbridge_jax.experiment import split
+from gradbridge_jax import internals
 from gradbridge_jax.guards import unguarded
-from gradbridge_jax.measuring import in_device_memory, of_each, sum_of
-from gradbridge_jax.models import Model
-from gradbridge_jax.places import Places
-from gradbridge_jax.recording import Recorder
+from gradbridge_jax.losses import split, sum_of
+from gradbridge_jax.measuring import in_device_memory, of_each
+from gradbridge_jax.parameters import Model
 from gradbridge_jax.restructuring import Restructure
-from gradbridge_jax.rules import CONVERSION_ERRORS, Rules, is_refusal
-from gradbridge_jax.structure import Structure
+from gradbridge_jax.tracing.builder import Builder
+from gradbridge_jax.tracing.places import Places
+from gradbridge_jax.tracing.recorder import Recorder
+from gradbridge_jax.tracing.rules import CONVERSION_ERRORS, Rules, is_refusal
 
 
 def differentiate(problem: Problem) -> Differentiation:
@@ -39,12 +39,12 @@ def differentiate(problem: Problem) -> Differentiation:
         with recorder.active():
             total, rest = loss(values)
         with unguarded():
-            structure = Structure(recorder.program(names, {TOTAL: total}), Places(), Rules())
+            structure = Builder(recorder.program(names, {TOTAL: total}), Places(), Rules())
         unreached.update(set(names) - structure.connected())
         return total, rest
 
     # Under jit there are no values to look at, but the structure is read only once, while tracing.
-    is_traced = private.is_transformed()
+    is_traced = internals.is_transformed()
     try:
         step = jax.value_and_grad(recorded_loss if is_traced else loss, has_aux=True)
         (value, (aux, changes)), grads = step(dict(zip(names, model.values, strict=True)))

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from gradbridge.plugin import Parameter, intercept, swallowed
-from gradbridge_jax import private
-from gradbridge_jax.trees import flatten, name_of
+from gradbridge_jax import internals
+from gradbridge_jax.jaxprs.trees import flatten, name_of
 
 _MAX_WRAPPERS = 12
 _MAX_TREES = 20
@@ -71,7 +71,7 @@ class Declarations:
     def _apply(self, original: Callable[..., Any], params: Any, *rest: Any, **more: Any) -> Any:
         """A compiled step shows more exactly which gradients it uses."""
         with swallowed("reading what Optax updates"):
-            if len(self._updated) < _MAX_TREES and not private.is_staging():
+            if len(self._updated) < _MAX_TREES and not internals.is_staging():
                 self._updated[_leaves(params)] = None
         return original(params, *rest, **more)
 

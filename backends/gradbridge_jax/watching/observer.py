@@ -27,16 +27,17 @@ from gradbridge.plugin import (
     log_fallback,
     swallowed,
 )
-from gradbridge_jax import cuts, private
+from gradbridge_jax import internals
 from gradbridge_jax.guards import unguarded
-from gradbridge_jax.places import Place, Places
-from gradbridge_jax.program import CALLBACKS, Program, nested_equations
-from gradbridge_jax.replay import Replay
-from gradbridge_jax.rules import Rules
-from gradbridge_jax.structure import Structure
+from gradbridge_jax.jaxprs.program import CALLBACKS, Program, nested_equations
+from gradbridge_jax.tracing import reasons
+from gradbridge_jax.tracing.builder import Builder
+from gradbridge_jax.tracing.flow import Replay
+from gradbridge_jax.tracing.places import Place, Places
+from gradbridge_jax.tracing.rules import Rules
 from gradbridge_jax.watching import copies
 from gradbridge_jax.watching.declarations import Declarations
-from gradbridge_jax.watching.taps import Reading, Sample, Site
+from gradbridge_jax.watching.taps import GradientCall, Reading, Sample
 
 MAX_DELAY = 10
 """For this many steps a verdict may wait for the script to show that the cut is meant."""
@@ -70,7 +71,7 @@ class Observer:
         self.lock = threading.RLock()
         self._shapes: dict[str, tuple[int | None, ...]] = {}
         self._models: dict[tuple[Parameter, ...], _Model] = {}
-        self._postponed: dict[Site, int] = {}
+        self._postponed: dict[GradientCall, int] = {}
         self._has_model = self._is_scaled = False
         self.is_undecided = False
         """The last observation has left a verdict for the next."""
@@ -85,11 +86,11 @@ class Observer:
             log_fallback(f"{subject} is not examined")
             self.monitor.caveat(f"{subject} could not be examined: {describe_error(error)}")
 
-    def is_new(self, site: Site) -> bool:
+    def is_new(self, site: GradientCall) -> bool:
         """A model that joins a run late has its first steps traced too."""
         return bool(site.parameters) and self._model(site).sightings < 2
 
-    def was_finite(self, site: Site) -> bool:
+    def was_finite(self, site: GradientCall) -> bool:
         return bool(site.parameters) and self._model(site).was_finite
 
     def deliver(self, reading: Reading) -> None:
@@ -105,7 +106,7 @@ class Observer:
 
     def observe(
         self,
-        site: Site,
+        site: GradientCall,
         summary: Sequence[Any],
         sample: Callable[[], Sample],
         glimpses: Callable[[], Sequence[Any]],
@@ -141,12 +142,12 @@ class Observer:
             if is_settled or self.monitor.steps > since + MAX_DELAY:
                 self.observe_structure(other)
 
-    def postpone(self, site: Site) -> None:
+    def postpone(self, site: GradientCall) -> None:
         """Its structure is read now, in its own context, and judged once the optimizer has been seen."""
         if self._outline(site):
             self._postponed.setdefault(site, self.monitor.steps)
 
-    def observe_structure(self, site: Site) -> None:
+    def observe_structure(self, site: GradientCall) -> None:
         self._postponed.pop(site, None)
         if outline := self._outline(site):
             self.monitor.observe(Observation(self._as_meant(site, outline.starved), outline.graph))
@@ -160,18 +161,18 @@ class Observer:
             with self.lock, self.attempt("A gradient call"):
                 self.observe_structure(site)
 
-    def explain_backward(self, site: Site, error: Exception) -> None:
+    def explain_backward(self, site: GradientCall, error: Exception) -> None:
         if site.program is not None and (structure := self._structure(site)).certain_failures():
             self._postponed.pop(site, None)
             self.monitor.raised(Observation(self._model(site).parameters, structure.graph), error)
 
-    def explain_forward(self, site: Site, error: Exception, refused: Any) -> None:
+    def explain_forward(self, site: GradientCall, error: Exception, refused: Any) -> None:
         """The trace ends at the error, so only the parameters behind that get a verdict."""
         structure = self._structure(site)
         failures = structure.possible_failures()
         if refused is not None:
             op = "NumPy" if isinstance(error, jax.errors.TracerArrayConversionError) else "Python"
-            reason = cuts.conversion(op)
+            reason = reasons.conversion(op)
             failure = Failure(reason.cause, op, Places().locator.of_error(error), reason.detail, reason.hint)
             failures = dict.fromkeys(structure.parameters_behind(refused), failure)
         if affected := [
@@ -179,7 +180,9 @@ class Observer:
         ]:
             self.monitor.raised(Observation(affected, gradients=failures), error)
 
-    def _undecided(self, site: Site, outline: _Outline, glimpses: Callable[[], Sequence[Any]]) -> set[str]:
+    def _undecided(
+        self, site: GradientCall, outline: _Outline, glimpses: Callable[[], Sequence[Any]]
+    ) -> set[str]:
         """The starved parameters that the first update may yet show to be frozen, or to follow others."""
         model = self._model(site)
         starved = {p.name for p in self._as_meant(site, outline.starved) if not p.frozen} & outline.starved
@@ -191,7 +194,7 @@ class Observer:
                 model.glimpses = now
         return starved if not model.sightings and (groups or "optax" in sys.modules) else set()
 
-    def _as_meant(self, site: Site, idle: Collection[str]) -> list[Parameter]:
+    def _as_meant(self, site: GradientCall, idle: Collection[str]) -> list[Parameter]:
         """The parameters, with those frozen that get no gradient and that the script does not train.
 
         One that gets a gradient stays as it is, since a later optimizer with no mask would go unseen.
@@ -207,7 +210,7 @@ class Observer:
                 parameters[index] = parameter._replace(frozen="not_trainable")
         return parameters
 
-    def _model(self, site: Site) -> _Model:
+    def _model(self, site: GradientCall) -> _Model:
         """Calls share a name if it has the same shape in each. Otherwise the later model gets a prefix."""
         key = tuple(site.parameters)
         if site.is_bare and self._has_model:  # The shape of an input changes with the batch.
@@ -222,15 +225,15 @@ class Observer:
             self._has_model |= not site.is_bare
         return self._models[key]
 
-    def _program(self, site: Site) -> Program:
+    def _program(self, site: GradientCall) -> Program:
         assert site.program is not None
         return site.program._replace(names=[parameter.name for parameter in self._model(site).parameters])
 
-    def _structure(self, site: Site) -> Structure:
+    def _structure(self, site: GradientCall) -> Builder:
         places = Places()
-        return Structure(self._program(site), places, Rules(places.is_users_rule))
+        return Builder(self._program(site), places, Rules(places.is_users_rule))
 
-    def _outline(self, site: Site) -> _Outline | None:
+    def _outline(self, site: GradientCall) -> _Outline | None:
         if site.program is None:
             return None
         names = tuple(self._program(site).names)
@@ -245,7 +248,7 @@ class Observer:
         outline: _Outline | None = site.outlines[names]
         return outline
 
-    def _flow(self, site: Site, sample: Callable[[], Sample]) -> Flow | None:
+    def _flow(self, site: GradientCall, sample: Callable[[], Sample]) -> Flow | None:
         program, places = self._program(site), Places()
         equations = list(nested_equations(program.eqns))
         if any(map(places.is_users_rule, equations)) or calls_user_code(equations):
@@ -264,7 +267,7 @@ def calls_user_code(equations: Sequence[Any]) -> bool:
     for eqn in equations:
         if eqn.primitive.name in CALLBACKS and eqn.outvars:
             # Equations that a gradient rule adds may have no traceback.
-            location, file = places.of(eqn, Place()).location, private.callback_file(eqn)
+            location, file = places.of(eqn, Place()).location, internals.callback_file(eqn)
             if location.library is None if location else file is None or places.locator.is_user_file(file):
                 return True
     return False

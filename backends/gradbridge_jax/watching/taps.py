@@ -13,9 +13,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradbridge.plugin import Parameter
-from gradbridge_jax.devices import Devices
+from gradbridge_jax.jaxprs.devices import Devices
+from gradbridge_jax.jaxprs.program import Program
 from gradbridge_jax.measuring import in_device_memory, safe_norm
-from gradbridge_jax.program import Program
 
 BatchAxes = tuple[tuple[int | None, ...], ...]
 """For each enclosing vmap, outermost first, the axis that it added to each operand."""
@@ -23,7 +23,7 @@ GLIMPSE_SIZE = 16
 
 
 @dataclass(eq=False)
-class Site:
+class GradientCall:
     """One gradient call, as it was traced. It holds no values."""
 
     parameters: list[Parameter]
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
 class Reading(NamedTuple):
     """What passes through a tap: the loss, the gradients, and the inputs of the site's program."""
 
-    site: Site
+    site: GradientCall
     operands: Sequence[Any]
     batch_axes: BatchAxes = ()
 
@@ -121,12 +121,14 @@ def tap(reading: Reading) -> None:
 
 
 @TAP.def_impl
-def _deliver(*operands: Any, site: Site, batch_axes: BatchAxes) -> list[Any]:
+def _deliver(*operands: Any, site: GradientCall, batch_axes: BatchAxes) -> list[Any]:
     site.deliver(Reading(site, operands, batch_axes))
     return []
 
 
-def _batch(operands: Any, axes: Any, *, site: Site, batch_axes: BatchAxes) -> tuple[list[Any], list[Any]]:
+def _batch(
+    operands: Any, axes: Any, *, site: GradientCall, batch_axes: BatchAxes
+) -> tuple[list[Any], list[Any]]:
     tap(Reading(site, operands, (tuple(axes), *batch_axes)))
     return [], []
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import gradbridge
-from gradbridge_jax import recording, rules
-from gradbridge_jax.watching import calls, shadow
+from gradbridge_jax.tracing import recorder, rules
+from gradbridge_jax.watching import eager, replay
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
@@ -235,7 +235,7 @@ def fail_on(monkeypatch, owner, name, condition):
 @pytest.mark.parametrize(
     ("owner", "name", "condition"),
     [
-        (recording.core, "new_jaxpr_eqn", lambda inputs, outputs, primitive, *rest: primitive.name == "sin"),
+        (recorder.core, "new_jaxpr_eqn", lambda inputs, outputs, primitive, *rest: primitive.name == "sin"),
         (rules.Rules, "ask", lambda _, eqn, inputs: eqn.primitive.name == "sin"),
     ],
 )
@@ -250,7 +250,7 @@ def test_an_operation_that_cannot_be_recorded_costs_only_itself(monkeypatch, wra
 @pytest.mark.parametrize("wrap", [jax.jit, lambda step: step])
 def test_a_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys, wrap):
     monkeypatch.setenv("GRADBRIDGE_DEBUG", "1")
-    fail_on(monkeypatch, calls, "Arguments", lambda request: request.function is healthy)
+    fail_on(monkeypatch, eager, "Arguments", lambda request: request.function is healthy)
     with gradbridge.watch() as alone:
         repeat(wrap(lambda p: descend(healthy, p)))
     assert [finding.kind for finding in alone.reports[0].findings] == ["not_observed"]
@@ -262,7 +262,7 @@ def test_a_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys, w
 
 
 def test_a_step_that_cannot_be_measured_is_judged_by_its_structure(monkeypatch):
-    fail_on(monkeypatch, shadow.Shadow, "summaries", lambda *_: True)
+    fail_on(monkeypatch, replay.Shadow, "summaries", lambda *_: True)
     with gradbridge.watch() as watcher:
         repeat(jax.jit(lambda p: descend(rounded, p)))
     assert_one_problem(watcher.reports[0], "non_differentiable", "a")

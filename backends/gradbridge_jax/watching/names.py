@@ -13,8 +13,8 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from gradbridge.plugin import Locator, intercept
 from gradbridge_jax import recognition
-from gradbridge_jax.private import Request
-from gradbridge_jax.trees import Path, flatten, is_linen_state, name_of
+from gradbridge_jax.internals import Request
+from gradbridge_jax.jaxprs.trees import Path, flatten, is_linen_state, name_of
 
 _LIFTERS = ("flax.", "equinox._ad", "equinox._module", "haiku.", "jax.", "gradbridge.", "gradbridge_jax.")
 _NNX_WRAPPERS = ((GetAttrKey("states"), SequenceKey(0)), (GetAttrKey("__state__"),))

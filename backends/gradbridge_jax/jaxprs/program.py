@@ -9,7 +9,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, Literal, Primitive, jaxprs_in_params
 
-from gradbridge_jax import private, recognition
+from gradbridge_jax import internals, recognition
 
 ESCAPE = Primitive("escape")
 """Marks a value that went to Python or NumPy. It is recorded and never run."""
@@ -55,7 +55,7 @@ def apply(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    result = eqn.primitive.bind(*operands, **private.bind_params(eqn))
+    result = eqn.primitive.bind(*operands, **internals.bind_params(eqn))
     return list(result) if eqn.primitive.multiple_results else [result]
 
 

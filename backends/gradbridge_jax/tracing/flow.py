@@ -12,13 +12,13 @@ import numpy as np
 from jax.extend.core import Literal
 
 from gradbridge.plugin import TOTAL, Flow, Graph, Health, Role, swallowed
-from gradbridge_jax import private, recognition
-from gradbridge_jax.devices import Devices
+from gradbridge_jax import internals, recognition
+from gradbridge_jax.jaxprs.devices import Devices
+from gradbridge_jax.jaxprs.program import Program, apply, called_body, is_mutable, opened, silenced, variables
+from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.measuring import in_device_memory
-from gradbridge_jax.places import Place, Places
-from gradbridge_jax.program import Program, apply, called_body, is_mutable, opened, silenced, variables
-from gradbridge_jax.rules import Rules, role_of
-from gradbridge_jax.trees import is_inexact
+from gradbridge_jax.tracing.places import Place, Places
+from gradbridge_jax.tracing.rules import Rules, role_of
 
 _LARGE = 2**20
 MAX_UNROLLED_OPERATIONS = 20_000
@@ -34,7 +34,7 @@ class _Item:
     live: bool = False
 
 
-class _Step(NamedTuple):
+class _Pullback(NamedTuple):
     node: int
     sources: list[int]
     outputs: list[tuple[int, Any]]
@@ -47,7 +47,7 @@ class Replay:
         """`devices` are those of the shard_map in whose body the program was traced."""
         self._places, self._rules, self._devices = places, rules, devices
         self._graph = Graph()
-        self._steps: list[_Step] = []
+        self._steps: list[_Pullback] = []
         self._values: dict[int, Health] = {}
         self._cotangents: dict[int, Health] = {}
         self._contributions: dict[tuple[int, int], Health] = {}
@@ -126,7 +126,7 @@ class Replay:
 
     def _scan(self, eqn: Any, operands: list[_Item], place: Place) -> list[_Item]:
         params = eqn.params
-        first, count = private.scan_layout(eqn)
+        first, count = internals.scan_layout(eqn)
         constants, carries = operands[:first], operands[first : first + count]
         sequences = [self._step(_unstack, [item], place) for item in operands[first + count :]]
         rows: dict[int, list[_Item]] = {}
@@ -184,7 +184,7 @@ class Replay:
         self._values[node] = Health.joint([self._values[at] for at in nodes])
         if sources:
             outputs = [(at, jax.typeof(r)) for at, r in zip(nodes, results, strict=True) if is_inexact(r)]
-            self._steps.append(_Step(node, list(sources), outputs, pull_back))
+            self._steps.append(_Pullback(node, list(sources), outputs, pull_back))
         return items
 
     def _backward(self, ends: Sequence[_Item]) -> None:

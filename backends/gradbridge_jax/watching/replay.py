@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from gradbridge_jax import private
-from gradbridge_jax.devices import Devices
-from gradbridge_jax.program import (
+from gradbridge_jax import internals
+from gradbridge_jax.jaxprs.devices import Devices
+from gradbridge_jax.jaxprs.program import (
     apply,
     called_body,
     nested_equations,
@@ -25,7 +25,7 @@ from gradbridge_jax.program import (
     with_copied_refs,
 )
 from gradbridge_jax.watching.observer import calls_user_code
-from gradbridge_jax.watching.taps import TAP, Reading, Sample, Site
+from gradbridge_jax.watching.taps import TAP, GradientCall, Reading, Sample
 
 MAX_ITERATIONS = 10
 """Of a scan that holds a gradient call, only the first few are computed."""
@@ -101,7 +101,7 @@ def _bodies(eqn: Any) -> list[Any]:
 class Shadow:
     def __init__(self, closed: Any, taps: Sequence[Tap]) -> None:
         self._taps = taps
-        self.sites: list[Site] = [tap.eqn.params["site"] for tap in taps]
+        self.sites: list[GradientCall] = [tap.eqn.params["site"] for tap in taps]
         self.obstacle = _CALLS_BACK if calls_user_code(list(nested_equations(closed.jaxpr.eqns))) else None
         """Why it cannot be run."""
         note_discarded_gradients(closed.jaxpr)
@@ -114,7 +114,7 @@ class Shadow:
         self._operands = jax.jit(partial(_collect, body, lambda r: r.operands if r.batch_axes else r.inputs))
         self._glimpses = jax.jit(partial(_collect, body, Reading.glimpses))
 
-    def summaries(self, inputs: Sequence[Any], may_try: Callable[[Site], bool]) -> list[Any]:
+    def summaries(self, inputs: Sequence[Any], may_try: Callable[[GradientCall], bool]) -> list[Any]:
         """For each site the mean loss and each norm's root mean square, or None if it was not reached.
 
         A line search or a sampler tries points in a while loop, and rejects those that give a NaN. These are
@@ -188,7 +188,7 @@ class _Collector:
 
     def _scan(self, eqn: Any, operands: list[Any]) -> list[_Rows]:
         params, inner = eqn.params, _Collector(self._extract, 1)
-        first, count = private.scan_layout(eqn)
+        first, count = internals.scan_layout(eqn)
         length = min(params["length"], self._iterations)
         start = params["length"] - length if params["reverse"] else 0
         sequences = [jax.lax.slice_in_dim(each, start, start + length) for each in operands[first + count :]]

@@ -25,17 +25,17 @@ from gradbridge.plugin import (
     log_fallback,
     swallowed,
 )
-from gradbridge_jax import private, recognition
-from gradbridge_jax.eager import EagerRecorder, unwrapped
+from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.program import Program
+from gradbridge_jax.losses import split
 from gradbridge_jax.measuring import is_worth_compiling, measure, moves_between_devices
-from gradbridge_jax.models import Model
-from gradbridge_jax.optimizers import held_names
-from gradbridge_jax.places import Places
-from gradbridge_jax.program import Program
-from gradbridge_jax.replay import Replay
-from gradbridge_jax.rules import CONVERSION_ERRORS, Rules
-from gradbridge_jax.structure import Structure
+from gradbridge_jax.parameters import Model, held_names
+from gradbridge_jax.tracing.builder import Builder
+from gradbridge_jax.tracing.escapes import EagerRecorder, unwrapped
+from gradbridge_jax.tracing.flow import Replay
+from gradbridge_jax.tracing.places import Places
+from gradbridge_jax.tracing.rules import CONVERSION_ERRORS, Rules
 
 _APPROXIMATED = (
     "NumPy was called inside a vmap and was given the first example each time, so the loss and the norms "
@@ -53,12 +53,12 @@ class JaxRun(Run):
     ) -> None:
         """`losses` are known if the loss ran eagerly. Its program may then need concrete values too."""
         self.program, self.values = program, values
-        self.structure = Structure(program, experiment.places, experiment.rules)
+        self.structure = Builder(program, experiment.places, experiment.rules)
         self.graph = self.structure.graph
         self.failed: Collection[str] = ()
         self._places, self._losses = experiment.places, losses
         self._compiled = losses is None and is_worth_compiling(program)
-        self._has_data = not private.is_transformed()
+        self._has_data = not internals.is_transformed()
 
     def losses(self) -> Mapping[str, float] | None:
         if self._losses is None and self._has_data:
@@ -103,7 +103,7 @@ class JaxExperiment(Experiment):
     def run(self, nudge: Nudge | None = None) -> JaxRun:
         if self._first is not None:
             return self._rerun(nudge)
-        self._first = self._run_somehow()
+        self._first = self._staged_or_eager()
         return self._first
 
     def flow(self) -> Flow | None:
@@ -118,7 +118,7 @@ class JaxExperiment(Experiment):
     def held_by(self, optimizer: Any) -> Collection[str]:
         return held_names(self._model, optimizer)
 
-    def _run_somehow(self) -> JaxRun:
+    def _staged_or_eager(self) -> JaxRun:
         """Abstract tracing is quick and computes nothing, but some losses need their values."""
 
         def attempt(how: Callable[[Nudge | None], JaxRun]) -> JaxRun:
@@ -156,7 +156,7 @@ class JaxExperiment(Experiment):
             return list(terms.values())
 
         # A graph refuses the operation that passes the limit, so the loss need not run to its end.
-        with private.on_each_traced_operation(partial(Graph().add, "")):
+        with internals.on_each_traced_operation(partial(Graph().add, "")):
             closed = jax.make_jaxpr(loss)(self._model.values)
         jaxpr = closed.jaxpr
         terms = dict(zip(names, jaxpr.outvars, strict=True))
@@ -187,16 +187,3 @@ def experiment_on(problem: Problem) -> Iterator[JaxExperiment]:
     """The loss only ever sees copies of the model's state, so there is nothing to restore."""
     with unguarded():
         yield JaxExperiment(problem)
-
-
-def split(problem: Problem, result: Any, numbers: bool = False) -> tuple[dict[str, Any], Any]:
-    """The checked terms and the auxiliary value. `numbers` admits Python's and NumPy's as terms."""
-
-    def shape_of(value: Any) -> Any:
-        if not recognition.is_array(value) and not (numbers and recognition.is_host_number(value)):
-            return None
-        if jnp.iscomplexobj(value):
-            raise UsageError("The loss is complex, but must be real. Return its real part or its magnitude.")
-        return jnp.shape(value)
-
-    return problem.split(result, shape_of)

@@ -11,8 +11,8 @@ from jax.extend import core, source_info_util
 
 from gradbridge import GraphTooLargeError
 from gradbridge.plugin import Graph, describe_error, log_fallback
-from gradbridge_jax.program import ESCAPE, Program, apply, read, variables
-from gradbridge_jax.rules import is_refusal
+from gradbridge_jax.jaxprs.program import ESCAPE, Program, apply, read, variables
+from gradbridge_jax.tracing.rules import is_refusal
 
 
 class Recorder(jax.core.Trace):

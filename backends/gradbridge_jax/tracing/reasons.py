@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gradbridge.plugin import CutCause, Failure, Location
-from gradbridge_jax.program import CALLBACKS, CUSTOM_RULES
-from gradbridge_jax.rules import Answer, inputs_needed
-from gradbridge_jax.trees import is_inexact
+from gradbridge_jax.jaxprs.program import CALLBACKS, CUSTOM_RULES
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.tracing.rules import Answer, inputs_needed
 
 
 class Reason(NamedTuple):

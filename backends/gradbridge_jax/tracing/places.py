@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 
 from gradbridge.plugin import Frame, Location, Locator
-from gradbridge_jax import private
-from gradbridge_jax.program import CUSTOM_RULES
+from gradbridge_jax import internals
+from gradbridge_jax.jaxprs.program import CUSTOM_RULES
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _OPERATIONS = tuple(
@@ -79,18 +79,18 @@ class Places:
         """Whether differentiating an equation runs a custom rule that the user wrote."""
         if eqn.primitive.name not in CUSTOM_RULES:
             return False
-        file = private.custom_function(eqn).func_filename
+        file = internals.custom_function(eqn).func_filename
         return file is None or self.locator.is_user_file(file)
 
     def _read(self, traceback: Any) -> Place:
         op = call = None
         outside: list[Frame] = []
-        for code, offset in private.frames(traceback):
+        for code, offset in internals.frames(traceback):
             _, in_jax, in_user_code, name = self._codes.get(id(code)) or self._classify(code)
             if in_jax:
                 op = op if outside else name or op
                 continue
-            outside.append((code.co_filename, private.line_of(traceback, code, offset), code.co_name))
+            outside.append((code.co_filename, internals.line_of(traceback, code, offset), code.co_name))
             if in_user_code:
                 call = (id(code), offset)
                 break
@@ -123,7 +123,7 @@ def _familiar(name: str) -> str:
 def _own_name(eqn: Any) -> str:
     name = eqn.primitive.name
     if name in CUSTOM_RULES:
-        return str(private.custom_function(eqn).func_name)
+        return str(internals.custom_function(eqn).func_name)
     return _familiar(eqn.params["name"] if name == "jit" else name)
 
 

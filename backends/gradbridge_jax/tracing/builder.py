@@ -11,10 +11,8 @@ from jax.extend.core import Literal
 
 from gradbridge import GraphTooLargeError
 from gradbridge.plugin import TOTAL, Failure, Graph, Role, ancestors, log_fallback
-from gradbridge_jax import cuts, private
-from gradbridge_jax.cuts import Reason
-from gradbridge_jax.places import Place, Places, is_in_jax
-from gradbridge_jax.program import (
+from gradbridge_jax import internals
+from gradbridge_jax.jaxprs.program import (
     CUSTOM_RULES,
     ESCAPE,
     Program,
@@ -23,8 +21,11 @@ from gradbridge_jax.program import (
     nested_equations,
     opened,
 )
-from gradbridge_jax.rules import Rules, role_of
-from gradbridge_jax.trees import is_inexact
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.tracing import reasons
+from gradbridge_jax.tracing.places import Place, Places, is_in_jax
+from gradbridge_jax.tracing.reasons import Reason
+from gradbridge_jax.tracing.rules import Rules, role_of
 
 _TRUSTING = Rules(is_opaque=lambda eqn: True)
 _REF_WRITES = ("swap", "addupdate")
@@ -47,7 +48,7 @@ _Value = int | _Cell | _Unbounded | None
 """None is a value that depends on no parameter."""
 
 
-class Structure:
+class Builder:
     def __init__(self, program: Program, places: Places, rules: Rules) -> None:
         self.graph = Graph()
         self.graph.blind = program.blind
@@ -158,7 +159,7 @@ class Structure:
         """A library's custom rule around a loop. It mends the loop, but no cut in the user's function."""
         if eqn.primitive.name not in CUSTOM_RULES or "call_jaxpr" not in eqn.params:
             return False
-        if is_in_jax(private.custom_function(eqn).func_filename) or self._places.is_users_rule(eqn):
+        if is_in_jax(internals.custom_function(eqn).func_filename) or self._places.is_users_rule(eqn):
             return False
         return self._in_solver or any(e.primitive.name in ("while", "scan") for e in nested_equations([eqn]))
 
@@ -182,7 +183,7 @@ class Structure:
             lost = {index: answer for index, answer in answers.items() if output not in answer.outputs}
             node = self._add(place, [node for index, node in sources.items() if index not in lost], role)
             for index, answer in lost.items():
-                if reason := cuts.reason_for(eqn, place.op, answer, index, output):
+                if reason := reasons.reason_for(eqn, place.op, answer, index, output):
                     self._cut(sources[index], node, reason)
             if lost and output is not None and getattr(eqn.outvars[output].aval, "dtype", None) == "bool":
                 self._comparisons.add(node)
@@ -194,12 +195,12 @@ class Structure:
                 self._obstacles.append((sources[index], node, failure))
         if eqn.primitive.name == "pvary":  # Its transpose is an all-reduce.
             for axis in self._divergent.keys() & set(eqn.params["axes"]):
-                failure = cuts.divergent_branch(self._divergent[axis].location)
+                failure = reasons.divergent_branch(self._divergent[axis].location)
                 self._hangs += [(sources[index], node, failure) for index in answers]
         return results[: len(eqn.outvars)]
 
     def _scan(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
-        first, count = private.scan_layout(eqn)
+        first, count = internals.scan_layout(eqn)
         return self._loop(eqn.params["jaxpr"], operands, slice(first, first + count), place)[1]
 
     def _while(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
@@ -211,7 +212,7 @@ class Structure:
             is_lost = carry in self._live and not self._in_solver
             outputs.append(node := self._add(place, goes_on if is_lost else [*goes_on, carry]))
             if is_lost:
-                self._cut(carry, node, cuts.WHILE_LOOP)
+                self._cut(carry, node, reasons.WHILE_LOOP)
         return outputs
 
     def _loop(
@@ -240,7 +241,7 @@ class Structure:
 
     def _cond(self, eqn: Any, operands: list[_Value], place: Place) -> list[_Value]:
         enclosing = self._divergent
-        self._divergent = {**dict.fromkeys(private.varying_axes(eqn.invars[0].aval), place), **enclosing}
+        self._divergent = {**dict.fromkeys(internals.varying_axes(eqn.invars[0].aval), place), **enclosing}
         branches = [self._inline(branch, operands[1:], place) for branch in eqn.params["branches"]]
         self._divergent = enclosing
         sources = [_nodes([operands[0], *results]) for results in zip(*branches, strict=True)]
@@ -254,7 +255,7 @@ class Structure:
             lost = [source for source in sources if source in self._live]
         node = self._add(place, [source for source in sources if source not in lost])
         for source in lost:
-            self._cut(source, node, cuts.OUTSIDE_REF)
+            self._cut(source, node, reasons.OUTSIDE_REF)
         if cell and eqn.primitive.name in _REF_WRITES:
             previous, cell.node = cell.node, node
             return [previous for _ in eqn.outvars]
@@ -265,7 +266,7 @@ class Structure:
         (source,) = _nodes(operands) or [graph.add("constant")]
         target = graph.escapes[graph.escape(source, op, place.location)]
         if eqn.params["refused"] and source in self._live:
-            cause, raises, detail, hint = cuts.conversion(op)
+            cause, raises, detail, hint = reasons.conversion(op)
             graph.cuts[target] = [graph.cuts[target][0]._replace(raises=raises, detail=detail, hint=hint)]
             self._conversions.append((source, target, Failure(cause, op, place.location, detail, hint)))
         return []

@@ -11,10 +11,10 @@ from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from gradbridge.plugin import Role, describe_error, log_fallback
-from gradbridge_jax import private
-from gradbridge_jax.places import is_in_jax
-from gradbridge_jax.program import CUSTOM_RULES, bind
-from gradbridge_jax.trees import is_inexact
+from gradbridge_jax import internals
+from gradbridge_jax.jaxprs.program import CUSTOM_RULES, bind
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.tracing.places import is_in_jax
 
 CONVERSION_ERRORS = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 _REFUSAL = re.compile(r"not (implemented|supported)|do(es)? not (support|work)", re.IGNORECASE)
@@ -88,7 +88,7 @@ def is_refusal(error: Exception) -> bool:
 def _signature(eqn: Any, inputs: Sequence[int]) -> object:
     """Equal for equations that differ only in shapes and axes. None for one that holds code of its own."""
     if eqn.primitive.name in CUSTOM_RULES:
-        function = private.custom_function(eqn)
+        function = internals.custom_function(eqn)
         if not is_in_jax(function.func_filename):
             return None
         settings: tuple[object, ...] = (function.func_src_info,)

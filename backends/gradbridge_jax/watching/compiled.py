@@ -21,13 +21,13 @@ import jax.numpy as jnp
 
 from gradbridge import GradbridgeWarning
 from gradbridge.plugin import describe_error, log_fallback, swallowed
-from gradbridge_jax import private, recognition
+from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import own_work
+from gradbridge_jax.jaxprs.program import nested_equations
+from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.measuring import in_device_memory, of_each
-from gradbridge_jax.program import nested_equations
-from gradbridge_jax.trees import is_inexact
 from gradbridge_jax.watching.observer import Observer
-from gradbridge_jax.watching.shadow import Shadow, taps_in
+from gradbridge_jax.watching.replay import Shadow, taps_in
 
 FULL_CHECK_INTERVAL = 100
 """Computing the gradients again costs most of a step. Between these, a check only looks for NaN and Inf in
@@ -78,10 +78,10 @@ class CompiledSteps:
     @contextmanager
     def hooked(self) -> Iterator[None]:
         with self._hooks:
-            self._hooks.enter_context(private.intercept_dispatch(self._call, self._execute))
-            self._hooks.callback(private.evictions.withdraw)
-            for jitted in private.compiled_functions():  # Those compiled earlier show themselves once.
-                private.take_slow_path(jitted)
+            self._hooks.enter_context(internals.intercept_dispatch(self._call, self._execute))
+            self._hooks.callback(internals.evictions.withdraw)
+            for jitted in internals.compiled_functions():  # Those compiled earlier show themselves once.
+                internals.take_slow_path(jitted)
             try:
                 yield
             finally:
@@ -89,7 +89,7 @@ class CompiledSteps:
                     self._look_back()
 
     def _call(self, original: Callable[..., Any], plan: Any, inputs: Any, function: Any, *rest: Any) -> Any:
-        self._running.function = function if private.is_dispatched_directly(plan) else None
+        self._running.function = function if internals.is_dispatched_directly(plan) else None
         try:
             return original(plan, inputs, function, *rest)
         finally:
@@ -115,16 +115,16 @@ class CompiledSteps:
         is_next_wanted = self._end(steps, result[0])
         with monitor.guard():
             if function is None or is_next_wanted or self._observer.is_undecided:
-                return private.uncached(result, function)
+                return internals.uncached(result, function)
         return result
 
     def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
-        known = self._step_functions.get(id(private.function_behind(jitted)))
+        known = self._step_functions.get(id(internals.function_behind(jitted)))
         if known is not None:
             with self._lock:
                 self._jitted.add(jitted)
             if known.is_small:
-                self._history.append(partial(private.flat_call, jitted, args, kwargs))
+                self._history.append(partial(internals.flat_call, jitted, args, kwargs))
             self._end(known.steps, output)
 
     def _warn_if_compiled_earlier(self, jaxpr: Any, name: str) -> None:
@@ -133,7 +133,7 @@ class CompiledSteps:
         self._inspected.add(jaxpr)
         sources = [eqn.source_info for eqn in nested_equations(jaxpr.eqns)]
         has_backward_pass = any("transpose(" in str(source.name_stack) for source in sources)
-        if has_backward_pass and private.has_only_unhooked_grads({source.traceback for source in sources}):
+        if has_backward_pass and internals.has_only_unhooked_grads({source.traceback for source in sources}):
             self._has_warned = True
             self._monitor.caveat(_COMPILED_EARLIER.format(name))
             with suppress(GradbridgeWarning):  # A script that turns warnings into errors must go on.
@@ -154,7 +154,7 @@ class CompiledSteps:
             if not (self._is_suspect or self._is_wanted() or any(map(self._is_due, list(self._last_full)))):
                 return False
             for jitted in list(self._jitted):
-                private.take_slow_path(jitted)
+                internals.take_slow_path(jitted)
         return True
 
     def _is_wanted(self) -> bool:
@@ -176,7 +176,7 @@ class CompiledSteps:
     def _count_fast_calls(self) -> None:
         """The hook runs after every jitted call, so eager scripts are spared it."""
         if self._join_thread is None:
-            self._join_thread = self._hooks.enter_context(private.after_fast_calls(self._after_fast_call))
+            self._join_thread = self._hooks.enter_context(internals.after_fast_calls(self._after_fast_call))
         self._join_thread()
 
     def _check(self, shadow: Shadow, inputs: Sequence[Any]) -> bool:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from gradbridge.plugin import Nudge, intercept
-from gradbridge_jax import private, recognition
-from gradbridge_jax.recording import Recorder
-from gradbridge_jax.trees import is_inexact
+from gradbridge_jax import internals, recognition
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.tracing.recorder import Recorder
 
 
 class Concrete(jax.core.Tracer):
@@ -116,7 +116,7 @@ class EagerRecorder(Recorder):
         return [Concrete(self, result) if depends else result for result in results]
 
     def _array_inside_vmap(self, original: Callable[..., Any], tracer: Any, *args: Any, **kwargs: Any) -> Any:
-        batch, axes = private.unbatched(tracer)
+        batch, axes = internals.unbatched(tracer)
         if not isinstance(batch, Concrete):
             return original(tracer, *args, **kwargs)
         self.approximated = True

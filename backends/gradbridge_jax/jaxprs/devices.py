@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradbridge_jax import private
-from gradbridge_jax.program import apply
+from gradbridge_jax import internals
+from gradbridge_jax.jaxprs.program import apply
 
 
 class Devices:
@@ -70,7 +70,7 @@ class Devices:
         return kept.reshape(-1, *var.aval.shape) if varying else kept
 
     def _varying(self, var: Any) -> tuple[str, ...]:
-        varying = private.varying_axes(var.aval) if self._params["check_vma"] else self.axes
+        varying = internals.varying_axes(var.aval) if self._params["check_vma"] else self.axes
         return tuple(name for name in self.axes if name in varying)
 
     def _spec(self, var: Any, held: Any = None) -> Any:

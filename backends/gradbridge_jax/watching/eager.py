@@ -1,14 +1,10 @@
-"""The hook on `jax.vjp`, on which `grad`, `jacrev` and those of Flax, Equinox and Keras build."""
+"""One gradient call, recorded as JAX traces it."""
 
 from __future__ import annotations
 
 import sys
-import threading
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,169 +12,32 @@ import numpy as np
 
 import gradbridge_keras
 from gradbridge.plugin import TOTAL, Parameter, call_from, intercept, unique_names
-from gradbridge_jax import private, recognition
-from gradbridge_jax.guards import own_work
-from gradbridge_jax.models import describe
-from gradbridge_jax.program import Program
-from gradbridge_jax.recording import Recorder
-from gradbridge_jax.rules import CONVERSION_ERRORS
-from gradbridge_jax.trees import is_inexact
-from gradbridge_jax.watching.arguments import Arguments, is_the_scripts_own, keras_variables
+from gradbridge_jax import internals, recognition
+from gradbridge_jax.jaxprs.program import Program
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.parameters import describe
+from gradbridge_jax.tracing.recorder import Recorder
+from gradbridge_jax.tracing.rules import CONVERSION_ERRORS
+from gradbridge_jax.watching.names import Arguments, keras_variables
 from gradbridge_jax.watching.observer import Observer
-from gradbridge_jax.watching.taps import Reading, Site, tap
+from gradbridge_jax.watching.taps import GradientCall, Reading
 
-MAX_KINDS = 50
-"""For this many combinations of function and shapes, the first two eager calls are always traced."""
-
-_CALL = "A gradient call"
-_FORWARD_MODE = "Forward-mode derivatives (jvp, jacfwd, linearize) are counted as steps, and not examined."
-_LIBRARYS_OWN = "Calls of vjp or jacrev inside a library are counted as steps, and not examined."
-_INTO_REFS = "Gradients that are accumulated into refs are counted as steps, and their values not examined."
-_FAILED = "A gradient call was counted as a step, and not examined."
+CALL = "A gradient call"
 
 
-class _Nesting(threading.local):
-    """A gradient inside a differentiated function or a custom rule, as in a penalty, is part of that loss."""
-
-    depth = 0
-    forward_depth = 0
-
-    def __enter__(self) -> None:
-        self.depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        self.depth -= 1
-
-
-class GradientCalls:
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._monitor = observer, observer.monitor
-        self._nesting = _Nesting()
-        self._found_names: dict[object, list[str]] = {}
-        self._kinds: Counter[object] = Counter()
-        self._calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()
-        """By pull-back. They hold values, so they must not outlive it."""
-        self._sites: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
-        """By the constant part of a pull-back. None stands for an eager call that is only counted."""
-
-    @contextmanager
-    def hooked(self) -> Iterator[None]:
-        with (
-            private.intercept_vjp(self._vjp),
-            private.intercept_pull_back(self._pull_back, self._with_refs),
-            private.intercept_forward_mode(self._forward_mode),
-        ):
-            yield
-
-    @property
-    def _is_outermost(self) -> bool:
-        return not (self._nesting.depth or own_work.depth or self._monitor.paused)
-
-    def _vjp(self, vjp: Callable[..., Any], function: Any, *primals: Any, **options: Any) -> Any:
-        if not self._is_outermost:
-            return vjp(function, *primals, **options)
-        call = None
-        site: Site | None = self._unexamined(_FAILED)
-        with self._observer.attempt(_CALL):
-            request = private.gradient_request(function, primals)
-            if request is None or not is_the_scripts_own(request):
-                site = self._unexamined(_LIBRARYS_OWN)
-            elif (is_traced := self._is_traced(request.function, primals)) or self._monitor.checking:
-                call = _Call(self._observer, request, primals, self._found_names, is_traced)
-            else:
-                site = None
-            del request  # It holds frames.
-        with self._nesting:
-            result = call.run(vjp, function, options) if call else vjp(function, *primals, **options)
-        with self._observer.attempt(_CALL):
-            if call and call.site:
-                self._calls[result[1]], site = call, replace(call.site, has_loss=False)
-            self._sites[private.constant_part(result[1])] = site
-        return result
-
-    def _is_traced(self, function: Any, primals: Any) -> bool:
-        if private.is_staging():
-            return True
-        kind = getattr(function, "__code__", None), tuple(map(np.shape, jax.tree.leaves(primals)))
-        if kind in self._kinds or len(self._kinds) < MAX_KINDS:
-            self._kinds[kind] += 1
-        return self._monitor.tracing or 0 < self._kinds[kind] <= 2
-
-    def _pull_back(self, original: Callable[..., Any], pull_back: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_outermost:
-            return original(pull_back, *args, **kwargs)
-        call, key = self._calls.get(pull_back), private.constant_part(pull_back)
-        try:
-            with self._nesting:
-                gradients = original(pull_back, *args, **kwargs)
-        except Exception as error:
-            if call and call.site:
-                with self._observer.lock, self._observer.attempt(_CALL):
-                    self._observer.explain_backward(call.site, error)
-            raise
-        if call:
-            reading = self._blank(_FAILED, gradients)
-            with self._observer.attempt(_CALL):
-                reading = call.reading(gradients, [*args, *kwargs.values()])
-            self._tap(reading)
-        elif site := self._sites.get(key):
-            self._tap(self._reading_elsewhere(site, gradients))
-        elif key in self._sites and not private.is_staging():
-            self._monitor.step()
-        return gradients
-
-    def _reading_elsewhere(self, site: Site, gradients: Any) -> Reading:
-        """A pull-back that has crossed the boundary of a jit has left the forward pass behind."""
-        leaves = [leaf for leaf in jax.tree.leaves(gradients) if is_inexact(leaf)]
-        if site.unexamined or [leaf.shape for leaf in leaves] != [p.shape for p in site.parameters]:
-            return self._blank(site.unexamined or _FAILED, gradients)
-        return Reading(site, [0.0, *leaves])
-
-    def _with_refs(self, original: Callable[..., Any], *args: Any) -> Any:
-        if self._is_outermost:
-            self._tap(self._blank(_INTO_REFS, ()))
-        return original(*args)
-
-    def _forward_mode(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nesting = self._nesting
-        is_step = self._is_outermost and not nesting.forward_depth
-        nesting.forward_depth += 1
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            nesting.forward_depth -= 1
-        if is_step:
-            self._tap(self._blank(_FORWARD_MODE, result[0]))
-        return result
-
-    def _blank(self, why: str, results: Any) -> Reading:
-        """It hangs on a result, so that it goes, as any tap does, if that is differentiated in turn."""
-        arrays = [
-            leaf for leaf in jax.tree.leaves(results) if recognition.is_array(leaf) and is_inexact(leaf)
-        ]
-        return Reading(self._unexamined(why), arrays[:1] or [0.0])
-
-    def _unexamined(self, why: str) -> Site:
-        return Site([], "", False, self._observer.deliver, has_loss=False, unexamined=why)
-
-    def _tap(self, reading: Reading) -> None:
-        with self._observer.attempt(_CALL):
-            tap(reading)
-
-
-class _Call:
+class Recording:
     """One gradient call that is looked at."""
 
     def __init__(
         self,
         observer: Observer,
-        request: private.Request,
+        request: internals.Request,
         primals: Any,
         found_names: dict[object, list[str]],
         is_traced: bool,
     ) -> None:
         self._observer, self._primals, self._found_names = observer, primals, found_names
-        self._is_staged, self._is_traced, self._is_grad = private.is_staging(), is_traced, request.is_grad
+        self._is_staged, self._is_traced, self._is_grad = internals.is_staging(), is_traced, request.is_grad
         arguments = self._arguments = Arguments(request)
         are_floats = [is_inexact(jax.typeof(leaf)) for leaf in jax.tree.leaves(primals)]
         chosen = [index for index, is_chosen in enumerate(arguments.chosen) if is_chosen]
@@ -197,7 +56,7 @@ class _Call:
         self._refused: Any = None
         self._loss: Any = 0.0
         self._checks_keys = False
-        self.site: Site | None = None
+        self.site: GradientCall | None = None
 
     def run(self, vjp: Callable[..., Any], function: Any, options: dict[str, Any]) -> Any:
         def recorded(*tracers: Any) -> Any:
@@ -205,7 +64,7 @@ class _Call:
 
         self._checks_keys = jax.config.jax_debug_key_reuse
         result = vjp(recorded if self._is_traced else function, *self._primals, **options)
-        with self._observer.lock, self._observer.attempt(_CALL):
+        with self._observer.lock, self._observer.attempt(CALL):
             has_loss = self._is_loss(result[0])
             self._loss = result[0] if has_loss else 0.0
             site = self._site(has_loss)
@@ -252,12 +111,12 @@ class _Call:
                 # NNX objects may be changed only under the trace that made them.
                 result = call_from(caller, function, jax.tree.map(lambda leaf: leaf, tracers), {})
         except Exception as error:
-            with self._observer.lock, self._observer.attempt(_CALL):
+            with self._observer.lock, self._observer.attempt(CALL):
                 self._adopt_names(variables, leaves)
                 self._explain_forward(recorder, error)
             raise
         else:
-            with self._observer.attempt(_CALL):
+            with self._observer.attempt(CALL):
                 self._adopt_names(variables, leaves)
                 self._finish(recorder, result, has_aux)
             return result
@@ -284,7 +143,7 @@ class _Call:
     def _explain_forward(self, recorder: Recorder, error: Exception) -> None:
         refused = None
         if isinstance(error, CONVERSION_ERRORS) and self._refused is not None:
-            refused = recorder.variable_of(private.unbatched(self._refused)[0])
+            refused = recorder.variable_of(internals.unbatched(self._refused)[0])
         else:
             recorder.note_failed_operation(error)
         self._program = recorder.program(self._names, {})
@@ -297,7 +156,7 @@ class _Call:
             original(error, tracer, *rest, **named)
 
         def reveal(original: Callable[[Any], Any], tracer: Any) -> Any:
-            if recorder.variable_of(tracer) is not None and (op := private.conversion_in_progress()):
+            if recorder.variable_of(tracer) is not None and (op := internals.conversion_in_progress()):
                 recorder.note_escape(tracer, op)
             return original(tracer)
 
@@ -323,11 +182,11 @@ class _Call:
         shapes = tuple(map(np.shape, self._inputs[: len(self._names)]))
         return getattr(function, "__code__", None), tuple(self._names), shapes
 
-    def _site(self, has_loss: bool) -> Site:
+    def _site(self, has_loss: bool) -> GradientCall:
         names = unique_names(self._found_names.get(self._signature(), self._names))
         parameters = list(map(describe, names, self._inputs, self._are_state))
         arguments, deliver = self._arguments, self._observer.deliver
-        return Site(parameters, arguments.label, arguments.is_bare, deliver, self._program, has_loss)
+        return GradientCall(parameters, arguments.label, arguments.is_bare, deliver, self._program, has_loss)
 
     def _float_leaves(self, tree: Any) -> list[Any]:
         leaves = jax.tree.leaves(tree)

@@ -1,0 +1,1 @@
+"""One loss, examined on request."""

@@ -1,0 +1,1 @@
+"""Handling what JAX is made of: equations, pytrees and meshes."""

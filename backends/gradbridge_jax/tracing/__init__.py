@@ -1,0 +1,1 @@
+"""From JAX's equations to evidence: a graph with lines, and a flow."""

@@ -1,0 +1,192 @@
+"""The hook on `jax.vjp`, on which `grad`, `jacrev` and those of Flax, Equinox and Keras build."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradbridge.plugin import Monitor
+from gradbridge_jax import internals, recognition
+from gradbridge_jax.guards import own_work
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.watching.compiled import CompiledSteps
+from gradbridge_jax.watching.declarations import Declarations
+from gradbridge_jax.watching.eager import CALL, Recording
+from gradbridge_jax.watching.names import is_the_scripts_own
+from gradbridge_jax.watching.observer import Observer
+from gradbridge_jax.watching.taps import GradientCall, Reading, tap
+
+MAX_KINDS = 50
+"""For this many combinations of function and shapes, the first two eager calls are always traced."""
+
+_FORWARD_MODE = "Forward-mode derivatives (jvp, jacfwd, linearize) are counted as steps, and not examined."
+_LIBRARYS_OWN = "Calls of vjp or jacrev inside a library are counted as steps, and not examined."
+_INTO_REFS = "Gradients that are accumulated into refs are counted as steps, and their values not examined."
+_FAILED = "A gradient call was counted as a step, and not examined."
+
+
+class _Nesting(threading.local):
+    """A gradient inside a differentiated function or a custom rule, as in a penalty, is part of that loss."""
+
+    depth = 0
+    forward_depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
+
+
+class GradientHooks:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._monitor = observer, observer.monitor
+        self._nesting = _Nesting()
+        self._found_names: dict[object, list[str]] = {}
+        self._kinds: Counter[object] = Counter()
+        self._calls: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
+        """By pull-back. They hold values, so they must not outlive it."""
+        self._sites: weakref.WeakKeyDictionary[Any, GradientCall | None] = weakref.WeakKeyDictionary()
+        """By the constant part of a pull-back. None stands for an eager call that is only counted."""
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with (
+            internals.intercept_vjp(self._vjp),
+            internals.intercept_pull_back(self._pull_back, self._with_refs),
+            internals.intercept_forward_mode(self._forward_mode),
+        ):
+            yield
+
+    @property
+    def _is_outermost(self) -> bool:
+        return not (self._nesting.depth or own_work.depth or self._monitor.paused)
+
+    def _vjp(self, vjp: Callable[..., Any], function: Any, *primals: Any, **options: Any) -> Any:
+        if not self._is_outermost:
+            return vjp(function, *primals, **options)
+        call = None
+        site: GradientCall | None = self._unexamined(_FAILED)
+        with self._observer.attempt(CALL):
+            request = internals.gradient_request(function, primals)
+            if request is None or not is_the_scripts_own(request):
+                site = self._unexamined(_LIBRARYS_OWN)
+            elif (is_traced := self._is_traced(request.function, primals)) or self._monitor.checking:
+                call = Recording(self._observer, request, primals, self._found_names, is_traced)
+            else:
+                site = None
+            del request  # It holds frames.
+        with self._nesting:
+            result = call.run(vjp, function, options) if call else vjp(function, *primals, **options)
+        with self._observer.attempt(CALL):
+            if call and call.site:
+                self._calls[result[1]], site = call, replace(call.site, has_loss=False)
+            self._sites[internals.constant_part(result[1])] = site
+        return result
+
+    def _is_traced(self, function: Any, primals: Any) -> bool:
+        if internals.is_staging():
+            return True
+        kind = getattr(function, "__code__", None), tuple(map(np.shape, jax.tree.leaves(primals)))
+        if kind in self._kinds or len(self._kinds) < MAX_KINDS:
+            self._kinds[kind] += 1
+        return self._monitor.tracing or 0 < self._kinds[kind] <= 2
+
+    def _pull_back(self, original: Callable[..., Any], pull_back: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_outermost:
+            return original(pull_back, *args, **kwargs)
+        call, key = self._calls.get(pull_back), internals.constant_part(pull_back)
+        try:
+            with self._nesting:
+                gradients = original(pull_back, *args, **kwargs)
+        except Exception as error:
+            if call and call.site:
+                with self._observer.lock, self._observer.attempt(CALL):
+                    self._observer.explain_backward(call.site, error)
+            raise
+        if call:
+            reading = self._blank(_FAILED, gradients)
+            with self._observer.attempt(CALL):
+                reading = call.reading(gradients, [*args, *kwargs.values()])
+            self._tap(reading)
+        elif site := self._sites.get(key):
+            self._tap(self._reading_elsewhere(site, gradients))
+        elif key in self._sites and not internals.is_staging():
+            self._monitor.step()
+        return gradients
+
+    def _reading_elsewhere(self, site: GradientCall, gradients: Any) -> Reading:
+        """A pull-back that has crossed the boundary of a jit has left the forward pass behind."""
+        leaves = [leaf for leaf in jax.tree.leaves(gradients) if is_inexact(leaf)]
+        if site.unexamined or [leaf.shape for leaf in leaves] != [p.shape for p in site.parameters]:
+            return self._blank(site.unexamined or _FAILED, gradients)
+        return Reading(site, [0.0, *leaves])
+
+    def _with_refs(self, original: Callable[..., Any], *args: Any) -> Any:
+        if self._is_outermost:
+            self._tap(self._blank(_INTO_REFS, ()))
+        return original(*args)
+
+    def _forward_mode(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nesting = self._nesting
+        is_step = self._is_outermost and not nesting.forward_depth
+        nesting.forward_depth += 1
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            nesting.forward_depth -= 1
+        if is_step:
+            self._tap(self._blank(_FORWARD_MODE, result[0]))
+        return result
+
+    def _blank(self, why: str, results: Any) -> Reading:
+        """It hangs on a result, so that it goes, as any tap does, if that is differentiated in turn."""
+        arrays = [
+            leaf for leaf in jax.tree.leaves(results) if recognition.is_array(leaf) and is_inexact(leaf)
+        ]
+        return Reading(self._unexamined(why), arrays[:1] or [0.0])
+
+    def _unexamined(self, why: str) -> GradientCall:
+        return GradientCall([], "", False, self._observer.deliver, has_loss=False, unexamined=why)
+
+    def _tap(self, reading: Reading) -> None:
+        with self._observer.attempt(CALL):
+            tap(reading)
+
+
+_NO_DISPATCH = (
+    "This version of JAX does not show the calls of jitted steps, so only their structure was read. "
+    "With --eager their values are read too."
+)
+
+_declarations: weakref.WeakKeyDictionary[Monitor, Declarations] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def watch(module: str, monitor: Monitor) -> Iterator[None]:
+    declarations = _declarations.setdefault(monitor, Declarations())
+    if module != "jax":
+        with declarations.hooked(module):
+            yield
+        return
+    internals.hide_from_messages()
+    observer = Observer(monitor, declarations)
+    with ExitStack() as hooks:
+        hooks.callback(observer.finish)
+        hooks.enter_context(GradientHooks(observer).hooked())
+        if monitor.eager:
+            hooks.callback(jax.config.update, "jax_disable_jit", jax.config.jax_disable_jit)
+            jax.config.update("jax_disable_jit", True)
+        if internals.can_see_dispatch():
+            hooks.enter_context(CompiledSteps(observer).hooked())
+        elif not monitor.eager:
+            monitor.caveat(_NO_DISPATCH)
+        yield
