@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gradbridge.plugin import Backend, DenseRequest, hookimpl
-from gradbridge_tensorflow.backend import TensorFlowBackend, is_tensor_like
+from gradbridge_tensorflow.backend import TensorFlowBackend
+from gradbridge_tensorflow.recognition import is_tensor_like
 
 __all__ = ["map_rows"]
 

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from gradbridge import UsageError
 from gradbridge.plugin import DenseRequest
-from gradbridge_tensorflow import internals, variables
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import unwrapped
 
 _NO_SHAPE = "this IndexedSlices has no dense_shape. Pass the parameter as like=, so that its shape is known"
 
@@ -28,7 +29,7 @@ def densify(gradient: Any, request: DenseRequest) -> Any:
 
 
 def zeros_like(value: Any) -> Any:
-    value = variables.unwrapped(value)
+    value = unwrapped(value)
     if isinstance(value, tf.RaggedTensor):
         return tf.zeros(value.bounding_shape(), value.dtype)
     if isinstance(value, (tf.SparseTensor, tf.IndexedSlices)):

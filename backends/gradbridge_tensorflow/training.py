@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,22 +9,23 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Differentiation, Problem
-from gradbridge_tensorflow import internals, variables
-from gradbridge_tensorflow.experiments import graph_of
-from gradbridge_tensorflow.symbolic import terms_of
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.losses import shape_of, total_of
+from gradbridge_tensorflow.parameters import is_variable, trainable_parameters
+from gradbridge_tensorflow.tf1.graphs import graph_of, terms_of
 
 
 def differentiate(problem: Problem) -> Differentiation:
-    trainable = variables.trainable(problem.params)
+    trainable = trainable_parameters(problem.params)
     if (graph := graph_of(problem, trainable.values())) is not None:
         return _symbolic(problem, graph, trainable)
     if not tf.executing_eagerly():
         problem = replace(problem, loss=internals.translated(problem.loss))
     with tf.GradientTape() as tape:
-        tape.watch([value for value in trainable.values() if not variables.is_variable(value)])
-        terms, aux = problem.split(problem.call(problem.params), variables.shape_of)
-        value = _total(terms)
-    trainable = trainable or variables.trainable(problem.params)  # The first call may have built the model.
+        tape.watch([value for value in trainable.values() if not is_variable(value)])
+        terms, aux = problem.split(problem.call(problem.params), shape_of)
+        value = total_of(terms)
+    trainable = trainable or trainable_parameters(problem.params)  # The first call may have built the model.
     gradients = tape.gradient(value, list(trainable.values())) if trainable else []
     return Differentiation(value, aux, dict(zip(trainable, gradients, strict=True)), trainable)
 
@@ -35,11 +34,6 @@ def _symbolic(problem: Problem, graph: Any, trainable: Mapping[str, Any]) -> Dif
     """The value and the gradients are tensors of the graph, for a v1 optimizer and the user's session."""
     terms, aux = terms_of(problem, graph)
     with graph.as_default():
-        value = _total(terms)
+        value = total_of(terms)
         gradients = tf.gradients(value, list(trainable.values())) if trainable else []
     return Differentiation(value, aux, dict(zip(trainable, gradients, strict=True)), trainable)
-
-
-def _total(terms: Mapping[str, Any]) -> Any:
-    first, *rest = map(tf.convert_to_tensor, terms.values())
-    return functools.reduce(operator.add, (tf.cast(term, first.dtype) for term in rest), first)

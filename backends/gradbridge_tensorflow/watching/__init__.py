@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradbridge.plugin import Locator, Monitor, intercept
 from gradbridge_keras.definitions import placed_definitions
-from gradbridge_tensorflow.backend import HIDDEN_PACKAGES
+from gradbridge_tensorflow.recognition import HIDDEN_PACKAGES
 
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer

@@ -12,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge.plugin import TOTAL, Flow, Gradients, Graph, Observation
-from gradbridge_tensorflow import internals, isolation, norms, tapes, variables
-from gradbridge_tensorflow.recorder import Recorder
-from gradbridge_tensorflow.trace import Cell, Trace
-from gradbridge_tensorflow.walk import Walk, functions_of
+from gradbridge_tensorflow import internals, measuring, state
+from gradbridge_tensorflow.parameters import storage_of, unwrapped
+from gradbridge_tensorflow.tracing import tapes
+from gradbridge_tensorflow.tracing.builder import Builder, Cell
+from gradbridge_tensorflow.tracing.recorder import Recorder
+from gradbridge_tensorflow.tracing.walk import Walk, functions_of
+from gradbridge_tensorflow.watching.calls import Request
 from gradbridge_tensorflow.watching.deferred import DeferredStep
-from gradbridge_tensorflow.watching.observations import Request
 from gradbridge_tensorflow.watching.replay import Replay, Saved
 
 if TYPE_CHECKING:
@@ -26,13 +28,13 @@ if TYPE_CHECKING:
 _HEAVY_BYTES = 2**24
 
 
-def views_in(graph: Any, observer: Observer, trace: Trace | None = None) -> dict[int, Graph]:
+def views_in(graph: Any, observer: Observer, builder: Builder | None = None) -> dict[int, Graph]:
     """The neutral graph of each request that was made in a function's own graph, by the request's `id`."""
-    trace = trace or Trace()
-    walk = Walk(trace, graph)
+    builder = builder or Builder()
+    walk = Walk(builder, graph)
     walk.call([])
-    observer.settle(trace)
-    own = [traced for traced in trace.calls if any(traced.call is call for call in tapes.calls_in(graph))]
+    observer.settle(builder)
+    own = [traced for traced in builder.calls if any(traced.call is call for call in tapes.calls_in(graph))]
     written = {
         value.base
         for values in walk.values.values()
@@ -42,7 +44,7 @@ def views_in(graph: Any, observer: Observer, trace: Trace | None = None) -> dict
     views = {}
     for traced in own:
         request: Request = traced.call.note
-        view = views[id(request)] = request.view(trace.graph, traced)
+        view = views[id(request)] = request.view(builder.graph, traced)
         observer.hold([name for name, node in view.parameters.items() if node in written], by_hand=True)
     return views
 
@@ -61,7 +63,7 @@ class CompiledSteps:
             return original(function, *parts, **named)
 
         def save() -> list[Any]:
-            arguments = [variables.storage_of(each) for part in (*parts, *named.values()) for each in part]
+            arguments = [storage_of(each) for part in (*parts, *named.values()) for each in part]
             return [Saved(each, None) if step.is_heavy else Saved.of(each) for each in arguments]
 
         return step.run(lambda: original(function, *parts, **named), save)
@@ -97,7 +99,7 @@ class _FunctionStep(DeferredStep):
         self.is_heavy = sum(sizes.values()) > _HEAVY_BYTES and "EagerPyFunc" not in kinds
         # TensorFlow copies a variable on every whole read once rows have been gathered from it.
         self._tables = {
-            name: variables.unwrapped(self.variables[name])
+            name: unwrapped(self.variables[name])
             for request in self.requests
             for name, result in request.results.items()
             if "ResourceGather" in kinds
@@ -113,7 +115,7 @@ class _FunctionStep(DeferredStep):
 
     def weights(self) -> Mapping[str, float]:
         values = self._reader.read()
-        measured = zip(values, norms.measure(list(values.values())), strict=True)
+        measured = zip(values, measuring.measure(list(values.values())), strict=True)
         found = {name: summary.norm for name, summary in measured if summary}
         return found | {name: _norm_by_rows(table) for name, table in self._tables.items()}
 
@@ -127,7 +129,7 @@ class _FunctionStep(DeferredStep):
         graph_of = {id(request): graph for request, graph in zip(self.requests, graphs, strict=True)}
         for turn in self.turns:
             reached = [request for request in turn if replay.has(_tensors_of(request))]
-            totals = norms.across_replicas([replay.filled(request.results) for request in reached])
+            totals = measuring.across_replicas([replay.filled(request.results) for request in reached])
             for request, gradients in zip(reached, totals, strict=True):
                 targets = replay.filled(request.call.targets)
                 loss = sum(float(np.sum(internals.host_values(target)).real) for target in targets)
@@ -136,13 +138,11 @@ class _FunctionStep(DeferredStep):
         return [found.get(id(request)) for request in self.requests]
 
     @cached_property
-    def _reader(self) -> isolation.Reader:
+    def _reader(self) -> state.Reader:
         storage = {
-            name: variables.storage_of(value)
-            for name, value in self.variables.items()
-            if name not in self._tables
+            name: storage_of(value) for name, value in self.variables.items() if name not in self._tables
         }
-        return isolation.Reader({name: s for name, s in storage.items() if not tf.is_symbolic_tensor(s)})
+        return state.Reader({name: s for name, s in storage.items() if not tf.is_symbolic_tensor(s)})
 
     def _flow(self, saved: Any, request: Request, gradients: Gradients) -> Flow | None:
         """Replay the forward pass under a tape, which unrolls loops and shows each gradient function."""
@@ -163,7 +163,7 @@ class _FunctionStep(DeferredStep):
             targets = replay.filled(request.call.targets)
             with recorder.backward.observed():
                 tape.gradient(targets, list(copies.values()))
-        graph = recorder.trace.graph
+        graph = recorder.builder.graph
         graph.parameters = {
             name: node for name, c in copies.items() if (node := recorder.find(c)) is not None
         }
@@ -174,15 +174,15 @@ class _FunctionStep(DeferredStep):
 
 
 def _bytes_of(variable: Any) -> int:
-    inner = variables.unwrapped(variable)
+    inner = unwrapped(variable)
     return int((inner.shape.num_elements() or 0) * inner.dtype.size)
 
 
 def _norm_by_rows(table: Any) -> float:
     count = table.shape[0]
-    rows = max(1, norms.SLICE * count // table.shape.num_elements())
+    rows = max(1, measuring.SLICE * count // table.shape.num_elements())
     parts = (tf.gather(table, tf.range(start, min(start + rows, count))) for start in range(0, count, rows))
-    return math.hypot(*(summary.norm for part in parts for summary in norms.measure([part]) if summary))
+    return math.hypot(*(summary.norm for part in parts for summary in measuring.measure([part]) if summary))
 
 
 def _tensors_of(request: Request) -> list[Any]:

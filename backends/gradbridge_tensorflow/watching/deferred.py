@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradbridge.plugin import Gradient, Graph, Observation
-from gradbridge_tensorflow import variables
-from gradbridge_tensorflow.watching.observations import Request, by_turn
+from gradbridge_tensorflow.parameters import describe, is_variable
+from gradbridge_tensorflow.watching.calls import Request, by_turn
 
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer
@@ -35,7 +35,7 @@ class DeferredStep(ABC):
             name: source
             for request in requests
             for name, source in request.sources.items()
-            if request.results[name] is not None and variables.is_variable(source)
+            if request.results[name] is not None and is_variable(source)
         }
         self._graphs: list[Graph] | None = None
         self._is_measurable = True
@@ -103,7 +103,7 @@ class DeferredStep(ABC):
         if is_first:
             self._compare(graphs)
         if spoiled and not measured:
-            parameters = [variables.describe(name, self.variables[name]) for name in spoiled]
+            parameters = [describe(name, self.variables[name]) for name in spoiled]
             gradients = {name: Gradient(math.nan) for name in spoiled}
             self.observer.monitor.observe(Observation(parameters, gradients=gradients))
 

@@ -15,12 +15,14 @@ import tensorflow as tf
 
 from gradbridge import GraphTooLargeError
 from gradbridge.plugin import Graph, Location, Observation, ancestors, log_fallback, swallowed
-from gradbridge_tensorflow import exits, internals, norms, sites, variables
-from gradbridge_tensorflow.owner import Owner
-from gradbridge_tensorflow.recorder import Recorder
-from gradbridge_tensorflow.tapes import Call, TracedCall
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import describe, is_variable, storage_of
+from gradbridge_tensorflow.tracing import escapes, places
+from gradbridge_tensorflow.tracing.owner import Owner
+from gradbridge_tensorflow.tracing.recorder import Recorder
+from gradbridge_tensorflow.tracing.tapes import GradientCall, TracedCall
+from gradbridge_tensorflow.watching.calls import Request
 from gradbridge_tensorflow.watching.intent import in_memory
-from gradbridge_tensorflow.watching.observations import Request
 
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer
@@ -75,14 +77,14 @@ class EagerSteps(Owner):
         with swallowed("remembering a model's call"):
             tensors = [each for each in tf.nest.flatten(outputs) if isinstance(each, internals.EagerTensor)]
             ids = list(map(internals.tensor_id, tensors))
-            self._untaped.append((weakref.ref(model), sites.running(), ids))
+            self._untaped.append((weakref.ref(model), places.running(), ids))
 
     def variables_behind(self, targets: Sequence[Any]) -> list[Any]:
         """Those that the targets were computed from, whether a tape watched them or not."""
         if (recorder := self._thread.recorder) is None:
             return []
         ends = [node for node in map(recorder.find, targets) if node is not None]
-        behind = ancestors(ends, recorder.trace.graph.sources)
+        behind = ancestors(ends, recorder.builder.graph.sources)
         return [
             variable for variable in in_memory(internals.PlainVariable) if recorder.find(variable) in behind
         ]
@@ -122,7 +124,7 @@ class EagerSteps(Owner):
                         thread.recorder.add_unseen(model.name, location, model.weights, ids)
                 thread.recorder.forget_writes([handle for _, handle in list(self._handles.values())])
                 if thread.numpy_hooks not in self._open:
-                    thread.numpy_hooks = self._entered(exits.through_numpy(thread.recorder))
+                    thread.numpy_hooks = self._entered(escapes.through_numpy(thread.recorder))
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -132,13 +134,13 @@ class EagerSteps(Owner):
                 stack.enter_context(recorder.pausing())
             yield
 
-    def gradient(self, compute: Callable[[], Any], begin: Callable[[], Call], tape: Any, sources: Any) -> Any:
+    def gradient(
+        self, compute: Callable[[], Any], begin: Callable[[], GradientCall], tape: Any, sources: Any
+    ) -> Any:
         monitor, recorder = self._monitor, self._thread.recorder
         if not monitor.checking and not monitor.waiting:
             results = compute()
-            is_step = variables.is_variable(_first(sources)) or not self._observer.tapes.is_inside_another(
-                tape
-            )
+            is_step = is_variable(_first(sources)) or not self._observer.tapes.is_inside_another(tape)
             if is_step and _is_last_replica():
                 self._observer.step()
             return results
@@ -218,7 +220,7 @@ class EagerSteps(Owner):
                     zip(names.of(function.trainable_variables), function.trainable_variables, strict=True)
                 )
                 failures = dict.fromkeys(named, recorder.backward.explain(error))
-                parameters = [variables.describe(name, variable) for name, variable in named.items()]
+                parameters = [describe(name, variable) for name, variable in named.items()]
                 self._monitor.raised(Observation(parameters, gradients=failures), error)
 
     def _view(self, request: Request) -> Graph | None:
@@ -226,12 +228,12 @@ class EagerSteps(Owner):
         if recorder is None or request.call.log is None:
             return None
         recorder.settle()
-        view = request.view(recorder.trace.graph, TracedCall(request.call, recorder.find))
+        view = request.view(recorder.builder.graph, TracedCall(request.call, recorder.find))
         if self._thread.has_gap and not view.parameters.keys() >= set(request.lacking):
             view.blind = _GAP
         return view
 
-    def _failed(self, call: Call, error: Exception) -> None:
+    def _failed(self, call: GradientCall, error: Exception) -> None:
         recorder = self._thread.recorder
         if recorder is not None and recorder.backward.has_raised(error):
             call.results = [None] * len(call.sources)
@@ -251,8 +253,8 @@ class EagerSteps(Owner):
         if thread.recorder is not None:
             thread.busy_at = thread.recorder.position()
             for name, source in request.sources.items():
-                if variables.is_variable(source):
-                    handle = variables.storage_of(source)
+                if is_variable(source):
+                    handle = storage_of(source)
                     self._handles[internals.tensor_id(handle)] = (name, handle)
         if not self._observer.tapes.is_any_open():
             self._close(thread.numpy_hooks)
@@ -272,7 +274,7 @@ class EagerSteps(Owner):
                 request.results = {n: r for n, r in request.results.items() if n in waiting and r is not None}
                 request.sources = {name: request.sources[name] for name in request.results}
         observations = []
-        totals = norms.across_replicas([request.results for request, _, _ in arrived])
+        totals = measuring.across_replicas([request.results for request, _, _ in arrived])
         for (request, graph, recorder), gradients in zip(arrived, totals, strict=True):
             loss = sum(float(np.sum(internals.host_values(target)).real) for target in request.call.targets)
             flow = partial(recorder.flow, graph, gradients) if recorder and graph else None

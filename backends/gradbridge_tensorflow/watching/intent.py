@@ -17,7 +17,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Graph, ancestors, swallowed
-from gradbridge_tensorflow import rules, tapes, variables
+from gradbridge_tensorflow.parameters import identity, named_parameters
+from gradbridge_tensorflow.tracing import rules, tapes
 
 _COPIES = (rules.READ, "identity", "cast", "reshape", "expand_dims", "squeeze", "transpose")
 
@@ -30,12 +31,12 @@ class Owners:
         self._owners: dict[object, list[tuple[weakref.ref[Any], frozenset[object]]]] = {}
 
     def look_for(self, wanted: Iterable[Any]) -> None:
-        if not (missing := set(map(variables.identity, wanted)) - self._owners.keys()):
+        if not (missing := set(map(identity, wanted)) - self._owners.keys()):
             return
         wrappers, owners = {}, {key: [] for key in missing}  # type: ignore[var-annotated]
         for model in in_memory(tf.Module, getattr(sys.modules.get("keras"), "Layer", tf.Module)):
             with swallowed("listing the variables of a model"):
-                held = {variables.identity(value): value for value in variables.named(model).values()}
+                held = {identity(value): value for value in named_parameters(model).values()}
                 entry = (weakref.ref(model), frozenset(held))
                 for key, value in held.items():
                     wrappers[key] = weakref.ref(value)
@@ -44,13 +45,13 @@ class Owners:
 
     def as_in_model(self, variable: Any) -> Any:
         """A tape knows only the tf.Variable inside a Keras variable."""
-        reference = self._wrappers.get(variables.identity(variable))
+        reference = self._wrappers.get(identity(variable))
         wrapper = reference() if reference else None
         return variable if wrapper is None else wrapper
 
     def of(self, variable: Any) -> list[tuple[Any, frozenset[object]]]:
         """Each owner with the identities of all its variables, the largest first."""
-        found = [(model(), keys) for model, keys in self._owners.get(variables.identity(variable), ())]
+        found = [(model(), keys) for model, keys in self._owners.get(identity(variable), ())]
         return sorted((pair for pair in found if pair[0] is not None), key=lambda pair: -len(pair[1]))
 
     def is_weight(self, variable: Any) -> bool:
@@ -83,7 +84,7 @@ class Intent:
 
     def assigned(self, variable: Any) -> None:
         """The script writes to a variable, other than through an optimizer."""
-        key = variables.identity(variable)
+        key = identity(variable)
         if key not in self._assignments:
             weakref.finalize(variable, self._assignments.pop, key, None).atexit = False
         self._assignments[key] = self._assignments.get(key, 0) + 1
@@ -91,14 +92,14 @@ class Intent:
 
     def fixed(self, others: Mapping[str, Any], sources: Mapping[str, Any], graph: Graph) -> list[str]:
         """Which of `others`, which the loss reaches beside the call's `sources`, are meant to be fixed."""
-        trained = set(map(variables.identity, sources.values()))
+        trained = set(map(identity, sources.values()))
         networks: dict[int, tuple[Any, list[str]]] = {}
         for name, variable in others.items():
             for model, keys in self.owners.of(variable):
                 if keys.isdisjoint(trained):
                     networks.setdefault(id(model), (model, []))[1].append(name)
         with self._lock:
-            self._undecided |= {name: (variables.identity(v), trained) for name, v in others.items()}
+            self._undecided |= {name: (identity(v), trained) for name, v in others.items()}
             self._has_news = True
         # Style transfer, for one, trains an image through a network.
         trains_no_model = not any(map(self.owners.of, sources.values()))

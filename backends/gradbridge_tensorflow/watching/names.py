@@ -15,7 +15,8 @@ import tensorflow as tf
 
 import gradbridge_keras
 from gradbridge.plugin import container_items, join_name
-from gradbridge_tensorflow import sites, variables
+from gradbridge_tensorflow.parameters import is_variable, own_name, unwrapped
+from gradbridge_tensorflow.tracing import places
 
 _MAX_MEMBERS = 200
 _MAX_VISITS = 20_000
@@ -30,15 +31,15 @@ class Names:
 
     def get(self, value: Any) -> str | None:
         """The name of a variable that has one already."""
-        inner = variables.unwrapped(value)
+        inner = unwrapped(value)
         reference, name = self._known.get(id(inner), (None, None))
         return name if reference is not None and reference() is inner else None
 
     def of(self, values: Sequence[Any]) -> list[str]:
         """A variable keeps its own name if that tells it apart, or else gets the script's name for it."""
         with self._lock:
-            new = [value for value in values if variables.is_variable(value) and self.get(value) is None]
-            own = [variables.own_name(value) for value in new]
+            new = [value for value in values if is_variable(value) and self.get(value) is None]
+            own = [own_name(value) for value in new]
             repeats = Counter(own) + self._counts
             vague = [
                 value
@@ -52,7 +53,7 @@ class Names:
 
     def _of_tensor(self, tensor: Any, index: int) -> str:
         """A script makes such a tensor anew on each step, so it is known by the line that asks for it."""
-        place = sites.here()
+        place = places.here()
         key = (place and place.site, index)
         if key not in self._tensors:
             path = _paths_in_script([tensor]).get(id(tensor), "tensor")
@@ -64,7 +65,7 @@ class Names:
     def _add(self, value: Any, name: str) -> None:
         if self.get(value) is None:
             self._counts[name] += 1
-            count, inner = self._counts[name], variables.unwrapped(value)
+            count, inner = self._counts[name], unwrapped(value)
             key = id(inner)
             reference = weakref.ref(inner, lambda _: self._known.pop(key, None))
             self._known[key] = (reference, name if count == 1 else f"{name}#{count}")
@@ -85,7 +86,7 @@ def _paths_in_script(wanted: Iterable[Any]) -> dict[int, str]:
 
 
 def _scopes() -> Iterator[dict[str, Any]]:
-    for frame, names in sites.LOCATOR.user_scopes(sys._getframe()):
+    for frame, names in places.LOCATOR.user_scopes(sys._getframe()):
         yield from (frame.f_globals, names)
 
 
@@ -94,7 +95,7 @@ def _members(value: Any) -> Iterable[tuple[object, Any]]:
     if isinstance(value, (dict, list, tuple)):
         return itertools.islice(container_items(value) or (), _MAX_MEMBERS)
     source = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    is_own = not isinstance(value, (type, ModuleType)) and source and sites.LOCATOR.is_user_file(source)
+    is_own = not isinstance(value, (type, ModuleType)) and source and places.LOCATOR.is_user_file(source)
     if isinstance(value, tf.Module) or is_own:
         return [item for item in getattr(value, "__dict__", {}).items() if not item[0].startswith("_self_")]
     return ()

@@ -13,15 +13,17 @@ import tensorflow as tf
 
 from gradbridge.plugin import Graph, Monitor, Observation, describe_error, intercept, log_fallback
 from gradbridge_keras import optimizer_variables
-from gradbridge_tensorflow import internals, isolation, sites, variables
-from gradbridge_tensorflow.backward import Backward
-from gradbridge_tensorflow.tapes import Call, Tapes
-from gradbridge_tensorflow.trace import Trace
-from gradbridge_tensorflow.watching import compiled, graphs
+from gradbridge_tensorflow import internals, state
+from gradbridge_tensorflow.parameters import describe, is_variable
+from gradbridge_tensorflow.tracing import places
+from gradbridge_tensorflow.tracing.backward import Backward
+from gradbridge_tensorflow.tracing.builder import Builder
+from gradbridge_tensorflow.tracing.tapes import GradientCall, Tapes
+from gradbridge_tensorflow.watching import compiled, sessions
+from gradbridge_tensorflow.watching.calls import Request
 from gradbridge_tensorflow.watching.eager import EagerSteps
 from gradbridge_tensorflow.watching.intent import Intent
 from gradbridge_tensorflow.watching.names import Names
-from gradbridge_tensorflow.watching.observations import Request
 
 Original = Callable[..., Any]
 
@@ -58,7 +60,7 @@ class Observer:
             **dict.fromkeys(internals.ASSIGNMENTS, self._assign),
             "symbolic gradients": self._symbolic_gradients,
             "graph calls": self.compiled.call,
-            "session runs": graphs.SessionSteps(self).run,
+            "session runs": sessions.SessionSteps(self).run,
         }
         if self.monitor.eager:
             hooks["function calls"] = self._uncompiled
@@ -97,7 +99,7 @@ class Observer:
         finally:
             self._thread.working = was
 
-    def request(self, call: Call) -> Request:
+    def request(self, call: GradientCall) -> Request:
         return Request.of(call, self.names, self.intent.owners)
 
     def observe(self, request: Request, graph: Graph | None, observations: Sequence[Observation]) -> None:
@@ -113,10 +115,10 @@ class Observer:
         if graph is not None and (others := request.unrequested(graph)):
             self.monitor.fixed(self.intent.fixed(others, request.sources, graph))
             is_frozen = self.intent.owners.is_frozen
-            parameters = [variables.describe(name, value, is_frozen(value)) for name, value in others.items()]
+            parameters = [describe(name, value, is_frozen(value)) for name, value in others.items()]
             self.monitor.observe(Observation(parameters, graph), requested=False)
 
-    def asked_for_nothing(self, call: Call) -> None:
+    def asked_for_nothing(self, call: GradientCall) -> None:
         """The list of a model's trainable variables is empty if the whole model is frozen."""
         if tf.executing_eagerly():
             read = self.eager.variables_behind(call.targets)
@@ -135,9 +137,9 @@ class Observer:
             self.monitor.optimizer(self._by_hand, stepped=False)
             self._by_hand = set()
 
-    def settle(self, trace: Trace) -> None:
+    def settle(self, builder: Builder) -> None:
         if recorder := self.eager.recorder:
-            recorder.settle(trace)
+            recorder.settle(builder)
 
     def step(self) -> None:
         if names := self.intent.set_by_hand():
@@ -191,7 +193,7 @@ class Observer:
 
     def _tell_frozen(self, weights: Sequence[Any]) -> None:
         if named := dict(zip(self.names.of(weights), weights, strict=True)):
-            parameters = [variables.describe(name, weight, True) for name, weight in named.items()]
+            parameters = [describe(name, weight, True) for name, weight in named.items()]
             self.monitor.observe(Observation(parameters, gradients={}))
 
     def _assign(self, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -200,9 +202,9 @@ class Observer:
         return original(variable, *args, **kwargs)
 
     def _uncompiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.monitor.paused or not isolation.can_run_eagerly(function):
+        if self.monitor.paused or not state.can_run_eagerly(function):
             return original(function, *args, **kwargs)
-        return isolation.run_eagerly(function, args, kwargs)
+        return state.run_eagerly(function, args, kwargs)
 
     def _follow_tracing(self) -> None:
         self._is_tracing = self.monitor.tracing
@@ -227,7 +229,7 @@ class Observer:
             raise
 
     def _is_ignored(self) -> bool:
-        return self._thread.working or self.monitor.paused or sites.called_by_tensorflow()
+        return self._thread.working or self.monitor.paused or places.called_by_tensorflow()
 
     def _tape_gradient(
         self, is_jacobian: bool, original: Original, tape: Any, /, *args: Any, **kwargs: Any
@@ -241,7 +243,7 @@ class Observer:
             return compute()
         self.monitor.pass_over()  # Unless it turns out to be a step.
 
-        def begin() -> Call:
+        def begin() -> GradientCall:
             call = self.tapes.begin_call(tape, target, sources)
             call.is_plain, call.is_jacobian = len(given) == 2, is_jacobian
             return call
@@ -270,20 +272,20 @@ class Observer:
             return original(ys, xs, *rest, **more)
         options = dict(zip(internals.GRADIENT_OPTIONS, rest, strict=False)) | more
 
-        def begin() -> Call:
+        def begin() -> GradientCall:
             call = self.tapes.begin_call(None, ys, xs)
             call.is_plain = options.get("grad_ys") is None and not options.get("stop_gradients")
             return call
 
         return self._in_graph(lambda: original(ys, xs, *rest, **more), begin)
 
-    def _in_graph(self, compute: Callable[[], Any], begin: Callable[[], Call]) -> Any:
+    def _in_graph(self, compute: Callable[[], Any], begin: Callable[[], GradientCall]) -> Any:
         call = None
         with self.attempt():
             call = begin()
         if call is None:
             return compute()
-        backward = Backward(Trace(), tolerant=False, observing=False)
+        backward = Backward(Builder(), tolerant=False, observing=False)
         if recorder := self.eager.recorder:
             backward.aliases = recorder.backward.aliases
         was, self._thread.differentiating = self._thread.differentiating, True
@@ -306,24 +308,24 @@ class Observer:
                 self.observe(request, graph, request.structural(graph))
         return results
 
-    def _request(self, call: Call, results: list[Any]) -> Request:
+    def _request(self, call: GradientCall, results: list[Any]) -> Request:
         call.results = results
-        call.sources = [graphs.variable_of(source) for source in call.sources]
+        call.sources = [sessions.variable_of(source) for source in call.sources]
         request = call.note = self.request(call)
         if request.sources:
             self.tapes.keep(call)
         return request
 
-    def _graph_so_far(self, request: Request, trace: Trace | None = None) -> Graph:
+    def _graph_so_far(self, request: Request, builder: Builder | None = None) -> Graph:
         graph = tf.compat.v1.get_default_graph()
         if not graph.building_function:
-            return graphs.trace_of(request, trace).graph
-        return compiled.views_in(graph, self, trace)[id(request)]
+            return sessions.builder_of(request, builder).graph
+        return compiled.views_in(graph, self, builder)[id(request)]
 
-    def _failed(self, call: Call, backward: Backward, error: Exception) -> None:
+    def _failed(self, call: GradientCall, backward: Backward, error: Exception) -> None:
         if backward.has_raised(error):
             request = self._request(call, [None] * len(call.sources))
-            graph = self._graph_so_far(request, backward.trace)
+            graph = self._graph_so_far(request, backward.builder)
             self.monitor.raised(backward.account(error, request.parameters(), graph), error)
 
 
@@ -331,4 +333,4 @@ def _variables_given(optimizer: Any, arguments: Sequence[Any]) -> list[Any]:
     """Keras 3 takes gradients and variables, or gradients alone. The others take pairs."""
     lists = [argument for argument in arguments if isinstance(argument, (list, tuple))]
     members = [each[1] if isinstance(each, (list, tuple)) else each for each in lists[-1]] if lists else []
-    return [each for each in members if variables.is_variable(each)] or optimizer_variables(optimizer) or []
+    return [each for each in members if is_variable(each)] or optimizer_variables(optimizer) or []

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from gradbridge.plugin import log_fallback
-from gradbridge_tensorflow import internals, isolation, rules, sites
-from gradbridge_tensorflow.recorder import Recorder
-from gradbridge_tensorflow.walk import CALLS, LOOPS, bodies_of, in_order
+from gradbridge_tensorflow import internals, state
+from gradbridge_tensorflow.tracing import places, rules
+from gradbridge_tensorflow.tracing.recorder import Recorder
+from gradbridge_tensorflow.tracing.walk import CALLS, LOOPS, bodies_of, in_order
 
 _ON_VARIABLES = re.compile(".*VariableOp|Resource.*|VariableShape|Rng.*")
 _CHECKS = ("CheckNumerics", "CheckNumericsV2", "IdentityN")
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Any) -> Saved:
-        return cls(tensor, isolation.read(tensor) if tensor.dtype == tf.resource else None)
+        return cls(tensor, state.read(tensor) if tensor.dtype == tf.resource else None)
 
 
 class _Finished(Exception):
@@ -95,7 +96,7 @@ class Replay:
         if value is None or internals.tensor_id(value) not in self._borrowed:
             return value
         if is_written and self.copy_of(value) is None:
-            self._copy(value, isolation.read(value))
+            self._copy(value, state.read(value))
         return value if (copy := self.copy_of(value)) is None else copy.handle
 
     def _call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -137,7 +138,7 @@ class Replay:
             self._spoil(operation, inputs)
             return []
         if self._recorder is not None:
-            self._recorder.site = sites.of_operation(rules.of_operation(operation), operation, True)
+            self._recorder.place = places.of_operation(rules.of_operation(operation), operation, True)
         try:
             outputs = internals.run_operation(
                 operation.type, inputs, _attributes(operation), len(operation.outputs)
@@ -199,7 +200,7 @@ def _attributes(operation: Any) -> tuple[Any, ...]:
         elif attribute.type == "list(shape)":
             value = [_sizes(each) for each in value]
         elif attribute.name == "seed":
-            value = isolation.PRIVATE_SEED
+            value = state.PRIVATE_SEED
         flat += [attribute.name, value]
     return tuple(flat)
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from gradbridge_tensorflow import rules
+from gradbridge_tensorflow.tracing import rules
 from gradbridge_tensorflow.watching import eager
 from tests.backends.tensorflow.helpers import both_modes, each_keras, patchable_state, the_problem, update
 from tests.support import blamed, python

@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from gradbridge_tensorflow import internals, rules
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.tracing import rules
 
 KINDS = """
     Abs Acos Asinh Atan Ceil Cos Digamma Elu Erf Exp Floor L2Loss Lgamma Log1p LogSoftmax MatrixDeterminant

@@ -19,9 +19,10 @@ from gradbridge.plugin import (
     log_fallback,
     swallowed,
 )
-from gradbridge_tensorflow import internals, norms, sites
-from gradbridge_tensorflow.trace import Trace
-from gradbridge_tensorflow.walk import CALLS
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.tracing import places
+from gradbridge_tensorflow.tracing.builder import Builder
+from gradbridge_tensorflow.tracing.walk import CALLS
 
 Rule = Callable[..., Any]
 
@@ -41,8 +42,8 @@ class Backward:
     in a graph that is older than itself, where the result would stay cached.
     """
 
-    def __init__(self, trace: Trace, *, tolerant: bool, observing: bool) -> None:
-        self.trace, self.tolerant, self.observing = trace, tolerant, observing
+    def __init__(self, builder: Builder, *, tolerant: bool, observing: bool) -> None:
+        self.builder, self.tolerant, self.observing = builder, tolerant, observing
         self.failures: dict[object, Exception] = {}
         self.passes: list[tuple[object, Sequence[Any], Sequence[Any]]] = []
         """For each symbolic gradient function, its key, what it got and what it gave."""
@@ -76,15 +77,15 @@ class Backward:
         """Wrap a backward function that is put on a tape directly. `drops`: a None from it is a cut."""
         return lambda *cotangents: self._run(key, function, cotangents, inputs, drops, self.tolerant)
 
-    def settle(self, trace: Trace, untracked: Collection[Any] = ()) -> None:
+    def settle(self, builder: Builder, untracked: Collection[Any] = ()) -> None:
         """Put into the graph what only running the functions has shown."""
-        trace.drop_shape_reads()
+        builder.drop_shape_reads()
         for key, positions in self._dropped.items():
-            for use in trace.uses.get(key, ()):
-                trace.sever(use, positions, "stop_gradient", _DROPPED, "return a gradient for it.")
-        for function, use in trace.python_functions:
+            for use in builder.uses.get(key, ()):
+                builder.sever(use, positions, "stop_gradient", _DROPPED, "return a gradient for it.")
+        for function, use in builder.python_functions:
             if function in untracked:
-                trace.sever(use, range(len(use.inputs)), "left_framework", _UNTRACKED, None)
+                builder.sever(use, range(len(use.inputs)), "left_framework", _UNTRACKED, None)
 
     def has_raised(self, error: Exception) -> bool:
         """Whether an error comes from differentiating. TensorFlow rewords the one for a missing rule."""
@@ -96,7 +97,7 @@ class Backward:
         """The parameters whose gradient would have come through a function that raised."""
         found: dict[str, Failure] = {}
         for key, error in self.failures.items():
-            uses = [use for use in self.trace.uses.get(key, ()) if use.nodes]
+            uses = [use for use in self.builder.uses.get(key, ()) if use.nodes]
             inputs = [node for use in uses for node in use.inputs if node < len(graph)]
             affected = ancestors(inputs, graph.inputs.__getitem__)
             for name, node in graph.parameters.items():
@@ -114,15 +115,15 @@ class Backward:
     def explain(self, error: Exception) -> Failure:
         """The forward operation concerned is the innermost one whose gradient function raised this."""
         key = next((key for key, raised in self.failures.items() if raised is error), None)
-        graph, op, location = self.trace.graph, None, None
-        if nodes := next((use.nodes for use in self.trace.uses.get(key, ())), None):
+        graph, op, location = self.builder.graph, None, None
+        if nodes := next((use.nodes for use in self.builder.uses.get(key, ())), None):
             node = nodes[0]
             if type(error) is LookupError:  # The key may be that of the whole call around it.
                 unruled = (n for n, cuts in graph.cuts.items() if cuts[0].cause == "no_gradient_rule")
                 node = max((n for n in unruled if n <= max(nodes)), default=node)
             op, location = graph.ops[node], graph.locations[node]
         elif isinstance(key, tf.Operation):
-            op, location = key.type, sites.location_of(key)
+            op, location = key.type, places.location_of(key)
         if "encoded_ragged_grad" in str(error):
             return Failure("backward_failed", "vectorized_map", location, _RAGGED, _RAGGED_HINT)
         if type(error) is LookupError:
@@ -132,14 +133,16 @@ class Backward:
 
     def note(self, key: object, cotangents: Sequence[Any], results: Sequence[Any], health: Any) -> None:
         """Record one gradient function's values. `health` reads a gradient."""
-        arriving = norms.joint_health(health(cotangent) for cotangent in cotangents if cotangent is not None)
-        for use in self.trace.uses.get(key, ()):
+        arriving = measuring.joint_health(
+            health(cotangent) for cotangent in cotangents if cotangent is not None
+        )
+        for use in self.builder.uses.get(key, ()):
             sent: dict[int, list[Any]] = {}
             for source, result in zip(use.inputs, results, strict=False):
                 if result is not None:
                     sent.setdefault(source, []).append(result)
             leaving = {
-                source: norms.joint_health(map(health, _added(parts))) for source, parts in sent.items()
+                source: measuring.joint_health(map(health, _added(parts))) for source, parts in sent.items()
             }
             for node in use.nodes:
                 if arriving is not None:
@@ -195,7 +198,7 @@ class Backward:
             tolerant = self.tolerant and (bool(original) or internals.birth(operation.graph) > self._start)
         else:
             key, tolerant = self.aliases.get(id(operation.attrs), (None, None))[1], self.tolerant
-        uses = self.trace.uses.get(key)
+        uses = self.builder.uses.get(key)
         inputs = len(uses[0].inputs) if uses else len(getattr(key, "inputs", None) or operation.inputs or ())
         drops = kind.startswith("CustomGradient")
         return self._run(key, lambda *given: function(operation, *given), cotangents, inputs, drops, tolerant)
@@ -217,7 +220,7 @@ class Backward:
                 self._dropped[key] = [position for position, result in enumerate(listed) if result is None]
             if self.observing and tf.executing_eagerly():
                 with swallowed("looking at a gradient function's values"):
-                    self.note(key, cotangents, listed, norms.health_of)
+                    self.note(key, cotangents, listed, measuring.health_of)
             elif self.observing:
                 self.passes.append((key, cotangents, listed))
         return results

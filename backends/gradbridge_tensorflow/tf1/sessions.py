@@ -13,10 +13,12 @@ import tensorflow as tf
 
 from gradbridge import UsageError
 from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Health, describe_error, log_fallback
-from gradbridge_tensorflow import internals, norms, rules, variables
-from gradbridge_tensorflow.backward import Backward
-from gradbridge_tensorflow.trace import Trace
-from gradbridge_tensorflow.walk import BRANCHES, LOOPS, VARIABLES
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import storage_of
+from gradbridge_tensorflow.tracing import rules
+from gradbridge_tensorflow.tracing.backward import Backward
+from gradbridge_tensorflow.tracing.builder import Builder
+from gradbridge_tensorflow.tracing.walk import BRANCHES, LOOPS, VARIABLES
 
 v1 = tf.compat.v1
 
@@ -79,7 +81,7 @@ def all_variables(graph: Any) -> list[Any]:
 
 
 def variables_among(graph: Any, operations: Collection[Any]) -> list[Any]:
-    return [variable for variable in all_variables(graph) if variables.storage_of(variable).op in operations]
+    return [variable for variable in all_variables(graph) if storage_of(variable).op in operations]
 
 
 def is_tied(operations: Iterable[Any]) -> bool:
@@ -100,11 +102,11 @@ def current_values(session: Any, wanted: Sequence[Any]) -> dict[str, Any]:
 class Shadow:
     """The gradients of a loss, built once and evaluated for any feed and any variable values."""
 
-    def __init__(self, trace: Trace, terms: Mapping[str, Any], trainable: Mapping[str, Any]) -> None:
-        self._trace, self._terms = trace, terms
+    def __init__(self, builder: Builder, terms: Mapping[str, Any], trainable: Mapping[str, Any]) -> None:
+        self._trace, self._terms = builder, terms
         self.original = next(iter(terms.values())).graph
         self._needed = ancestors(terms.values())
-        self._backward = Backward(trace, tolerant=True, observing=True)
+        self._backward = Backward(builder, tolerant=True, observing=True)
         self._graph = self.original if is_tied(self._needed) else _copy_of(self.original)
         self._is_refused = self._graph is self.original and any(
             op.type in LOOPS + BRANCHES for op in self._needed
@@ -138,7 +140,9 @@ class Shadow:
         gradients: dict[str, Gradient | Failure | None]
         try:
             losses, summaries = run([names, self._summaries])
-            gradients = {name: norms.from_summary(self.gradients[name], s) for name, s in summaries.items()}
+            gradients = {
+                name: measuring.from_summary(self.gradients[name], s) for name, s in summaries.items()
+            }
         except tf.errors.OpError as error:
             log_fallback("the backward pass raises")
             losses = run(names)
@@ -157,7 +161,7 @@ class Shadow:
         targets = [
             self._own(term) for term in self._terms.values() if internals.is_trainable_type(term.dtype)
         ]
-        sources = [self._own(variables.storage_of(value)) for value in trainable.values()]
+        sources = [self._own(storage_of(value)) for value in trainable.values()]
         self._backward.tolerate(self._graph, self.original)
         try:
             with self._backward.observed():
@@ -171,7 +175,9 @@ class Shadow:
         self._failed = self._backward.failed(self._trace.graph)
         self.gradients = dict(zip(trainable, results, strict=False))
         with tf.name_scope("gradients"):
-            self._summaries = {name: norms.summary(g) for name, g in self.gradients.items() if g is not None}
+            self._summaries = {
+                name: measuring.summary(g) for name, g in self.gradients.items() if g is not None
+            }
 
     def _initialise(self, session: Any, values: Mapping[str, Any], feed: Mapping[str, Any]) -> None:
         known = [v for v in all_variables(self.original) if v.name in values]
@@ -197,7 +203,9 @@ class Shadow:
             for node, tensors in self._trace.tensors.items()
         }
         reads = self._reads()
-        seen = [norms.stored_values(each) for _, given, sent in backward.passes for each in (*given, *sent)]
+        seen = [
+            measuring.stored_values(each) for _, given, sent in backward.passes for each in (*given, *sent)
+        ]
         tensors = [*seen, *(tensor for group in (*forward.values(), *reads.values()) for tensor in group)]
         fetches = {t.name: t for t in tensors if self._can_fetch(t)}
         try:
@@ -207,14 +215,16 @@ class Shadow:
             return None
 
         def health(value: Any) -> Health | None:
-            tensor = norms.stored_values(value)
+            tensor = measuring.stored_values(value)
             return Health.of(arrays[tensor.name]) if self._can_fetch(tensor) else None
 
         backward.restart()
         for key, given, sent in backward.passes:
             backward.note(key, given, sent, health)
         groups = (forward | reads).items()
-        values = {node: joint for node, group in groups if (joint := norms.joint_health(map(health, group)))}
+        values = {
+            node: joint for node, group in groups if (joint := measuring.joint_health(map(health, group)))
+        }
         graph = self._trace.graph
         return Flow(graph, values, backward.with_parameters(graph, gradients), backward.contributions)
 
@@ -238,7 +248,7 @@ class Shadow:
 def _in_order_of_need(needed: Sequence[Any], everything: Sequence[Any]) -> list[Any]:
     """These variables and those that their initial values read, in the order of creation."""
     read = ancestors([variable.initializer for variable in needed])
-    return [variable for variable in everything if variables.storage_of(variable).op in read]
+    return [variable for variable in everything if storage_of(variable).op in read]
 
 
 def _copy_of(graph: Any) -> Any:

@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge.plugin import swallowed
-from gradbridge_tensorflow import internals, rules, variables
-from gradbridge_tensorflow.owner import Owner
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import storage_of
+from gradbridge_tensorflow.tracing import rules
+from gradbridge_tensorflow.tracing.owner import Owner
 
 Original = Callable[..., Any]
 
@@ -58,7 +60,7 @@ class SavedVariables(Owner):
 
         def save(arguments: Any) -> None:
             if tf.executing_eagerly() and tf.distribute.get_strategy() is strategy:
-                for each in map(variables.storage_of, arguments):
+                for each in map(storage_of, arguments):
                     if getattr(each, "dtype", None) is tf.resource:
                         self.before_write(each)
 

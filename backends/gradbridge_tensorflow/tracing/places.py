@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from gradbridge.plugin import Frame, Location, Locator
 from gradbridge_tensorflow import internals
-from gradbridge_tensorflow.backend import HIDDEN_PACKAGES
-from gradbridge_tensorflow.rules import Rule
+from gradbridge_tensorflow.recognition import HIDDEN_PACKAGES
+from gradbridge_tensorflow.tracing.rules import Rule
 
 LOCATOR = Locator(*HIDDEN_PACKAGES)
 
@@ -26,7 +26,7 @@ _PLUMBING_NAME = re.compile(r"^[_<]|wrapper|wrapped|handler|^(call|inner|decorat
 _DECISIVE = re.compile(r"Arg(Max|Min)|TopK.*|.*Multinomial|Round|Rint|Bucketize|Histogram.*|.*PyFunc.*")
 
 
-class Site(NamedTuple):
+class Place(NamedTuple):
     location: Location | None
     label: str
     internal: bool = False
@@ -44,23 +44,23 @@ def running() -> Location | None:
     return here() if _is_translated(location) else location
 
 
-def of_eager(rule: Rule, detailed: bool) -> Site:
+def of_eager(rule: Rule, detailed: bool) -> Place:
     if not detailed:
-        return Site(running(), rule.label)
-    site = _detailed(rule, list(_live_frames()), internals.eager_scope())
-    if _is_translated(site.location):
+        return Place(running(), rule.label)
+    place = _detailed(rule, list(_live_frames()), internals.eager_scope())
+    if _is_translated(place.location):
         return _detailed(rule, internals.current_frames(), internals.eager_scope())
-    return site
+    return place
 
 
 def _is_translated(location: Location | None) -> bool:
     return location is not None and "__autograph_generated" in location.file
 
 
-def of_operation(rule: Rule, operation: Any, detailed: bool) -> Site:
+def of_operation(rule: Rule, operation: Any, detailed: bool) -> Place:
     frames = internals.frames_of(operation.traceback)
     if not detailed:
-        return Site(LOCATOR.in_frames(frames), rule.label)
+        return Place(LOCATOR.in_frames(frames), rule.label)
     return _detailed(rule, frames, operation.name.rpartition("/")[0])
 
 
@@ -90,7 +90,7 @@ def _is_framework(file: str) -> bool:
     return bool(_FRAMEWORK_FILE.search(file))
 
 
-def _detailed(rule: Rule, frames: Sequence[Frame], scope: str) -> Site:
+def _detailed(rule: Rule, frames: Sequence[Frame], scope: str) -> Place:
     location = LOCATOR.in_frames(frames)
     innermost = (location.library or location)[:3] if location else None
     below = frames[: frames.index(innermost)] if innermost in frames else frames
@@ -99,14 +99,14 @@ def _detailed(rule: Rule, frames: Sequence[Frame], scope: str) -> Site:
     if location and scope and (in_layer or any("keras" in file and n == "__call__" for file, _, n in frames)):
         location = location._replace(module=scope.strip("/"))
     if in_layer:
-        return Site(location, rule.label, not _DECISIVE.fullmatch(rule.kind))
+        return Place(location, rule.label, not _DECISIVE.fullmatch(rule.kind))
     below = list(itertools.takewhile(lambda frame: not _MODEL_FILE.search(frame[0]), below))
     entry = next((name for _, _, name in reversed(below) if not _PLUMBING_NAME.search(name)), None)
     if entry is None or _resembles(entry, rule.label) or _resembles(entry, rule.kind):
-        return Site(location, rule.label)
+        return Place(location, rule.label)
     is_metric = any("metrics" in file for file, _, _ in below)
     internal = not is_metric and not _DECISIVE.fullmatch(rule.kind)
-    return Site(location, f"{rule.label} in {re.sub(r'_v[0-9]$', '', entry)}", internal)
+    return Place(location, f"{rule.label} in {re.sub(r'_v[0-9]$', '', entry)}", internal)
 
 
 def _resembles(function: str, operation: str) -> bool:

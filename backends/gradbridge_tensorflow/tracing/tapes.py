@@ -9,16 +9,14 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from gradbridge.plugin import TOTAL, Graph, Location, ancestors
-from gradbridge_tensorflow import internals, sites, variables
-from gradbridge_tensorflow.trace import node_of
-
-if TYPE_CHECKING:
-    from gradbridge_tensorflow.walk import Walk
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import is_variable, storage_of, unwrapped
+from gradbridge_tensorflow.tracing import places
 
 # Kept on the graph, so that the calls live exactly as long as it does.
 _CALLS = "_gradbridge_calls"
@@ -51,7 +49,7 @@ class TapeLog:
 
 
 @dataclass
-class Call:
+class GradientCall:
     """One call of `tape.gradient`, or of `tf.gradients` if there is no log."""
 
     targets: list[Any]
@@ -78,11 +76,11 @@ class Call:
         """The position from which the tape watched a source, which is the call's own if it never did."""
         if self.log is None:
             return 0
-        if not variables.is_variable(source):
+        if not is_variable(source):
             pairs = zip(self.sources, self.results, strict=False)
             has_gradient = any(each is source and result is not None for each, result in pairs)
             return 0 if has_gradient else self.log.watches.get(id(source), self.position)
-        inner = variables.unwrapped(source)
+        inner = unwrapped(source)
         if self.log.watches_variables and inner.trainable:
             return 0
         watched = {internals.unique_key(variable) for variable in self.watched}
@@ -94,34 +92,15 @@ class Call:
 class TracedCall:
     """A call, and how to find its values and positions in a trace."""
 
-    call: Call
+    call: GradientCall
     node_of: Callable[[Any], int | None]
     """Gives the node of a variable or tensor, or None if the trace has not met it."""
-    place: Callable[[int], int] = int
+    node_at: Callable[[int], int] = int
     """Gives the first node that was added after a position."""
 
 
-def calls_in(graph: Any) -> list[Call]:
+def calls_in(graph: Any) -> list[GradientCall]:
     return getattr(graph, _CALLS, [])
-
-
-def placed_in_graph(call: Call, walk: Walk) -> TracedCall:
-    numbers = [index for index, op in enumerate(walk.graph.get_operations()) if op in walk.nodes]
-    stops = [walk.nodes[op].stop for op in walk.graph.get_operations() if op in walk.nodes]
-    inside = {id(outer): inner for outer, inner in call.captures}
-    first = min((nodes.start for nodes in walk.nodes.values()), default=len(walk.trace.graph))
-
-    def place(position: int) -> int:
-        index = bisect.bisect_left(numbers, position)
-        return stops[index - 1] if index else first
-
-    def find(value: Any) -> int | None:
-        tensor = call.storage[id(value)] if id(value) in call.storage else variables.storage_of(value)
-        tensor = inside.get(id(tensor), tensor)
-        known = tf.is_symbolic_tensor(tensor) and tensor.op in walk.values
-        return node_of(walk.value(tensor)) if known else None
-
-    return TracedCall(call, find, place)
 
 
 def _captures_of(graph: Any) -> list[tuple[Any, Any]]:
@@ -173,22 +152,22 @@ class Tapes:
         for tape in [tape for tape, log in list(self._logs.items()) if log.graph is None]:
             self._logs.pop(tape, None)
 
-    def begin_call(self, tape: Any, target: Any, sources: Any) -> Call:
+    def begin_call(self, tape: Any, target: Any, sources: Any) -> GradientCall:
         """Describe a gradient call that is about to run. `tape` is None for `tf.gradients`."""
         log = self._logs.get(tape) if tape is not None else None
         watched = tape.watched_variables() if log else ()
-        targets = [variables.storage_of(each) for each in tf.nest.flatten(target)]
+        targets = [storage_of(each) for each in tf.nest.flatten(target)]
         position, replica = self._now() or 0, internals.replica_number()
         log = log and replace(log, switches=list(log.switches))  # A Jacobian switches the tape on again.
-        call = Call(targets, tf.nest.flatten(sources), [], log, position, watched, replica)
+        call = GradientCall(targets, tf.nest.flatten(sources), [], log, position, watched, replica)
         call.is_inner = self.is_inside_another(tape)
         self._has_eager_call |= tf.executing_eagerly() and not call.is_inner
         return call
 
-    def keep(self, call: Call) -> None:
+    def keep(self, call: GradientCall) -> None:
         """Attach a call to the graph that is being built."""
         graph = tf.compat.v1.get_default_graph()
-        call.storage = {id(source): variables.storage_of(source) for source in call.sources}
+        call.storage = {id(source): storage_of(source) for source in call.sources}
         call.captures = _captures_of(graph)
         self._graphs.add(graph)
         setattr(graph, _CALLS, [*calls_in(graph), call])
@@ -222,7 +201,7 @@ class Tapes:
             self._opening()
         if is_fresh and self._now() is not None:
             graph = None if is_eager else weakref.proxy(tf.compat.v1.get_default_graph())
-            log = self._logs[tape] = TapeLog(graph, sites.here(), internals.watches_variables(tape))
+            log = self._logs[tape] = TapeLog(graph, places.here(), internals.watches_variables(tape))
             log.follows_a_call = self._has_eager_call if is_eager else bool(calls_in(graph))
         self._switch(tape)
 
@@ -241,7 +220,7 @@ class Tapes:
 def view(graph: Graph, traced: TracedCall, parameters: Mapping[str, Any]) -> Graph:
     """The graph up to a gradient call, cut wherever that call's tape was not recording."""
     call = traced.call
-    end = traced.place(call.position)
+    end = traced.node_at(call.position)
     seen = copy.copy(graph)
     seen.ops, seen.locations = graph.ops[:end], graph.locations[:end]
     seen.inputs = [[source for source in sources if source < end] for sources in graph.inputs[:end]]
@@ -251,8 +230,10 @@ def view(graph: Graph, traced: TracedCall, parameters: Mapping[str, Any]) -> Gra
     nodes = {name: traced.node_of(value) for name, value in parameters.items()}
     seen.parameters = {name: node for name, node in nodes.items() if node is not None and node < end}
     if call.log is not None:
-        starts = {n: traced.place(call.watched_from(parameters[name])) for name, n in seen.parameters.items()}
-        switches = [traced.place(position) for position in call.log.switches]
+        starts = {
+            n: traced.node_at(call.watched_from(parameters[name])) for name, n in seen.parameters.items()
+        }
+        switches = [traced.node_at(position) for position in call.log.switches]
         if call.log.follows_a_call:
             _forget_updates(seen, switches[0])
         starts |= {n: 0 for n in starts if call.log.watches_variables and _is_computed(seen, n, switches[0])}

@@ -11,11 +11,14 @@ import tensorflow as tf
 
 from gradbridge import UsageError
 from gradbridge.plugin import TOTAL, Graph, Observation, exact_norm, log_fallback, swallowed
-from gradbridge_tensorflow import norms, sessions, symbolic, tapes, variables
-from gradbridge_tensorflow.trace import Trace
-from gradbridge_tensorflow.walk import VARIABLES
+from gradbridge_tensorflow import measuring
+from gradbridge_tensorflow.parameters import is_variable, storage_of
+from gradbridge_tensorflow.tf1 import graphs, sessions
+from gradbridge_tensorflow.tracing import tapes
+from gradbridge_tensorflow.tracing.builder import Builder
+from gradbridge_tensorflow.tracing.walk import VARIABLES
+from gradbridge_tensorflow.watching.calls import Request
 from gradbridge_tensorflow.watching.deferred import DeferredStep
-from gradbridge_tensorflow.watching.observations import Request
 
 if TYPE_CHECKING:
     from gradbridge_tensorflow.watching.observer import Observer
@@ -24,8 +27,8 @@ _MAX_FETCH_SETS = 256
 _OUTSIDE_EFFECTS = ("PyFunc", "Iterator", "Queue", "Print", "Reader", "Stage")
 
 
-def trace_of(request: Request, trace: Trace | None = None) -> Trace:
-    return symbolic.traced(_terms(request), request.sources, trace)
+def builder_of(request: Request, builder: Builder | None = None) -> Builder:
+    return graphs.traced(_terms(request), request.sources, builder)
 
 
 def variable_of(source: Any) -> Any:
@@ -59,7 +62,7 @@ class SessionSteps:
 
     def _step_of(self, session: Any, fetches: Any) -> _SessionStep | None:
         known = self._steps.setdefault(session, {})
-        flat = [norms.stored_values(each) for each in tf.nest.flatten(fetches)]
+        flat = [measuring.stored_values(each) for each in tf.nest.flatten(fetches)]
         key = tuple(str(getattr(each, "name", each)) for each in flat)
         if key not in known:
             needed = sessions.ancestors(_elements(session.graph, flat))
@@ -87,7 +90,7 @@ def _elements(graph: Any, fetches: Sequence[Any]) -> list[Any]:
 
 
 def _is_needed(request: Request, needed: set[Any]) -> bool:
-    results = map(norms.stored_values, request.results.values())
+    results = map(measuring.stored_values, request.results.values())
     return any(result is not None and result.op in needed for result in results)
 
 
@@ -95,7 +98,7 @@ class _SessionStep(DeferredStep):
     def __init__(self, observer: Observer, requests: Sequence[Request], session: Any) -> None:
         super().__init__(observer, requests)
         self._session = weakref.proxy(session)
-        self._traces = [trace_of(request) for request in requests]
+        self._traces = [builder_of(request) for request in requests]
         self._shadows: list[sessions.Shadow] | None = None
 
     def save(self, feed: Mapping[Any, Any]) -> Any:
@@ -112,19 +115,19 @@ class _SessionStep(DeferredStep):
         for request in self.requests:
             updated = [name for name, result in request.results.items() if result is not None]
             self.observer.hold(updated + [n for n in request.lacking if not _is_synced(request.sources[n])])
-        return [trace.graph for trace in self._traces]
+        return [builder.graph for builder in self._traces]
 
     def weights(self) -> Mapping[str, float]:
         values = sessions.current_values(self._session, list(self.variables.values()))
         return {name: exact_norm(values[v.name]) for name, v in self.variables.items() if v.name in values}
 
-    def measure(self, saved: Any, graphs: Sequence[Graph]) -> list[Observation | None] | None:
+    def measure(self, saved: Any, views: Sequence[Graph]) -> list[Observation | None] | None:
         feed, values = saved
         if self._shadows is None:
             pairs = zip(self._traces, self.requests, strict=True)
-            self._shadows = [sessions.Shadow(trace, _terms(r), r.sources) for trace, r in pairs]
+            self._shadows = [sessions.Shadow(builder, _terms(r), r.sources) for builder, r in pairs]
         found: list[Observation | None] = []
-        for shadow, request, graph in zip(self._shadows, self.requests, graphs, strict=True):
+        for shadow, request, graph in zip(self._shadows, self.requests, views, strict=True):
             try:
                 losses, gradients, flow = shadow.evaluate(feed, None, values)
             except (UsageError, tf.errors.OpError):  # The gradients may need less of a feed than the loss.
@@ -136,7 +139,7 @@ class _SessionStep(DeferredStep):
 
 def _is_synced(variable: Any) -> bool:
     """`minimize` is given every trainable variable, a target network's too. The script assigns to those."""
-    if not variables.is_variable(variable):
+    if not is_variable(variable):
         return False
-    writers = [op for op in variables.storage_of(variable).consumers() if op.type.startswith("Assign")]
+    writers = [op for op in storage_of(variable).consumers() if op.type.startswith("Assign")]
     return any(op is not variable.initializer and not op.name.startswith("save") for op in writers)

@@ -10,9 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge.plugin import Gradient, Graph, Health, ancestors
-from gradbridge_tensorflow import internals, norms, sites, variables
-from gradbridge_tensorflow.recorder import Recorder
-from gradbridge_tensorflow.tapes import Call, Tapes, TracedCall
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import unwrapped
+from gradbridge_tensorflow.tracing import places
+from gradbridge_tensorflow.tracing.recorder import Recorder
+from gradbridge_tensorflow.tracing.tapes import GradientCall, Tapes, TracedCall
 
 Original = Callable[..., Any]
 
@@ -29,8 +31,8 @@ class OwnCalls:
     """Collects the loss's own gradient calls on the parameters, over all runs of an experiment."""
 
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self._names = {id(variables.unwrapped(value)): name for name, value in parameters.items()}
-        self._outcomes: dict[int, tuple[Call, Callable[[], Outcome]]] = {}
+        self._names = {id(unwrapped(value)): name for name, value in parameters.items()}
+        self._outcomes: dict[int, tuple[GradientCall, Callable[[], Outcome]]] = {}
 
     @contextmanager
     def followed(self, recorder: Recorder) -> Iterator[None]:
@@ -39,12 +41,12 @@ class OwnCalls:
         def gradient(
             original: Original, tape: Any, target: Any, sources: Any, *rest: Any, **more: Any
         ) -> Any:
-            if target is None or sites.called_by_tensorflow():
+            if target is None or places.called_by_tensorflow():
                 return original(tape, target, sources, *rest, **more)
             call = tapes.begin_call(tape, target, sources)
             recorder.backward.restart()
             results = original(tape, target, sources, *rest, **more)
-            if not any(id(variables.unwrapped(source)) in self._names for source in call.sources):
+            if not any(id(unwrapped(source)) in self._names for source in call.sources):
                 return results
             self._note(call, tf.nest.flatten(results), recorder, tapes)
             return tf.nest.pack_sequence_as(results, call.results)
@@ -78,8 +80,8 @@ class OwnCalls:
                 found.append(traced)
         return found
 
-    def _note(self, call: Call, results: list[Any], recorder: Recorder, tapes: Tapes) -> None:
-        names = [self._names.get(id(variables.unwrapped(source))) for source in call.sources]
+    def _note(self, call: GradientCall, results: list[Any], recorder: Recorder, tapes: Tapes) -> None:
+        names = [self._names.get(id(unwrapped(source))) for source in call.sources]
         asked = {name: result for name, result in zip(names, results, strict=True) if name}
         # Zeros let the step go on past its optimizer, which would raise over a None.
         call.results = [
@@ -87,9 +89,9 @@ class OwnCalls:
             for name, source, result in zip(names, call.sources, results, strict=True)
         ]
         if tf.executing_eagerly():
-            recorder.trace.calls.append(TracedCall(call, recorder.find))
+            recorder.builder.calls.append(TracedCall(call, recorder.find))
             with recorder.pausing():
-                gradients = dict(zip(asked, norms.measure(list(asked.values())), strict=True))
+                gradients = dict(zip(asked, measuring.measure(list(asked.values())), strict=True))
                 loss = sum(float(np.sum(target).real) for target in call.targets)
             outcome = Outcome(loss, gradients, recorder.backward.cotangents, recorder.backward.contributions)
             self._outcomes[id(call)] = (call, lambda: outcome)
@@ -100,20 +102,20 @@ class OwnCalls:
         recorder.backward.restart()
 
 
-def _tapped(call: Call, asked: Mapping[str, Any]) -> Callable[[], Outcome]:
+def _tapped(call: GradientCall, asked: Mapping[str, Any]) -> Callable[[], Outcome]:
     """Have a graph, which is only our copy of the user's, store its norms where they can be read."""
     present = {name: gradient for name, gradient in asked.items() if gradient is not None}
     with tf.init_scope():
         store = internals.PlainVariable(tf.zeros((1 + len(present), 2), tf.float64), trainable=False)
     with internals.stop_recording():
         loss = tf.add_n([tf.cast(tf.reduce_sum(target), tf.float64) for target in call.targets])
-        rows = tf.stack([tf.stack([loss, loss]), *map(norms.summary, present.values())])
+        rows = tf.stack([tf.stack([loss, loss]), *map(measuring.summary, present.values())])
         store.assign(tf.stop_gradient(rows))
 
     def outcome() -> Outcome:
         first, *rest = store.numpy()
         found = {
-            name: norms.from_summary(present[name], row) for name, row in zip(present, rest, strict=True)
+            name: measuring.from_summary(present[name], row) for name, row in zip(present, rest, strict=True)
         }
         return Outcome(float(first[0]), {name: found.get(name) for name in asked}, {}, {})
 

@@ -10,11 +10,13 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Flow, Gradients, Graph, Health, Location, Nudge, log_fallback
-from gradbridge_tensorflow import exits, internals, norms, rules, sites, variables
-from gradbridge_tensorflow.backward import Backward
-from gradbridge_tensorflow.owner import Owner
-from gradbridge_tensorflow.trace import Cell, Trace, Value, node_of
-from gradbridge_tensorflow.walk import Walk
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import storage_of
+from gradbridge_tensorflow.tracing import escapes, places, rules
+from gradbridge_tensorflow.tracing.backward import Backward
+from gradbridge_tensorflow.tracing.builder import Builder, Cell, Value, node_of
+from gradbridge_tensorflow.tracing.owner import Owner
+from gradbridge_tensorflow.tracing.walk import Walk
 
 Original = Callable[..., Any]
 
@@ -28,10 +30,10 @@ class Recorder:
     def __init__(
         self, owner: Owner | None = None, *, observing: bool, tolerant: bool, nudge: Nudge | None = None
     ) -> None:
-        self.trace = Trace()
-        self.backward = Backward(self.trace, tolerant=tolerant, observing=observing)
+        self.builder = Builder()
+        self.backward = Backward(self.builder, tolerant=tolerant, observing=observing)
         self.observing, self.nudge = observing, nudge
-        self.site: sites.Site | None = None
+        self.place: places.Place | None = None
         """Takes the place of the running line while a graph is replayed."""
         self._owner, self._pauses = owner or Owner(), 0
         self._values: dict[int, Value] = {}
@@ -55,8 +57,8 @@ class Recorder:
             "slow operations": self._slow,
             "custom operations": self._custom,
             "custom gradients": self._custom_body,
-            "conversions to NumPy": partial(exits.to_host, self),
-            "DLPack exports": partial(exits.to_dlpack, self),
+            "conversions to NumPy": partial(escapes.to_host, self),
+            "DLPack exports": partial(escapes.to_dlpack, self),
             "graph calls": self._call,
             "numpy_function calls": self._numpy_function,
         }
@@ -76,11 +78,11 @@ class Recorder:
             self._pauses -= 1
 
     def position(self) -> int:
-        return len(self.trace.graph)
+        return len(self.builder.graph)
 
     def find(self, value: Any) -> int | None:
         """The node of a variable or an eager tensor, if any operation has met it."""
-        tensor = variables.storage_of(value)
+        tensor = storage_of(value)
         is_eager = isinstance(tensor, internals.EagerTensor)
         found = self._values.get(internals.tensor_id(tensor)) if is_eager else None
         return None if found is None else node_of(found)
@@ -89,9 +91,9 @@ class Recorder:
         found = self._values.get(key := internals.tensor_id(tensor))
         if found is None:
             if internals.dtype_number(tensor) == _RESOURCE:
-                found = self.trace.cell()
+                found = self.builder.cell()
             else:
-                found = self.trace.graph.add("input", role="input" if _is_data(tensor) else None)
+                found = self.builder.graph.add("input", role="input" if _is_data(tensor) else None)
                 if self.observing:
                     self._observe([found], [tensor])
             self._values[key] = found
@@ -101,8 +103,8 @@ class Recorder:
         self, label: str, location: Location | None, read: Sequence[Any], ids: Sequence[int]
     ) -> None:
         """Add a call that ran before recording began. It made the tensors with these ids from variables."""
-        values = [self.value(variables.storage_of(variable)) for variable in read]
-        node = self.trace.graph.add(label, location, self.trace.sources(values))
+        values = [self.value(storage_of(variable)) for variable in read]
+        node = self.builder.graph.add(label, location, self.builder.sources(values))
         self._values.update(dict.fromkeys(ids, node))
 
     def forget_writes(self, handles: Sequence[Any]) -> None:
@@ -115,13 +117,14 @@ class Recorder:
         known = None if self.paused or self._custom_depth else self._values.get(internals.tensor_id(tensor))
         if isinstance(known, int):
             with self._own_work():
-                number = self.trace.graph.escape(known, label, sites.running())
+                number = self.builder.graph.escape(known, label, places.running())
                 return self.nudge(number, value) if self.nudge else value
         return value
 
-    def settle(self, trace: Trace | None = None) -> None:
+    def settle(self, builder: Builder | None = None) -> None:
         self.backward.settle(
-            trace or self.trace, [function for function, tracked in self._is_tracked.items() if not tracked]
+            builder or self.builder,
+            [function for function, tracked in self._is_tracked.items() if not tracked],
         )
 
     def flow(self, graph: Graph, gradients: Gradients) -> Flow:
@@ -193,7 +196,7 @@ class Recorder:
             [each for each in tf.nest.flatten(tensors) if isinstance(each, internals.EagerTensor)]
             for tensors in (inputs, outputs)
         )
-        node = self.trace.opaque(label, sites.running(), list(map(self.value, given)), error)
+        node = self.builder.opaque(label, places.running(), list(map(self.value, given)), error)
         self._values.update(dict.fromkeys(map(internals.tensor_id, results), node))
 
     def _add_operation(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
@@ -203,15 +206,15 @@ class Recorder:
         if not (inputs and outputs) and not rule.writes:
             return
         values = [self.value(tensor) for tensor in inputs]
-        site = self.site or sites.of_eager(rule, self.observing or not rule.is_plain)
+        place = self.place or places.of_eager(rule, self.observing or not rule.is_plain)
         key = self.position()
         self.backward.aliases[id(attributes)] = (attributes, key)
-        nodes = self.trace.apply(rule, values, site, key)
+        nodes = self.builder.apply(rule, values, place, key)
         for tensor, node in zip(outputs, nodes, strict=True):
             is_handle = kind == "Identity" and isinstance(values[0], Cell)
             self._values[internals.tensor_id(tensor)] = values[0] if is_handle else node
         if kind == "EagerPyFunc":
-            self.trace.note_python(attributes[attributes.index("token") + 1], nodes, values)
+            self.builder.note_python(attributes[attributes.index("token") + 1], nodes, values)
         if self.observing:
             is_read = kind == "ReadVariableOp"
             self._observe(
@@ -221,9 +224,11 @@ class Recorder:
     def _observe(self, nodes: Sequence[int], tensors: Sequence[Any]) -> None:
         found: dict[int, list[Health | None]] = {}
         for node, tensor in zip(nodes, tensors if self.observing else (), strict=False):
-            found.setdefault(node, []).append(norms.health_of(tensor))
+            found.setdefault(node, []).append(measuring.health_of(tensor))
             self.values_read += internals.size(tensor)
-        self._health |= {node: joint for node, all_ in found.items() if (joint := norms.joint_health(all_))}
+        self._health |= {
+            node: joint for node, all_ in found.items() if (joint := measuring.joint_health(all_))
+        }
 
     def _bind(self, tensors: Sequence[Any], values: Sequence[Value]) -> None:
         for tensor, value in zip(tensors, values, strict=False):
@@ -262,13 +267,13 @@ class Recorder:
 
     def _add_custom(self, label: str | None, key: object, outputs: Any, inputs: Any) -> None:
         values = [self.value(tensor) for tensor in inputs]
-        location = sites.running()
+        location = places.running()
         if label is not None:
             results = [node for tensor in outputs if (node := self.find(tensor)) is not None]
-            node = self.trace.custom(label, location, values, results)
+            node = self.builder.custom(label, location, values, results)
         else:
-            node = self.trace.graph.add("identity", location, self.trace.sources(values), "scale")
-        self.trace.note(key, [node], values)
+            node = self.builder.graph.add("identity", location, self.builder.sources(values), "scale")
+        self.builder.note(key, [node], values)
         self._bind(
             outputs, [values[0] if label is None and isinstance(values[0], Cell) else node] * len(outputs)
         )
@@ -293,13 +298,13 @@ class Recorder:
     def _call(self, original: Original, function: Any, *parts: Any, **named: Any) -> Any:
         if self.paused or not tf.executing_eagerly() or self._owner.leaves_out(function):
             return original(function, *parts, **named)
-        arguments = [variables.storage_of(each) for part in (*parts, *named.values()) for each in part]
+        arguments = [storage_of(each) for part in (*parts, *named.values()) for each in part]
         self._save(arguments)
         key, results = object(), []
         with self._own_work():
             values = [self.value(tensor) for tensor in arguments]
             results = self._inline(function, values)
-            self.trace.note(key, [result for result in results if isinstance(result, int)], values)
+            self.builder.note(key, [result for result in results if isinstance(result, int)], values)
         outputs = self._run_call(function, key, lambda: original(function, *parts, **named))
         with self._own_work():
             flat = tf.nest.flatten(outputs, expand_composites=True)
@@ -307,12 +312,12 @@ class Recorder:
         return outputs
 
     def _inline(self, function: Any, values: Sequence[Value]) -> list[Value]:
-        location = sites.running()
-        results = Walk(self.trace, function.graph, location).call(values)
+        location = places.running()
+        results = Walk(self.builder, function.graph, location).call(values)
         if not self.observing:
             return results
         # No value inside is seen, so the call as a whole takes the blame for a zero or a NaN.
-        label, graph = f"the tf.function {function.graph.name}", self.trace.graph
+        label, graph = f"the tf.function {function.graph.name}", self.builder.graph
         return [graph.add(label, location, [r], "scale") if isinstance(r, int) else r for r in results]
 
     def _run_call(self, function: Any, key: object, call: Callable[[], Any]) -> Any:

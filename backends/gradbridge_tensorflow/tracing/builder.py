@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gradbridge import GraphTooLargeError
 from gradbridge.plugin import CutCause, Graph, Location, ancestors, log_fallback
 from gradbridge_tensorflow import internals
-from gradbridge_tensorflow.rules import FILLS_ITERATOR, READ, SHAPE_READERS, Edge, Rule
-from gradbridge_tensorflow.sites import Site
-
-if TYPE_CHECKING:
-    from gradbridge_tensorflow.tapes import TracedCall
+from gradbridge_tensorflow.tracing.places import Place
+from gradbridge_tensorflow.tracing.rules import FILLS_ITERATOR, READ, SHAPE_READERS, Edge, Rule
+from gradbridge_tensorflow.tracing.tapes import TracedCall
 
 _OVERWRITES = ("AssignVariableOp", "Assign")
 _PY_FUNCTION_BLIND = (
@@ -49,7 +47,7 @@ def node_of(value: Value) -> int:
     return value.base if isinstance(value, Cell) else value
 
 
-class Trace:
+class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
         self.uses: dict[object, list[Use]] = {}
@@ -80,18 +78,18 @@ class Trace:
                 nodes += (value.base,) if value.written is None else (value.base, value.written)
         return nodes
 
-    def apply(self, rule: Rule, inputs: Sequence[Value], site: Site, key: object) -> list[int]:
+    def apply(self, rule: Rule, inputs: Sequence[Value], place: Place, key: object) -> list[int]:
         """Add an operation, and return a node for each of its outputs."""
         if rule.writes:
             inputs = inputs[::-1] if rule.kind == FILLS_ITERATOR else inputs
-            return [self._write(rule, inputs, site)] * len(rule.continuous)
+            return [self._write(rule, inputs, place)] * len(rule.continuous)
         if rule.is_plain:
-            node = self.graph.add(site.label, site.location, self.sources(inputs), rule.role)
+            node = self.graph.add(place.label, place.location, self.sources(inputs), rule.role)
             outputs = [node] * len(rule.continuous)
         else:
-            node = self._add(rule, rule.edges, inputs, site) if any(rule.continuous) else -1
+            node = self._add(rule, rule.edges, inputs, place) if any(rule.continuous) else -1
             # The lengths that come out of a container are no step of the user's.
-            other = site._replace(internal=True) if node >= 0 and "Variant" in rule.kind else site
+            other = place._replace(internal=True) if node >= 0 and "Variant" in rule.kind else place
             discrete = -1 if all(rule.continuous) else self._add(rule, rule.discrete_edges, inputs, other)
             outputs = [node if continuous else discrete for continuous in rule.continuous]
         if rule.kind in SHAPE_READERS:
@@ -154,19 +152,19 @@ class Trace:
         found = ancestors(results, lambda node: self.graph.sources(node) if node > start else ())
         return {node for node in found if node <= start or not self.graph.sources(node)} - set(arguments)
 
-    def _add(self, rule: Rule, edges: Sequence[Edge], inputs: Sequence[Value], site: Site) -> int:
+    def _add(self, rule: Rule, edges: Sequence[Edge], inputs: Sequence[Value], place: Place) -> int:
         passing = [value for value, edge in zip(inputs, edges, strict=True) if edge == "passes"]
         role = rule.role if len(passing) == len(inputs) else None
-        node = self.graph.add(site.label, site.location, self.sources(passing), role)
+        node = self.graph.add(place.label, place.location, self.sources(passing), role)
         for value, edge in zip(inputs, edges, strict=True):
             if edge != "passes" and edge != "unread":
                 for source in self.sources([value]):
-                    self.graph.cut(source, node, edge, internal=site.internal, detail=rule.detail)
+                    self.graph.cut(source, node, edge, internal=place.internal, detail=rule.detail)
         return node
 
-    def _write(self, rule: Rule, inputs: Sequence[Value], site: Site) -> int:
+    def _write(self, rule: Rule, inputs: Sequence[Value], place: Place) -> int:
         target = inputs[0]
-        node = self._add(rule, rule.edges[1:], inputs[1:], site)
+        node = self._add(rule, rule.edges[1:], inputs[1:], place)
         if not isinstance(target, Cell):
             self.graph.connect(target, node)
             return node

@@ -9,9 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Experiment, Nudge, Problem, Run
-from gradbridge_tensorflow import internals, tapes, variables
-from gradbridge_tensorflow.trace import Trace
-from gradbridge_tensorflow.walk import Walk
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.losses import shape_of
+from gradbridge_tensorflow.parameters import describe_all
+from gradbridge_tensorflow.tracing import tapes
+from gradbridge_tensorflow.tracing.builder import Builder
+from gradbridge_tensorflow.tracing.walk import Walk
 
 
 class TracingExperiment(Experiment, Run):
@@ -20,19 +23,19 @@ class TracingExperiment(Experiment, Run):
     repeatable = False
 
     def __init__(self, problem: Problem, parameters: Mapping[str, Any]) -> None:
-        self.parameters = variables.described(problem.params, parameters)
+        self.parameters = describe_all(problem.params, parameters)
         terms: dict[str, Any] = {}
         problem = replace(problem, loss=internals.translated(problem.loss))
 
         def loss() -> None:
-            found, _ = problem.split(problem.call(problem.params), variables.shape_of)
+            found, _ = problem.split(problem.call(problem.params), shape_of)
             terms.update({name: tf.identity(term) for name, term in found.items()})
-            tapes.Tapes(lambda: None).keep(tapes.Call([], list(parameters.values()), [], None, 0))
+            tapes.Tapes(lambda: None).keep(tapes.GradientCall([], list(parameters.values()), [], None, 0))
 
-        trace = Trace()
-        Walk(trace, tf.function(loss, autograph=False).get_concrete_function().graph).call([])
-        trace.drop_shape_reads()
-        find, self.graph = trace.calls[-1].node_of, trace.graph
+        builder = Builder()
+        Walk(builder, tf.function(loss, autograph=False).get_concrete_function().graph).call([])
+        builder.drop_shape_reads()
+        find, self.graph = builder.calls[-1].node_of, builder.graph
         self.graph.terms = {name: node for name, term in terms.items() if (node := find(term)) is not None}
         self.graph.parameters = {
             name: node for name, v in parameters.items() if (node := find(v)) is not None

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from gradbridge import UsageError
 from gradbridge.plugin import Experiment, Flow, Gradient, Gradients, Nudge, Run, intercept, log_fallback
-from gradbridge_tensorflow import internals, norms, variables
-from gradbridge_tensorflow.eager import EagerExperiment, EagerRun
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.diagnosis.eager import EagerExperiment, EagerRun
+from gradbridge_tensorflow.parameters import unwrapped
 
 _NESTED = (
     "The loss calls strategy.run itself. Pass the function that one replica runs, with the distributed batch "
@@ -22,7 +23,7 @@ _NESTED = (
 @contextmanager
 def distributed(experiment: EagerExperiment) -> Iterator[Experiment]:
     """The experiment itself, unless its parameters are mirrored."""
-    owners = (internals.strategy_of(variables.unwrapped(value)) for value in experiment.variables.values())
+    owners = (internals.strategy_of(unwrapped(value)) for value in experiment.variables.values())
     strategy = next((owner for owner in owners if owner is not None), None)
     if strategy is None:
         yield experiment
@@ -48,7 +49,7 @@ class _Finished(Run):
 
 
 def _make_global(runs: Sequence[_Finished]) -> None:
-    for run, totals in zip(runs, norms.across_replicas([run.raw for run in runs]), strict=True):
+    for run, totals in zip(runs, measuring.across_replicas([run.raw for run in runs]), strict=True):
         run.measured |= {name: g for name, g in totals.items() if isinstance(run.measured[name], Gradient)}
 
 

@@ -24,10 +24,20 @@ from gradbridge.plugin import (
     ancestors,
     log_fallback,
 )
-from gradbridge_tensorflow import exits, internals, isolation, norms, optimizers, tapes, variables
-from gradbridge_tensorflow.recorder import Recorder
-from gradbridge_tensorflow.steps import OwnCalls
-from gradbridge_tensorflow.trace import node_of
+from gradbridge_tensorflow import internals, measuring, state
+from gradbridge_tensorflow.diagnosis.own_calls import OwnCalls
+from gradbridge_tensorflow.losses import shape_of
+from gradbridge_tensorflow.parameters import (
+    describe_all,
+    held_by,
+    is_variable,
+    named_parameters,
+    storage_of,
+    unwrapped,
+)
+from gradbridge_tensorflow.tracing import escapes, tapes
+from gradbridge_tensorflow.tracing.builder import node_of
+from gradbridge_tensorflow.tracing.recorder import Recorder
 
 _NUMPY_WHILE_TRACING = re.compile(r"Tensor' object has no attribute 'numpy'|Cannot convert a symbolic")
 _UNTRACEABLE = (
@@ -44,15 +54,15 @@ def as_number(tensor: Any) -> float:
 class EagerExperiment(Experiment):
     def __init__(self, problem: Problem, parameters: Mapping[str, Any]) -> None:
         self.problem = problem
-        self.saved, self.randomness = isolation.SavedVariables(), isolation.Randomness()
+        self.saved, self.randomness = state.SavedVariables(), state.Randomness()
         self.is_untraceable = self._has_run = False
         self._take(parameters)
 
     def _take(self, parameters: Mapping[str, Any]) -> None:
         self.variables = parameters
-        self.parameters = variables.described(self.problem.params, parameters)
+        self.parameters = describe_all(self.problem.params, parameters)
         self.trainable = {p.name: parameters[p.name] for p in self.parameters if not p.frozen}
-        self.functions = isolation.FreshFunctions()
+        self.functions = state.FreshFunctions()
         self.own_calls = OwnCalls(self.trainable)
 
     @property
@@ -81,7 +91,7 @@ class EagerExperiment(Experiment):
                 raise
             log_fallback("the loss runs again, less compiled")
         else:
-            if self._has_run or len(built := variables.named(self.problem.params)) <= len(self.variables):
+            if self._has_run or len(built := named_parameters(self.problem.params)) <= len(self.variables):
                 self._has_run = True
                 return run
             self._take(built)  # The call has built further layers, which are to be judged too.
@@ -101,8 +111,8 @@ class EagerExperiment(Experiment):
     def run_shifted(self, names: Sequence[str]) -> Run:
         self.saved.restore()
         for name in names:
-            if variables.is_variable(self.variables[name]):
-                self.saved.shift(variables.storage_of(self.variables[name]))
+            if is_variable(self.variables[name]):
+                self.saved.shift(storage_of(self.variables[name]))
         return EagerRun(self, self.problem.args)
 
     def flow(self) -> Flow | None:
@@ -118,7 +128,7 @@ class EagerExperiment(Experiment):
             return None
 
     def held_by(self, optimizer: Any) -> Collection[str]:
-        return optimizers.held_by(optimizer, self.variables)
+        return held_by(optimizer, self.variables)
 
     def _is_cut_eagerly(self) -> bool:
         """Whether the NumPy call at which tracing stopped is the gradient fault, and not only a log."""
@@ -147,27 +157,25 @@ class EagerRun(Run):
         )
         with ExitStack() as stack:
             stack.enter_context(self._tape)
-            self._tape.watch(
-                [value for value in experiment.trainable.values() if not variables.is_variable(value)]
-            )
+            self._tape.watch([value for value in experiment.trainable.values() if not is_variable(value)])
             drawn = stack.enter_context(experiment.randomness.repeated())
             stack.enter_context(
                 experiment.functions.substituted(eagerly=observing or experiment.is_untraceable)
             )
             stack.enter_context(recorder.recording())
-            stack.enter_context(exits.through_numpy(recorder))
+            stack.enter_context(escapes.through_numpy(recorder))
             stack.enter_context(experiment.own_calls.followed(recorder))
             self._terms = self._split(experiment.problem.call(experiment.problem.params, args))
         recorder.settle()
-        self.graph = graph = recorder.trace.graph
-        if drawn and recorder.trace.initial_values:
-            initial = ancestors(recorder.trace.initial_values, graph.sources)
+        self.graph = graph = recorder.builder.graph
+        if drawn and recorder.builder.initial_values:
+            initial = ancestors(recorder.builder.initial_values, graph.sources)
             experiment.randomness.keep([tensor for tensor in drawn if recorder.find(tensor) in initial])
         graph.terms = {name: node_of(recorder.value(term)) for name, term in self._terms.items()}
         graph.parameters = {
             n: node for n, v in experiment.variables.items() if (node := recorder.find(v)) is not None
         }
-        training = experiment.own_calls.training(recorder.trace.calls, graph, graph.terms.values())
+        training = experiment.own_calls.training(recorder.builder.calls, graph, graph.terms.values())
         self._outcomes = [experiment.own_calls.outcome(traced) for traced in training]
         if training:
             shown = max(range(len(training)), key=lambda i: _trouble(self._outcomes[i].gradients))
@@ -187,7 +195,7 @@ class EagerRun(Run):
             found |= {name: gradient for name, gradient in outcome.gradients.items() if not found.get(name)}
         found |= self._own_gradients({n: v for n, v in self._experiment.trainable.items() if n not in found})
         self._recorder.settle()
-        if self._recorder.trace.has_branches and not self._recorder.observing:
+        if self._recorder.builder.has_branches and not self._recorder.observing:
             self._drop_untaken(found)
         return found | self._recorder.backward.failed(self.graph)
 
@@ -209,9 +217,9 @@ class EagerRun(Run):
 
     def _split(self, result: Any) -> dict[str, Any]:
         try:
-            terms, _ = self._experiment.problem.split(result, variables.shape_of)
+            terms, _ = self._experiment.problem.split(result, shape_of)
         except UsageError:
-            if not self._recorder.trace.calls:
+            if not self._recorder.builder.calls:
                 raise
             return {}  # A training step need not return its loss.
         for name, term in terms.items():
@@ -234,9 +242,11 @@ class EagerRun(Run):
             log_fallback("the backward pass raises")
             return {name: backward.explain(error) for name in wanted if name in self.graph.parameters}
         self.raw = dict(zip(wanted, results, strict=True))
-        found: dict[str, Gradient | Failure | None] = dict(zip(wanted, norms.measure(results), strict=True))
+        found: dict[str, Gradient | Failure | None] = dict(
+            zip(wanted, measuring.measure(results), strict=True)
+        )
         for name, value in wanted.items():
-            is_unwatched = found[name] is None and not getattr(variables.unwrapped(value), "trainable", True)
+            is_unwatched = found[name] is None and not getattr(unwrapped(value), "trainable", True)
             if is_unwatched and name in self.graph.parameters:
                 found[name] = Failure("not_recorded", None, None, _BUILT_FROZEN, _BUILT_FROZEN_HINT)
         return found

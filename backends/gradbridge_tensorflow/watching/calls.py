@@ -9,8 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Flow, Gradients, Graph, Observation, Parameter, ancestors, swallowed
-from gradbridge_tensorflow import internals, rules, tapes, variables
-from gradbridge_tensorflow.tapes import Call, TracedCall
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import describe, identity, is_variable
+from gradbridge_tensorflow.tracing import rules, tapes
+from gradbridge_tensorflow.tracing.tapes import GradientCall, TracedCall
 from gradbridge_tensorflow.watching.intent import Owners
 from gradbridge_tensorflow.watching.names import Names
 
@@ -22,27 +24,27 @@ class Request:
     A plain tensor is one if the call is about inputs alone, as in an attack, or if it got no gradient.
     """
 
-    call: Call
+    call: GradientCall
     sources: dict[str, Any]
     results: dict[str, Any]
     others: dict[str, Any]
     """The trainable variables that the tape watched, and that the call did not ask for."""
 
     @classmethod
-    def of(cls, call: Call, names: Names, owners: Owners) -> Request:
-        trains = any(map(variables.is_variable, call.sources))
+    def of(cls, call: GradientCall, names: Names, owners: Owners) -> Request:
+        trains = any(map(is_variable, call.sources))
         is_about_inputs = not trains and not call.is_inner
         pairs = [
             (source, result)
             for source, result in zip(call.sources, call.results, strict=True)
-            if variables.is_variable(source)
+            if is_variable(source)
             or ((is_about_inputs or result is None) and isinstance(source, (tf.Tensor, tf.RaggedTensor)))
         ]
         sources = [source for source, _ in pairs]
-        asked = set(map(variables.identity, sources))
+        asked = set(map(identity, sources))
         watched = call.watched if trains and not tf.distribute.has_strategy() else ()
-        if others := [v for v in watched if variables.identity(v) not in asked and v.trainable]:
-            owners.look_for([*others, *filter(variables.is_variable, sources)])
+        if others := [v for v in watched if identity(v) not in asked and v.trainable]:
+            owners.look_for([*others, *filter(is_variable, sources)])
             others = list(map(owners.as_in_model, others))
         every = names.of([*sources, *others])
         own = every[: len(sources)]
@@ -59,16 +61,16 @@ class Request:
 
     @property
     def inputs(self) -> list[str]:
-        return [name for name, source in self.sources.items() if not variables.is_variable(source)]
+        return [name for name, source in self.sources.items() if not is_variable(source)]
 
     def parameters(self) -> list[Parameter]:
-        described = [variables.describe(name, source) for name, source in self.sources.items()]
+        described = [describe(name, source) for name, source in self.sources.items()]
         return [p if self.results[p.name] is None else p._replace(frozen=None) for p in described]
 
     def view(self, graph: Graph, traced: TracedCall) -> Graph:
         seen = tapes.view(graph, traced, self.sources | self.others)
         if self.call.log is not None:
-            self._drop_logging(seen, traced.place(self.call.log.switches[0]))
+            self._drop_logging(seen, traced.node_at(self.call.log.switches[0]))
         return seen
 
     def measured(

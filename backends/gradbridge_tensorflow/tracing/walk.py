@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Location, Role
-from gradbridge_tensorflow import internals, rules, sites, tapes
-from gradbridge_tensorflow.trace import Cell, Trace, Value, node_of
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import storage_of
+from gradbridge_tensorflow.tracing import places, rules, tapes
+from gradbridge_tensorflow.tracing.builder import Builder, Cell, Value, node_of
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
@@ -59,8 +62,8 @@ def in_order(operations: Iterable[Any]) -> Iterator[Any]:
 class Walk:
     """One pass over one graph. `caller` stands in for the location of an operation that has none."""
 
-    def __init__(self, trace: Trace, graph: Any, caller: Location | None = None) -> None:
-        self.trace, self.graph, self.caller = trace, graph, caller
+    def __init__(self, builder: Builder, graph: Any, caller: Location | None = None) -> None:
+        self.builder, self.graph, self.caller = builder, graph, caller
         self.values: dict[Any, list[Value]] = {}
         """The outputs of each operation."""
         self.nodes: dict[Any, range] = {}
@@ -76,11 +79,11 @@ class Walk:
         for tensor, value in zip(self.graph.inputs, arguments, strict=False):
             self.values[tensor.op] = [value]
         self.add(self.graph.get_operations())
-        self.trace.calls += [tapes.placed_in_graph(call, self) for call in tapes.calls_in(self.graph)]
+        self.builder.calls += [_placed_in_graph(call, self) for call in tapes.calls_in(self.graph)]
         return [self.value(tensor) for tensor in self.graph.outputs]
 
     def add(self, operations: Iterable[Any]) -> None:
-        graph = self.trace.graph
+        graph = self.builder.graph
         for operation in in_order(operations):
             if operation not in self.values:
                 start = len(graph)
@@ -88,7 +91,7 @@ class Walk:
                     self.values[operation] = self._outputs(operation)
                 except Exception as error:
                     known = [self.value(tensor) for tensor in operation.inputs if tensor.op in self.values]
-                    node = self.trace.opaque(rules.label_of(operation.type), self.caller, known, error)
+                    node = self.builder.opaque(rules.label_of(operation.type), self.caller, known, error)
                     self.values[operation] = [node] * len(operation.outputs)
                 self.nodes[operation] = range(start, len(graph))
         for tensor, node in self._back_edges:
@@ -101,31 +104,33 @@ class Walk:
         if kind in VARIABLES or is_new_resource:
             return [self._variable()]
         if kind == "Const" or kind.startswith("Placeholder"):
-            location = sites.location_of(operation) if not self.graph.building_function else None
-            inputs = self.trace.sources([self.value(tensor) for tensor in operation.inputs])
+            location = places.location_of(operation) if not self.graph.building_function else None
+            inputs = self.builder.sources([self.value(tensor) for tensor in operation.inputs])
             role: Role | None = None if kind == "Const" else "input"
-            return [self.trace.graph.add("constant" if kind == "Const" else "input", location, inputs, role)]
+            return [
+                self.builder.graph.add("constant" if kind == "Const" else "input", location, inputs, role)
+            ]
         forward = [tensor for tensor in operation.inputs if tensor.op.type not in BACK_EDGES]
         values = [self.value(tensor) for tensor in forward]
         if kind in _FORWARDING and self._only_forwards(operation, values[0]):
             return [values[0]] * len(outputs)
         if (bodies := bodies_of(operation)) and all(body is not None for body in bodies):
             inline = self._call if kind in CALLS else self._loop if kind in LOOPS else self._branches
-            results = inline(bodies, values, sites.location_of(operation) or self.caller)
-            self.trace.note(operation, [r for r in results if isinstance(r, int)], values)
-            return results + [self.trace.graph.add("constant")] * (len(outputs) - len(results))
+            results = inline(bodies, values, places.location_of(operation) or self.caller)
+            self.builder.note(operation, [r for r in results if isinstance(r, int)], values)
+            return results + [self.builder.graph.add("constant")] * (len(outputs) - len(results))
         if kind == "IdentityN":
             return self._identities(operation, values)
         if kind in ("Merge", "RefMerge"):
-            node = self.trace.graph.add("merge", None, self.trace.sources(values))
+            node = self.builder.graph.add("merge", None, self.builder.sources(values))
             self._back_edges += [(t, node) for t in operation.inputs if t.op.type in BACK_EDGES]
             return [node, node]
         return self._primitive(operation, values)
 
     def _variable(self) -> Cell:
-        cell = self.trace.cell()
+        cell = self.builder.cell()
         if not self.graph.building_function:
-            self.trace.gather_writes(cell)
+            self.builder.gather_writes(cell)
         return cell
 
     def _only_forwards(self, operation: Any, value: Value) -> bool:
@@ -138,12 +143,12 @@ class Walk:
         rule = rules.of_operation(operation)
         if not rule.continuous and not rule.writes:
             return []
-        site = sites.of_operation(rule, operation, not rule.is_plain or not self.graph.building_function)
-        nodes = self.trace.apply(
-            rule, values, site._replace(location=site.location or self.caller), operation
+        place = places.of_operation(rule, operation, not rule.is_plain or not self.graph.building_function)
+        nodes = self.builder.apply(
+            rule, values, place._replace(location=place.location or self.caller), operation
         )
         if rule.kind == "EagerPyFunc" and nodes:
-            self.trace.note_python(operation.get_attr("token"), nodes, values)
+            self.builder.note_python(operation.get_attr("token"), nodes, values)
         return [*nodes]
 
     def _identities(self, operation: Any, values: list[Value]) -> list[Value]:
@@ -156,21 +161,21 @@ class Walk:
             if any(user.type not in rules.SHAPE_READERS for user in tensor.consumers())
         ]
         count = max(used, default=0) + 1
-        location = sites.location_of(operation) or self.caller
-        node = self.trace.custom(
-            "custom_gradient", location, values[count:], self.trace.sources(values[:count])
+        location = places.location_of(operation) or self.caller
+        node = self.builder.custom(
+            "custom_gradient", location, values[count:], self.builder.sources(values[:count])
         )
-        self.trace.note(operation, [node], values)
+        self.builder.note(operation, [node], values)
         return [node] * len(values)
 
     def _inline(self, body: Any, values: Sequence[Value], location: Location | None) -> list[Value]:
-        return Walk(self.trace, body, location).call(values)
+        return Walk(self.builder, body, location).call(values)
 
     def _call(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
         return self._inline(bodies[0], values, location)
 
     def _loop(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
-        graph = self.trace.graph
+        graph = self.builder.graph
         body, condition = bodies
         changing = [
             index
@@ -181,7 +186,7 @@ class Walk:
         for index in changing:
             carried[index] = graph.add("while_loop", location, [node_of(values[index])])
         with self._in_any_order(values):
-            goes_on = self.trace.sources(self._inline(condition, carried, location)[:1])
+            goes_on = self.builder.sources(self._inline(condition, carried, location)[:1])
             results = self._inline(body, carried, location)
         for index in changing:
             carry = node_of(carried[index])
@@ -190,13 +195,13 @@ class Walk:
         return carried
 
     def _branches(self, bodies: list[Any], values: list[Value], location: Location | None) -> list[Value]:
-        self.trace.has_branches = True
+        self.builder.has_branches = True
         with self._in_any_order(values):
             outcomes = [self._inline(body, values[1:], location) for body in bodies]
         return [
             choices[0]
             if isinstance(choices[0], Cell)
-            else self.trace.graph.add("cond", location, self.trace.sources([*choices, values[0]]))
+            else self.builder.graph.add("cond", location, self.builder.sources([*choices, values[0]]))
             for choices in zip(*outcomes, strict=False)
         ]
 
@@ -204,10 +209,29 @@ class Walk:
     def _in_any_order(self, values: Sequence[Value]) -> Iterator[None]:
         cells = [value for value in values if isinstance(value, Cell) and not value.gathers]
         for cell in cells:
-            self.trace.gather_writes(cell)
+            self.builder.gather_writes(cell)
         yield
         for cell in cells:
             cell.gathers = False
+
+
+def _placed_in_graph(call: tapes.GradientCall, walk: Walk) -> tapes.TracedCall:
+    numbers = [index for index, op in enumerate(walk.graph.get_operations()) if op in walk.nodes]
+    stops = [walk.nodes[op].stop for op in walk.graph.get_operations() if op in walk.nodes]
+    inside = {id(outer): inner for outer, inner in call.captures}
+    first = min((nodes.start for nodes in walk.nodes.values()), default=len(walk.builder.graph))
+
+    def node_at(position: int) -> int:
+        index = bisect.bisect_left(numbers, position)
+        return stops[index - 1] if index else first
+
+    def find(value: Any) -> int | None:
+        tensor = call.storage[id(value)] if id(value) in call.storage else storage_of(value)
+        tensor = inside.get(id(tensor), tensor)
+        known = tf.is_symbolic_tensor(tensor) and tensor.op in walk.values
+        return node_of(walk.value(tensor)) if known else None
+
+    return tapes.TracedCall(call, find, node_at)
 
 
 def _is_copy(tensor: Any, original: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +21,7 @@ from gradbridge.plugin import (
     leaves,
     name_uniquely,
 )
+from gradbridge_keras.optimizers import is_unbuilt, legacy_keys, optimizer_variables
 from gradbridge_tensorflow import internals
 
 _NAMELESS = "Variable"
@@ -57,14 +58,6 @@ def storage_of(value: Any) -> Any:
     return value.handle if hasattr(value, "handle") else internals.reference_of(value)
 
 
-def shape_of(value: Any) -> Sequence[int | None] | None:
-    """The shape of what may be a loss, and None for anything else. An unknown rank passes as a scalar."""
-    if not isinstance(value, tf.Tensor) and not is_variable(value):
-        return None
-    shape = tf.TensorShape(value.shape)
-    return () if shape.rank is None else tuple(shape.as_list())
-
-
 def own_name(variable: Any) -> str | None:
     """The name that a variable was given, if any."""
     if gradbridge_keras.is_variable(variable):
@@ -73,7 +66,7 @@ def own_name(variable: Any) -> str | None:
     return None if re.fullmatch(rf"{_NAMELESS}(_\d+)?", name) else name
 
 
-def named(params: Any) -> dict[str, Any]:
+def named_parameters(params: Any) -> dict[str, Any]:
     """Every parameter by its unique name. Those that their owner has frozen are among them."""
     return name_uniquely(pair for path, leaf in leaves(params, _open) for pair in _named_in(path, leaf))
 
@@ -92,14 +85,27 @@ def describe(name: str, value: Any, frozen: bool = False, location: Location | N
     return Parameter(name, shape, dtype.name, cause, location)
 
 
-def described(params: Any, variables: Mapping[str, Any]) -> list[Parameter]:
+def describe_all(params: Any, variables: Mapping[str, Any]) -> list[Parameter]:
     frozen = _frozen_by_layers(params)
     return [describe(name, value, id(value) in frozen) for name, value in variables.items()]
 
 
-def trainable(params: Any) -> dict[str, Any]:
-    variables = named(params)
-    return {p.name: variables[p.name] for p in described(params, variables) if not p.frozen}
+def trainable_parameters(params: Any) -> dict[str, Any]:
+    variables = named_parameters(params)
+    return {p.name: variables[p.name] for p in describe_all(params, variables) if not p.frozen}
+
+
+def held_by(optimizer: Any, parameters: Mapping[str, Any]) -> list[str]:
+    """A TensorFlow optimizer learns its variables when it is built, or at its first step."""
+    if not hasattr(optimizer, "apply_gradients"):
+        raise UsageError(
+            f"optimizer is a {describe_type(optimizer)}. Pass a Keras optimizer, or a list of them."
+        )
+    if is_unbuilt(optimizer):
+        return list(parameters)
+    built_for = map(unwrapped, optimizer_variables(optimizer) or ())
+    held = {*map(internals.unique_key, built_for), *legacy_keys(optimizer)}
+    return [name for name, value in parameters.items() if internals.unique_key(unwrapped(value)) in held]
 
 
 def _is_legacy_layer(value: Any) -> bool:

@@ -9,18 +9,15 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from gradbridge.plugin import intercept
+from gradbridge.plugin import Nudge, intercept
 from gradbridge_tensorflow import internals
-
-if TYPE_CHECKING:
-    from gradbridge_tensorflow.recorder import Recorder
 
 _CONSTRUCTORS = ("array", "asarray", "asanyarray", "ascontiguousarray")
 _SHAPE_ONLY = {"shape", "ndim", "size", "result_type", "zeros_like", "ones_like", "empty_like", "full_like"}
@@ -28,11 +25,25 @@ _FOR_DISPLAY = {"value_text", "_numpy_text", "numpy_text", "__format__", "__repr
 _LABELS = {"numpy": ".numpy()", "__array__": "numpy.asarray", "__index__": "int()"}
 _MAX_NESTING = 3
 
-_recorders: dict[int, list[Recorder]] = {}
+
+class Listener(Protocol):
+    """The recorder, as far as an escape concerns it."""
+
+    nudge: Nudge | None
+
+    @property
+    def paused(self) -> bool: ...
+
+    def pausing(self) -> AbstractContextManager[None]: ...
+
+    def escape(self, tensor: Any, label: str, value: Any) -> Any: ...
+
+
+_recorders: dict[int, list[Listener]] = {}
 
 
 @contextmanager
-def through_numpy(recorder: Recorder) -> Iterator[None]:
+def through_numpy(recorder: Listener) -> Iterator[None]:
     thread = threading.get_ident()
     with ExitStack() as stack:
         stack.callback(_leave, thread, recorder)
@@ -44,18 +55,18 @@ def through_numpy(recorder: Recorder) -> Iterator[None]:
         yield
 
 
-def _leave(thread: int, recorder: Recorder) -> None:
+def _leave(thread: int, recorder: Listener) -> None:
     others = [other for other in _recorders.pop(thread, ()) if other is not recorder]
     if others:
         _recorders[thread] = others
 
 
-def _current() -> Recorder | None:
+def _current() -> Listener | None:
     recorders = _recorders.get(threading.get_ident())
     return recorders[-1] if recorders and not recorders[-1].paused else None
 
 
-def to_host(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> Any:
+def to_host(recorder: Listener, original: Callable[[Any], Any], tensor: Any) -> Any:
     value = original(tensor)
     if (
         recorder.paused
@@ -72,13 +83,13 @@ def to_host(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> 
     return recorder.escape(tensor, _LABELS.get(caller) or f"{caller.strip('_')}()", value)
 
 
-def to_dlpack(recorder: Recorder, original: Callable[[Any], Any], tensor: Any) -> Any:
+def to_dlpack(recorder: Listener, original: Callable[[Any], Any], tensor: Any) -> Any:
     exported = _escaped(recorder, "to_dlpack", tensor)
     with recorder.pausing():
         return original(tensor if exported is tensor else tf.constant(exported))
 
 
-def _escaped(recorder: Recorder, label: str, value: Any, depth: int = 0) -> Any:
+def _escaped(recorder: Listener, label: str, value: Any, depth: int = 0) -> Any:
     """Note each tensor in an argument. One that is nudged comes back as an array, and the rest as it is."""
     if isinstance(value, internals.EagerTensor):
         if not (
@@ -102,7 +113,7 @@ def _escaped(recorder: Recorder, label: str, value: Any, depth: int = 0) -> Any:
 
 
 def _construct(
-    recorder: Recorder, label: str, original: Callable[..., Any], *args: Any, **kwargs: Any
+    recorder: Listener, label: str, original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     if recorder.paused or not args:
         return original(*args, **kwargs)

@@ -1,0 +1,56 @@
+"""Diagnosing a TF1 graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradbridge.plugin import Experiment, Flow, Gradients, Graph, Nudge, Problem, Run
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import named_parameters
+from gradbridge_tensorflow.tf1.graphs import described, session_of, terms_of, traced
+from gradbridge_tensorflow.tf1.sessions import Evaluation, Shadow, missing_inputs
+
+
+class SymbolicExperiment(Experiment, Run):
+    repeatable = False
+
+    def __init__(self, problem: Problem, graph: Any) -> None:
+        self._variables = named_parameters(problem.params)
+        self.parameters = described(problem.params, self._variables)
+        self._terms, _ = terms_of(problem, graph)
+        self._feed, self._session = problem.feed, session_of(problem, graph)
+        self._trace = traced(self._terms, self._variables)
+        self.graph: Graph = self._trace.graph
+        self._evaluation: Evaluation | None = None
+        if (
+            self._feed is None
+            and problem.session is not None
+            and not missing_inputs(self._terms.values(), {})
+        ):
+            self._feed = {}
+
+    @property
+    def caveats(self) -> Sequence[str]:  # type: ignore[override]
+        is_initial = self._evaluation is not None and self._session is None
+        initial = ["The variables have their initial values. Pass session= to use the current ones."]
+        return [*internals.caveats(), *(initial if is_initial else [])]
+
+    def run(self, nudge: Nudge | None = None) -> Run:
+        return self
+
+    def losses(self) -> Mapping[str, float] | None:
+        return self._evaluated().losses if self._feed is not None else None
+
+    def gradients(self) -> Gradients | None:
+        return self._evaluated().gradients if self._feed is not None else None
+
+    def flow(self) -> Flow | None:
+        return self._evaluated().flow()
+
+    def _evaluated(self) -> Evaluation:
+        if self._evaluation is None:
+            trainable = {p.name: self._variables[p.name] for p in self.parameters if not p.frozen}
+            shadow = Shadow(self._trace, self._terms, trainable)
+            self._evaluation = shadow.evaluate(self._feed or {}, self._session)
+        return self._evaluation
