@@ -66,7 +66,7 @@ def _report(report: Report) -> str:
 
 def _finding(finding: Finding, names: NameSummary) -> str:
     parts = [f"<h3>{_tag('span', f'{finding.severity}[{finding.kind}]', 'badge')} "]
-    parts.append(f"{_tag('span', finding.message)}</h3>")
+    parts.append(f"{_tag('span', text.headline(finding))}</h3>")
     if finding.location:
         parts.append(_place(finding.location))
     elif text.has_unknown_place(finding):

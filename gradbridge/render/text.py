@@ -70,8 +70,17 @@ def findings_lines(findings: Iterable[Finding]) -> Iterator[Line]:
         yield Line("")
 
 
+def headline(finding: Finding) -> str:
+    """The message, with the step in which the fault began unless the message says that itself."""
+    if finding.step is None or re.search(rf"\bstep ({finding.step}|{finding.step:,})\b", finding.message):
+        return finding.message
+    return f"{finding.message}, from step {finding.step}"
+
+
 def _finding_lines(finding: Finding) -> Iterator[Line]:
-    yield from wrapped(f"{finding.severity}[{finding.kind}]: {finding.message}", finding.severity, hanging=4)
+    yield from wrapped(
+        f"{finding.severity}[{finding.kind}]: {headline(finding)}", finding.severity, hanging=4
+    )
     if finding.location:
         yield from _place_lines(finding.location)
     elif has_unknown_place(finding):

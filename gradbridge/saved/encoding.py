@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradient
-from gradbridge.report import Finding, Report, Step, Verdict
+from gradbridge.report import Finding, Report, Sample, Step, Verdict
 
 SCHEMA_VERSION = 1
 
@@ -24,11 +24,12 @@ def encode_report(report: Report) -> dict[str, Any]:
         "framework_version": report.framework_version,
         "ok": report.ok,
         "structural": report.structural,
-        "loss": {term: _number(value) for term, value in report.loss.items()},
+        "loss": _numbers(report.loss),
         "parameters": [_verdict(verdict) for verdict in report.parameters],
         "connectivity": {term: dict(row) for term, row in report.connectivity.items()},
         "findings": [_finding(finding) for finding in report.findings],
         "caveats": list(report.caveats),
+        "history": [_sample(sample) for sample in report.history],
     }
 
 
@@ -36,6 +37,20 @@ def _number(value: float) -> float | str:
     if math.isfinite(value):
         return float(value)
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _numbers(values: Mapping[str, float]) -> dict[str, float | str]:
+    return {name: _number(value) for name, value in values.items()}
+
+
+def _sample(sample: Sample) -> dict[str, Any]:
+    return {
+        "step": sample.step,
+        "loss": None if sample.loss is None else _number(sample.loss),
+        "gradient_norms": _numbers(sample.gradient_norms),
+        "weight_norms": _numbers(sample.weight_norms),
+        "update_sizes": _numbers(sample.update_sizes),
+    }
 
 
 def _location(location: Location | None) -> dict[str, Any] | None:

@@ -1,5 +1,7 @@
+import inspect
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,9 +10,11 @@ from hypothesis import strategies as st
 
 import gradbridge
 from gradbridge import Report, ReportFormatError
+from gradbridge.plugin import Gradient, Location
+from gradbridge.report import Finding, Sample, Step, Verdict
 from gradbridge.saved import files
 from tests.across.programs import seeded
-from tests.core.sketches import healthy
+from tests.core.sketches import healthy, with_cut
 from tests.support import SCHEMA, assert_valid_json
 
 # Never edit these files: every later release has to open them whole.
@@ -34,6 +38,50 @@ def test_schema_1_opens_whole(name):
     (report,) = gradbridge.load_reports(FIXTURES / name)
     assert holds(report.to_dict(), saved)
     assert report.findings[0].kind in str(report) and report.findings[0].kind in report.to_html()
+
+
+def test_a_run_saved_by_the_first_release_opens_whole():
+    saved = json.loads((FIXTURES / "run_0.1.0.json").read_text(encoding="utf-8"))
+    SCHEMA.validate(saved)
+    (report,) = gradbridge.load_reports(FIXTURES / "run_0.1.0.json")
+    assert holds(report.to_dict(), saved["reports"][0])
+    assert report.history == () and {finding.step for finding in report.findings} == {None}
+    for shown in (str(report), report.to_html()):
+        assert all(finding.location.source in shown for finding in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("name", "record"),
+    {
+        "report": Report,
+        "parameter": Verdict,
+        "finding": Finding,
+        "step": Step,
+        "sample": Sample,
+        "location": Location,
+        "gradient": Gradient,
+    }.items(),
+)
+def test_the_schema_describes_every_field(name, record):
+    definitions = {**SCHEMA.schema["$defs"]["parameter"]["properties"], **SCHEMA.schema["$defs"]}
+    assert set(definitions[name]["properties"]) - {"schema", "ok"} == set(
+        inspect.signature(record).parameters
+    )
+
+
+def test_steps_and_history_come_back():
+    report = with_cut(["a"], ["b"]).report()
+    history = (
+        Sample(1, None, {"b": 0.5}, {}, {}),
+        Sample(38, -math.inf, {"b": math.inf}, {"b": 2.0}, {"b": 1e-3}),
+    )
+    report = replace(report, findings=(replace(report.findings[0], step=38),), history=history)
+    assert_valid_json(report)
+    assert Report.from_json(report.to_json()) == report
+    assert report.to_dict()["history"][1]["gradient_norms"] == {"b": "Infinity"}
+    assert "from step 38" in " ".join(str(report).split()) and "from step 38" in report.to_html()
+    with pytest.raises(ReportFormatError, match=r"history\[1\]\.weight_norms\.b should be a number"):
+        Report.from_json(report.to_json().replace('"b": 2.0', '"b": "big"'))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -71,9 +119,10 @@ def test_nan_and_inf_are_strings():
         ('{"schema": 1, "reports": []}', "run with 0 reports"),
         ("[" * 100_000, "not a gradbridge report"),
         (TEXT + TEXT, "not valid JSON"),
+        (TEXT.replace('"findings"', '"lost"'), "findings should be a list, but is missing"),
         (TEXT.replace('"status": "blocked"', '"status": 3'), r"parameters\[0\]\.status should be text"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_the_message_names_the_cause(text, message):
     with pytest.raises(ReportFormatError, match=message):
