@@ -8,7 +8,7 @@ from gradbridge.contract.watching import Replayable
 from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type
 from gradbridge.evidence.events import Action, Handling, Pulse, Update
-from gradbridge.evidence.graph import Cut, Graph, Role, ancestors
+from gradbridge.evidence.graph import Cut, Graph, Reason, Role, ancestors, descendants
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import (
     Failure,
@@ -17,9 +17,13 @@ from gradbridge.evidence.measurements import (
     Health,
     Parameter,
     exact_norm,
+    frozen_cause,
+    host_norm,
+    is_trusted_norm,
     isolate_failures,
+    joint_health,
 )
-from gradbridge.evidence.observation import Flow, Observation, Size
+from gradbridge.evidence.observation import Flow, FlowBuilder, Observation, Size
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
 from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
@@ -33,7 +37,9 @@ from gradbridge.toolkit.nesting import (
     unique_names,
 )
 from gradbridge.toolkit.patching import intercept
+from gradbridge.toolkit.pause import Pause
 from gradbridge.toolkit.recognition import is_instance
+from gradbridge.toolkit.script_names import ScriptNames, script_variables
 from gradbridge.watching.monitor import Monitor
 
 __all__ = [
@@ -48,6 +54,7 @@ __all__ = [
     "Experiment",
     "Failure",
     "Flow",
+    "FlowBuilder",
     "Form",
     "Frame",
     "FrozenCause",
@@ -62,11 +69,14 @@ __all__ = [
     "Nudge",
     "Observation",
     "Parameter",
+    "Pause",
     "Problem",
     "Pulse",
+    "Reason",
     "Replayable",
     "Role",
     "Run",
+    "ScriptNames",
     "Silence",
     "Size",
     "Update",
@@ -74,21 +84,27 @@ __all__ = [
     "ancestors",
     "call_from",
     "container_items",
+    "descendants",
     "describe_error",
     "describe_type",
     "exact_norm",
+    "frozen_cause",
     "glimpse_indices",
     "hide_frames",
     "hookimpl",
+    "host_norm",
     "intercept",
     "is_instance",
     "is_stand_in",
+    "is_trusted_norm",
     "isolate_failures",
     "join_name",
+    "joint_health",
     "leaves",
     "log_fallback",
     "name_uniquely",
     "replace_leaves",
+    "script_variables",
     "swallowed",
     "unique_names",
 ]

@@ -48,6 +48,16 @@ class Cut(NamedTuple):
     """The backward pass always raises here, so other paths are of no use."""
 
 
+class Reason(NamedTuple):
+    """A `Cut` without its ends. Add one with `graph.cut(source, target, **reason._asdict())`."""
+
+    cause: CutCause
+    detail: str | None = None
+    hint: str | None = None
+    scope: Location | None = None
+    raises: bool = False
+
+
 class Graph:
     """Each node is one value, numbered in the order of computation. Cycles are allowed.
 
@@ -119,6 +129,14 @@ class Graph:
         edge = Cut(source, target, cause, internal, scope, detail, hint, raises)
         self.cuts.setdefault(target, []).append(edge)
 
+    def sever(self, source: int, target: int, reason: Reason) -> None:
+        """Turn an edge that was taken to pass gradient into a cut. Of parallel edges, only one is cut."""
+        inputs = list(self.inputs[target])
+        if source in inputs:
+            inputs.remove(source)
+            self.inputs[target] = inputs
+            self.cut(source, target, **reason._asdict())
+
     def escape(self, source: int, op: str, location: Location | None) -> int:
         """Record that a value went to Python or NumPy, and return the number to pass to a `Nudge`.
 
@@ -134,6 +152,30 @@ class Graph:
         cuts = self.cuts.get(node)
         return self.inputs[node] if cuts is None else [*self.inputs[node], *(cut.source for cut in cuts)]
 
+    def excerpt(
+        self,
+        nodes: Iterable[int],
+        relocate: Callable[[Location | None], Location | None] = lambda location: location,
+    ) -> tuple[Graph, dict[int, int]]:
+        """A graph of its own with these nodes, in their order, and the number that each has there.
+
+        Edges, parameters, terms and escapes go with their nodes.
+        """
+        numbers = {node: number for number, node in enumerate(sorted(nodes))}
+        part = Graph()
+        for node, number in numbers.items():
+            inputs = [numbers[source] for source in self.inputs[node] if source in numbers]
+            part.add(self.ops[node], relocate(self.locations[node]), inputs, self.roles.get(node))
+            for cut in self.cuts.get(node, ()):
+                if cut.source in numbers:
+                    moved = cut._replace(source=numbers[cut.source], target=number, scope=relocate(cut.scope))
+                    part.cuts.setdefault(number, []).append(moved)
+        part.parameters = {name: numbers[node] for name, node in self.parameters.items() if node in numbers}
+        part.terms = {name: numbers[node] for name, node in self.terms.items() if node in numbers}
+        part.escapes = [numbers[node] for node in self.escapes if node in numbers]
+        part.blind = self.blind
+        return part, numbers
+
 
 def ancestors(starts: Iterable[int], sources: Callable[[int], Sequence[int]]) -> set[int]:
     """The starts, and all nodes behind them."""
@@ -145,6 +187,13 @@ def ancestors(starts: Iterable[int], sources: Callable[[int], Sequence[int]]) ->
                 seen.add(source)
                 stack.append(source)
     return seen
+
+
+def descendants(
+    starts: Iterable[int], nodes: Iterable[int], sources: Callable[[int], Sequence[int]]
+) -> set[int]:
+    """The starts, and all that is computed from them by way of `nodes`."""
+    return ancestors(starts, readers(nodes, sources))
 
 
 def readers(nodes: Iterable[int], sources: Callable[[int], Sequence[int]]) -> Callable[[int], list[int]]:

@@ -12,6 +12,9 @@ from gradbridge.debug import log_fallback
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.vocabulary import CutCause, Form, FrozenCause
 
+# Below this, the squares of single-precision values lose digits or vanish.
+_SMALLEST_TRUSTED_NORM = 1e-15
+
 
 class Parameter(NamedTuple):
     name: str
@@ -21,6 +24,13 @@ class Parameter(NamedTuple):
     frozen: FrozenCause | None = None
     location: Location | None = None
     """Where it was made, or where it was frozen, if that is known."""
+
+
+def frozen_cause(dtype: str, is_trainable: bool) -> FrozenCause | None:
+    """Why a parameter cannot learn. No flag makes an integer trainable, so its dtype is named first."""
+    if "float" not in dtype and "complex" not in dtype:
+        return "integer_dtype"
+    return None if is_trainable else "not_trainable"
 
 
 class Gradient(NamedTuple):
@@ -97,6 +107,30 @@ class Health(enum.IntFlag):
         for health in found:
             joint |= health & cls.NONFINITE
         return cls.ZERO if found and all(health == cls.ZERO for health in found) else joint
+
+
+def joint_health(healths: Iterable[Health | None]) -> Health | None:
+    """As `Health.joint`, for those that were observed. None if none was."""
+    known = [health for health in healths if health is not None]
+    return Health.joint(known) if known else None
+
+
+def is_trusted_norm(norm: float) -> bool:
+    """Whether a root of summed squares can stand. If not, it may have underflowed or overflowed."""
+    return _SMALLEST_TRUSTED_NORM < norm < math.inf
+
+
+def host_norm(values: Any) -> float:
+    """As `exact_norm`, and without a copy wherever the quick norm can be trusted."""
+    import numpy as np
+
+    flat = np.ravel(values)
+    if flat.dtype in (np.float32, np.float64):
+        with np.errstate(all="ignore"):
+            norm = math.sqrt(flat.dot(flat))
+        if is_trusted_norm(norm):
+            return norm
+    return exact_norm(flat)
 
 
 def exact_norm(values: Any) -> float:

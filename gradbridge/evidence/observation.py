@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.location import Location
-from gradbridge.evidence.measurements import Gradients, Health, Parameter
+from gradbridge.evidence.measurements import Gradient, Gradients, Health, Parameter, host_norm
 from gradbridge.evidence.weights import Silence, Weight
 
 
 class Size(NamedTuple):
     norm: float
     zeros: float
-    """The share of its values that are exactly 0."""
+    """The share of its values that are exactly 0. NaN if they were not counted."""
+
+    @classmethod
+    def of(cls, values: Any) -> Size:
+        """Read an array on the host."""
+        import numpy as np
+
+        array = np.asarray(values)
+        return cls(host_norm(array), 1 - np.count_nonzero(array) / array.size if array.size else 0.0)
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,64 @@ class Flow:
     sizes: Mapping[int, Size] = field(default_factory=dict)
     """Of the whole gradient that arrives at a node, parameters included. They place a gradient that
     vanishes or explodes, and dead units. Where they cost extra, give them only while `Monitor.sizing`."""
+
+    def excerpt(self, graph: Graph, numbers: Mapping[int, int]) -> Flow:
+        """The part of this flow that lies in what `Graph.excerpt` gave."""
+        return Flow(
+            graph,
+            {number: self.values[node] for node, number in numbers.items() if node in self.values},
+            {numbers[node]: health for node, health in self.cotangents.items() if node in numbers},
+            {
+                (numbers[node], numbers[source]): health
+                for (node, source), health in self.contributions.items()
+                if node in numbers and source in numbers
+            },
+            {numbers[node]: size for node, size in self.sizes.items() if node in numbers},
+        )
+
+
+class FlowBuilder:
+    """Collects the tables of a `Flow` while a pass runs. None, for "not observed", is ignored throughout."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Health] = {}
+        self.begin_backward()
+
+    def begin_backward(self) -> None:
+        """Forget an earlier backward pass over the same values. A flow made from it keeps its tables."""
+        self.cotangents: dict[int, Health] = {}
+        self.contributions: dict[tuple[int, int], Health] = {}
+        self.sizes: dict[int, Size] = {}
+
+    def value(self, node: int, health: Health | None) -> None:
+        if health is not None:
+            self.values[node] = health
+
+    def arrived(self, node: int, health: Health | None, size: Size | None = None) -> None:
+        """Note the whole gradient that arrives at a node."""
+        if health is not None:
+            self.cotangents[node] = health
+        if size is not None:
+            self.sizes[node] = size
+
+    def sent(self, node: int, source: int, health: Health | None) -> None:
+        """Note what a node sends to an input. If it reads that input twice, the two are joined."""
+        if health is not None:
+            self.contributions[node, source] = Health.joint(
+                [self.contributions.get((node, source), health), health]
+            )
+
+    def flow(
+        self, graph: Graph, gradients: Gradients | None = None, parameters: Mapping[str, int] | None = None
+    ) -> Flow:
+        """`gradients` supply what arrives at the parameters: those of the graph, unless others are given."""
+        cotangents, sizes = dict(self.cotangents), dict(self.sizes)
+        for name, node in (graph.parameters if parameters is None else parameters).items():
+            if isinstance(gradient := (gradients or {}).get(name), Gradient):
+                cotangents[node] = Health.of_range(gradient.norm, gradient.norm)
+                if self.sizes:
+                    sizes.setdefault(node, Size(gradient.norm, math.nan if gradient.norm else 1.0))
+        return Flow(graph, self.values, cotangents, self.contributions, sizes)
 
 
 @dataclass(frozen=True)

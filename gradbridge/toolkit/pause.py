@@ -1,9 +1,11 @@
-"""Keeps the runs of a `diagnose` call inside a watched script from counting as its steps."""
+"""Keeping gradbridge's own calls of a framework out of its hooks."""
 
 import threading
 
 
-class _Pause(threading.local):
+class Pause(threading.local):
+    """True inside `with pause:`, on that thread alone. Blocks may nest."""
+
     depth = 0
 
     def __enter__(self) -> None:
@@ -16,4 +18,5 @@ class _Pause(threading.local):
         return self.depth > 0
 
 
-paused = _Pause()
+paused = Pause()
+"""Keeps the runs of a `diagnose` call inside a watched script from counting as its steps."""
