@@ -11,37 +11,19 @@ from typing import Any
 
 from gradbridge import BackendUnavailableError, UsageError
 from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, describe_error
-from gradbridge_theano.classes import is_free, is_shared, is_sparse, library_of
-from gradbridge_theano.library import Library, library_named
-
-_HINTS = {
-    "non_differentiable": (
-        "pass the continuous values on, use a sigmoid or a softmax, or pass the gradient straight through "
-        "with x + disconnected_grad(hard(x) - x)."
-    ),
-    "left_framework": "use the variable itself. get_value() and eval() give an array, which is a constant.",
-    "state_write": "build the loss from the update's expression, not from the variable that stores it.",
-    "no_gradient_rule": (
-        "express it with differentiable operations, give its Op a gradient rule, or hold that input fixed "
-        "with disconnected_grad."
-    ),
-    "never_read": (
-        "use it in the loss, or leave it out of the parameters. A result that is never added to the loss, "
-        "or a read through get_value(), leaves no trace in the graph."
-    ),
-    "not_trainable": "it is a constant. Make it a shared variable if it should learn.",
-    "not_in_optimizer": "add an update for it, or leave it out of the call of grad.",
-}
+from gradbridge_theano.hints import HINTS
+from gradbridge_theano.internals import Library, library_named
+from gradbridge_theano.recognition import is_free, is_shared, is_sparse, library_of
 
 
 class _SymbolicBackend(Backend):
-    hints = _HINTS
+    hints = HINTS
 
     def owns(self, value: Any) -> bool:
         return library_of(value) == self.name
 
     def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
-        from gradbridge_theano.experiment import experiment
+        from gradbridge_theano.diagnosis.experiment import experiment
 
         return experiment(self._library(), problem)
 
@@ -51,7 +33,7 @@ class _SymbolicBackend(Backend):
         return differentiate(self._library(), problem)
 
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
-        from gradbridge_theano.watching import hooked
+        from gradbridge_theano.watching.hooks import hooked
 
         return hooked(self._library(), monitor)
 
@@ -71,8 +53,8 @@ class _SymbolicBackend(Backend):
     def to_numpy(self, dense: Any) -> Any:
         import numpy as np
 
-        from gradbridge_theano.interpreter import Interpreter
-        from gradbridge_theano.traversal import ordered
+        from gradbridge_theano.evaluation.interpreter import Interpreter
+        from gradbridge_theano.tracing.traversal import ordered
 
         if free := [str(leaf) for leaf in ordered([dense]).leaves if is_free(leaf)]:
             raise UsageError(

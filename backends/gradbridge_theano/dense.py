@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from gradbridge.plugin import DenseRequest
-from gradbridge_theano.classes import is_disconnected, is_null, is_sparse, library_of
+from gradbridge_theano.recognition import is_disconnected, is_null, is_sparse, library_of
 
 
 def densified(gradient: Any, request: DenseRequest) -> Any:
@@ -24,8 +24,8 @@ def densified(gradient: Any, request: DenseRequest) -> Any:
 def _symbolic(name: str, gradient: Any, request: DenseRequest) -> Any:
     import numpy as np  # Not at the top: this module is loaded before a watched script sets its threads.
 
-    from gradbridge_theano.library import library_named
-    from gradbridge_theano.objective import shape_of
+    from gradbridge_theano.internals import library_named
+    from gradbridge_theano.parameters import shape_of
 
     if is_null(gradient):
         raise request.error(f"it is undefined ({gradient.type.why_null.strip().rstrip('.')})")

@@ -1,52 +1,59 @@
-"""Which variables a watched script trains. Updates and `set_value` are this library's optimizer."""
+"""Finding and naming the parameters, and reading their shapes and values."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from gradbridge.plugin import Monitor
-from gradbridge_theano.classes import is_shared
+from gradbridge import UsageError
+from gradbridge.plugin import (
+    describe_type,
+    leaves,
+    name_uniquely,
+)
+from gradbridge_theano.internals import Library
+from gradbridge_theano.recognition import (
+    is_constant,
+    is_continuous,
+    is_numeric,
+    is_shared,
+    library_of,
+)
+
+Values = Mapping[Any, Any]
 
 
-class Training:
-    def __init__(self, monitor: Monitor, names: Mapping[Any, str]) -> None:
-        self._monitor, self._names = monitor, names
-        self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._assigned: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._has_optimizer = False
-        self._written: set[str] = set()
-        self._models: set[frozenset[str]] = set()
-        self._computed: set[str] = set()
+def is_trainable(variable: Any) -> bool:
+    return is_continuous(variable) and not is_constant(variable)
 
-    def update(self, variables: Iterable[Any]) -> None:
-        self._updated.update(variables)
 
-    def assign(self, variable: Any) -> None:
-        if variable in self._names and variable not in self._assigned:
-            self._assigned.add(variable)
-            self.report()
+def stored_value(leaf: Any) -> Any:
+    """The value of a constant or a shared variable, uncopied."""
+    return leaf.data if is_constant(leaf) else leaf.container.storage[0]
 
-    def differentiate(self, model: Collection[str], computed: Collection[str]) -> None:
-        """The gradient of one cost was asked for `model`, and a function computes it for `computed`."""
-        self._models.add(frozenset(model))
-        self._computed.update(computed)
 
-    def report(self) -> None:
-        """Call it only once training has begun, when the functions that belong together all exist."""
-        names = dict(self._names)
-        self._monitor.inputs([name for variable, name in names.items() if not is_shared(variable)])
-        self._has_optimizer |= any(variable in self._updated for variable in names)
-        self._written.update(n for v, n in names.items() if v in self._updated or v in self._assigned)
-        if self._has_optimizer:  # Until an update writes a parameter, the script may have another optimizer.
-            # What is written while its gradient is dropped follows something else, as a target network does.
-            followers = self._written & (set().union(*self._models) - self._computed)
-            self._monitor.fixed(followers)
-            self._monitor.optimizer(self._written - followers, stepped=False)
+def shape_of(variable: Any, values: Values) -> tuple[int | None, ...]:
+    if variable in values:
+        return tuple(values[variable].shape)
+    if is_shared(variable) or is_constant(variable):
+        return tuple(stored_value(variable).shape)
+    kind = variable.type
+    if hasattr(kind, "shape"):
+        return tuple(kind.shape)
+    return tuple(1 if is_one else None for is_one in getattr(kind, "broadcastable", [False] * kind.ndim))
 
-    def close(self) -> None:
-        self.report()
-        for model in self._models:
-            if model.isdisjoint(self._written):  # The script only wants to see these gradients.
-                self._monitor.inputs(model)
+
+def named_variables(library: Library, params: Any) -> dict[str, Any]:
+    """In a flat list a variable keeps its own name. Otherwise its path is its name."""
+    is_flat = not isinstance(params, Mapping) and not hasattr(params, "_fields")
+    named = []
+    for path, variable in leaves(params):
+        if variable is None:
+            continue
+        if library_of(variable) != library.name or not is_numeric(variable):
+            raise UsageError(
+                f"{f'params.{path}'.rstrip('.')} is a {describe_type(variable)}, not a numeric "
+                f"{library.name} variable. Pass the shared or symbolic variables that the loss is built from."
+            )
+        named.append((variable.name if is_flat and "." not in path and variable.name else path, variable))
+    return name_uniquely(named)

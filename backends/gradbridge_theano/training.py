@@ -11,20 +11,20 @@ import numpy as np
 
 import gradbridge
 from gradbridge.plugin import TOTAL, Differentiation, Problem, leaves, replace_leaves
-from gradbridge_theano.classes import is_constant, is_disconnected, is_free, is_null, is_sparse, library_of
-from gradbridge_theano.library import Library
-from gradbridge_theano.objective import (
-    Objective,
-    Values,
-    fed_values,
-    has_data,
-    named_variables,
-    stored_value,
-    terms_of,
-    total_of,
+from gradbridge_theano.internals import Library
+from gradbridge_theano.losses import fed_values, has_data, terms_of, total_of
+from gradbridge_theano.parameters import Values, named_variables, stored_value
+from gradbridge_theano.recognition import (
+    is_constant,
+    is_disconnected,
+    is_free,
+    is_null,
+    is_sparse,
+    library_of,
 )
-from gradbridge_theano.operations import identity_of
-from gradbridge_theano.traversal import Order, ordered_with_updates, substituted
+from gradbridge_theano.tracing.objective import Objective
+from gradbridge_theano.tracing.operations import identity_of
+from gradbridge_theano.tracing.traversal import Order, ordered_with_updates, substituted
 
 MAX_CACHED = 32
 _Entry = TypeVar("_Entry")
@@ -50,7 +50,7 @@ class _Caches(threading.local):
 
     def __init__(self) -> None:
         self.graphs: _Recent[_Graph] = _Recent()
-        self.steps: _Recent[_Step] = _Recent()
+        self.steps: _Recent[CompiledGradient] = _Recent()
 
 
 _caches = _Caches()
@@ -146,7 +146,7 @@ def _form(objective: Objective, outputs: Sequence[Any], order: Order, updates: M
     return len(objective.terms), *parts
 
 
-def _step_for(library: Library, graph: _Graph, values: Values, is_new: bool) -> _Step:
+def _step_for(library: Library, graph: _Graph, values: Values, is_new: bool) -> CompiledGradient:
     """A loss function builds a new graph on every call. Leaves that change become inputs of one function."""
     key = graph.form if is_new else (id(graph), *values)
     step = _caches.steps.find(key)
@@ -160,7 +160,7 @@ def _step_for(library: Library, graph: _Graph, values: Values, is_new: bool) -> 
         varying.update([index for index in fixed if not _is_same(own[index], step.graph.order.leaves[index])])
         if len(varying) == len(step.varying):
             return step
-    return _caches.steps.keep(key, _Step(library, graph, varying))
+    return _caches.steps.keep(key, CompiledGradient(library, graph, varying))
 
 
 def _is_same(leaf: Any, earlier: Any) -> bool:
@@ -171,7 +171,7 @@ def _is_same(leaf: Any, earlier: Any) -> bool:
     return not is_sparse(leaf) and bool(leaf.data == earlier.data)
 
 
-class _Step:
+class CompiledGradient:
     """A compiled forward and backward pass, for every graph of one form."""
 
     def __init__(self, library: Library, graph: _Graph, varying: Collection[int]) -> None:

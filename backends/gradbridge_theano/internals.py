@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from gradbridge.plugin import Locator, intercept
-from gradbridge_theano.classes import is_a, package_of
+from gradbridge_theano.recognition import is_a, package_of
 from gradbridge_theano.stacks import extract_stack
 
 # These only save time or memory, and several of them need a compiler.

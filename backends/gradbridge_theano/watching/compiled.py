@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradbridge.plugin import Gradient, Monitor, Observation, describe_error, leaves, log_fallback
-from gradbridge_theano.classes import is_shared
-from gradbridge_theano.interpreter import Interpreter
-from gradbridge_theano.library import body_of
-from gradbridge_theano.measuring import Measurement
-from gradbridge_theano.objective import Objective, converted, stored_value
-from gradbridge_theano.operations import core_of, name_of
-from gradbridge_theano.rules import Rules
-from gradbridge_theano.structure import Structure
-from gradbridge_theano.traversal import ordered
+from gradbridge_theano.evaluation.interpreter import Interpreter
+from gradbridge_theano.evaluation.measurement import Measurement
+from gradbridge_theano.internals import body_of
+from gradbridge_theano.losses import converted
+from gradbridge_theano.parameters import stored_value
+from gradbridge_theano.recognition import is_shared
+from gradbridge_theano.tracing.builder import Builder
+from gradbridge_theano.tracing.objective import Objective
+from gradbridge_theano.tracing.operations import core_of, name_of
+from gradbridge_theano.tracing.rules import Rules
+from gradbridge_theano.tracing.traversal import ordered
 
 # Enough for the monitor to tell a lasting NaN from a passing one.
 _REPLAYS_OF_NAN = 4
@@ -36,7 +38,7 @@ class Signature(NamedTuple):
     updated: Collection[Any]
 
 
-class Step:
+class CompiledStep:
     def __init__(self, rules: Rules, objectives: Sequence[Objective], signature: Signature) -> None:
         self._rules, self._objectives, self._signature = rules, objectives, signature
         outputs = [output for objective in objectives for output in objective.outputs]
@@ -117,7 +119,7 @@ class Step:
                     (self._trained if gradient.norm else self.zeros).add(name)
                     self._nan_replays = max(self._nan_replays, not math.isfinite(gradient.norm))
             parameters = objective.parameters(library, values)
-            graph = Structure(self._rules, objective, measured=True).graph
+            graph = Builder(self._rules, objective, measured=True).graph
             losses, caveats = measurement.losses, measurement.caveats
             monitor.observe(Observation(parameters, graph, losses, gradients, measurement.flow, caveats))
         self.zeros -= self._trained

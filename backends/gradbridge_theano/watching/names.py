@@ -11,9 +11,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from gradbridge.plugin import join_name
-from gradbridge_theano.classes import library_of
-from gradbridge_theano.library import Library
-from gradbridge_theano.places import Places
+from gradbridge_theano.internals import Library
+from gradbridge_theano.recognition import library_of
+from gradbridge_theano.tracing.places import Places
 
 _MAX_VISITS = 50_000
 _MAX_MEMBERS = 5_000

@@ -1,17 +1,16 @@
-"""The hooks of `watch`. `grad` shows the structure, and a call of a function that computes it is a step."""
+"""Follows the script from `grad` through `function` to each call, and tells the monitor."""
 
 from __future__ import annotations
 
 import inspect
 import os
-import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType
 from typing import Any
 
 from gradbridge.plugin import (
@@ -20,80 +19,33 @@ from gradbridge.plugin import (
     Observation,
     call_from,
     describe_error,
-    intercept,
     leaves,
     log_fallback,
 )
-from gradbridge_theano.classes import is_numeric, is_shared, library_of
-from gradbridge_theano.library import Library, body_of
-from gradbridge_theano.objective import Objective
-from gradbridge_theano.parameters import Training
-from gradbridge_theano.rules import Rules
+from gradbridge_theano.internals import Library, body_of
+from gradbridge_theano.recognition import is_numeric, is_shared, library_of
 from gradbridge_theano.stacks import calling_frame, package_of_frame
-from gradbridge_theano.structure import Structure
-from gradbridge_theano.traversal import ordered
-from gradbridge_theano.watch_names import Names
-from gradbridge_theano.watch_steps import Signature, Step
+from gradbridge_theano.tracing.builder import Builder
+from gradbridge_theano.tracing.objective import Objective
+from gradbridge_theano.tracing.rules import Rules
+from gradbridge_theano.tracing.traversal import ordered
+from gradbridge_theano.watching.compiled import CompiledStep, Signature
+from gradbridge_theano.watching.names import Names
+from gradbridge_theano.watching.updates import Training
 
 # A tag survives cloning, so a function that computes a copy of a gradient is still counted. It holds the
 # names of the parameters whose gradient the variable is.
 _MARK = "gradbridge_gradient"
-_DERIVATIVES = ("jacobian", "hessian", "hessian_vector_product", "Lop", "pullback")
 _STRUCTURE_ONLY = "Zeros and NaNs were not checked in Jacobians, Hessians and gradients for computed values."
 
 
-@contextmanager
-def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
-    hooks = _Hooks(library, monitor)
-    with ExitStack() as stack:
-        stack.enter_context(library.keeping_traces(all_threads=True))
-        stack.enter_context(intercept(library.Function, "__call__", hooks.call, all_threads=True))
-        stack.enter_context(intercept(library.SharedVariable, "set_value", hooks.set_value, all_threads=True))
-        stack.enter_context(_intercepted_everywhere(library.module.grad, hooks.grad))
-        stack.enter_context(_intercepted_everywhere(library.module.function, hooks.function))
-        for name in _DERIVATIVES:
-            if function := getattr(library.module.gradient, name, None):
-                stack.enter_context(_intercepted_everywhere(function, hooks.derivative))
-        stack.callback(hooks.close)
-        yield
-
-
-@contextmanager
-def _intercepted_everywhere(function: Any, around: Callable[..., Any]) -> Iterator[None]:
-    """Hook a function in every module that has imported it by name. It stays one object, as pickle needs."""
-    original = inspect.unwrap(function)
-    home, name = sys.modules[original.__module__], original.__name__
-    before = getattr(home, name)
-    with intercept(home, name, around, all_threads=True):
-        aliases = [(space, alias) for space, alias in _aliases(original) if space is not vars(home)]
-        try:
-            for space, alias in aliases:
-                space[alias] = getattr(home, name)
-            yield
-        finally:
-            for space, alias in aliases:
-                if space.get(alias) is getattr(home, name):
-                    space[alias] = before
-
-
-def _aliases(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """The globals that hold a function, or the hook that an earlier watch has left in its place."""
-    spaces = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
-    hook_code = getattr(sys.modules[function.__module__], function.__name__).__code__
-    for space in spaces:
-        for name, value in list(space.items()):
-            is_hook = type(value) is FunctionType and value.__code__ is hook_code
-            if value is function or (is_hook and inspect.unwrap(value) is function):
-                yield space, name
-
-
-class _Hooks:
+class Observer:
     def __init__(self, library: Library, monitor: Monitor) -> None:
         self._library, self._monitor = library, monitor
         self._names = Names(library)
         self._process = os.getpid()
         self._gradients: weakref.WeakKeyDictionary[Any, list[Objective]] = weakref.WeakKeyDictionary()
-        self._steps: weakref.WeakKeyDictionary[Any, Step | None] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Any, CompiledStep | None] = weakref.WeakKeyDictionary()
         """By the maker of each function, since PyTensor's functions allow no weak references."""
         self._derivatives: weakref.WeakKeyDictionary[Any, list[Objective]] = weakref.WeakKeyDictionary()
         """Results that train nothing by themselves. They are judged only where a function has no others."""
@@ -211,9 +163,7 @@ class _Hooks:
         return Objective(terms, self._names.of(wrt, frame), known, held)
 
     def _structure(self, objective: Objective, failed: bool) -> Observation:
-        structure = Structure(
-            Rules(self._library, spare_user_code=not failed), objective, measured=not failed
-        )
+        structure = Builder(Rules(self._library, spare_user_code=not failed), objective, measured=not failed)
         return Observation(
             objective.parameters(self._library, {}), structure.graph, caveats=structure.caveats()
         )
@@ -257,7 +207,7 @@ class _Hooks:
         if objectives:
             givens = {key: self._symbolic(value) for key, value in givens.items()}
             signature = Signature(inputs, givens, updated)
-            self._steps[function.maker] = Step(Rules(self._library), objectives, signature)
+            self._steps[function.maker] = CompiledStep(Rules(self._library), objectives, signature)
         elif not computed:
             for objective in _merged([own for each in gradients for own in self._derivatives.get(each, ())]):
                 self._monitor.observe(self._structure(objective, failed=False), requested=False)

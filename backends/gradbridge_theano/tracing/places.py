@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from gradbridge.plugin import Location, log_fallback
-from gradbridge_theano.library import Body, Library, trace_of
-from gradbridge_theano.operations import name_of
+from gradbridge_theano.internals import Body, Library, trace_of
 from gradbridge_theano.stacks import LocatedStack, locate
+from gradbridge_theano.tracing.operations import name_of
 
 _MAX_STACKS = 8
 NO_INNER_LINES = (

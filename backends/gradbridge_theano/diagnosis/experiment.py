@@ -19,16 +19,18 @@ from gradbridge.plugin import (
     Run,
     describe_type,
 )
-from gradbridge_theano.calling import Caller
-from gradbridge_theano.classes import is_a, is_free, is_shared
-from gradbridge_theano.interpreter import Interpreter
-from gradbridge_theano.library import Library
-from gradbridge_theano.measuring import Measurement
-from gradbridge_theano.objective import Objective, fed_values, has_data, named_variables, terms_of
-from gradbridge_theano.operations import is_sampler
-from gradbridge_theano.rules import Rules
-from gradbridge_theano.structure import Escape, Structure
-from gradbridge_theano.traversal import Order, ordered
+from gradbridge_theano.evaluation.interpreter import Interpreter
+from gradbridge_theano.evaluation.measurement import Measurement
+from gradbridge_theano.internals import Library
+from gradbridge_theano.losses import fed_values, has_data, terms_of
+from gradbridge_theano.parameters import named_variables
+from gradbridge_theano.recognition import is_a, is_free, is_shared
+from gradbridge_theano.state import Caller
+from gradbridge_theano.tracing.builder import Builder, Escape
+from gradbridge_theano.tracing.objective import Objective
+from gradbridge_theano.tracing.operations import is_sampler
+from gradbridge_theano.tracing.rules import Rules
+from gradbridge_theano.tracing.traversal import Order, ordered
 
 
 @contextmanager
@@ -56,7 +58,7 @@ class _Experiment(Experiment):
         self._library, self._problem, self._caller = library, problem, caller
         self._rules, self._interpreter = Rules(library), Interpreter(library)
         self._variables = named_variables(library, problem.params)
-        self._first: tuple[Structure, Measurement | None] | None = None
+        self._first: tuple[Builder, Measurement | None] | None = None
         self._latest: Measurement | None = None
         self._is_nudged = self._has_bad_values = False
         fed = fed_values(library, problem.feed, list(self._variables.values()), ())
@@ -81,7 +83,7 @@ class _Experiment(Experiment):
             required = [leaf for leaf in order.leaves if is_free(leaf)]
             values = fed_values(self._library, self._problem.feed, order.leaves, required)
             self._latest = Measurement(self._interpreter, self._rules, objective, values)
-        structure = Structure(self._rules, objective, escapes, measured=self._latest is not None)
+        structure = Builder(self._rules, objective, escapes, measured=self._latest is not None)
         self._first = self._first or (structure, self._latest)
         return _Run(structure.graph, self._latest)
 

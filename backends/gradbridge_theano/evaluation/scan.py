@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from gradbridge_theano.library import Loop
+from gradbridge_theano.internals import Loop
 
 
 class Rows(Protocol):

@@ -1,107 +1,28 @@
-"""What is to be differentiated with respect to what, and on which values."""
+"""Checking and summing what a loss gives, and the values that it is fed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradbridge import UsageError
 from gradbridge.plugin import (
-    Location,
-    Parameter,
     Problem,
     describe_error,
     describe_type,
-    leaves,
-    name_uniquely,
 )
-from gradbridge_theano.classes import (
+from gradbridge_theano.internals import Library
+from gradbridge_theano.parameters import Values, shape_of
+from gradbridge_theano.recognition import (
     is_a,
-    is_constant,
-    is_continuous,
     is_free,
     is_numeric,
     is_shared,
     library_of,
 )
-from gradbridge_theano.library import Library
-from gradbridge_theano.places import Places
+from gradbridge_theano.tracing.places import Places
 
-Values = Mapping[Any, Any]
 _NAMES_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Objective:
-    terms: Mapping[str, Any]
-    variables: Mapping[str, Any]
-    """The parameters by name."""
-    known: Mapping[Any, Any] = field(default_factory=dict)
-    """The `known_grads` of a watched call. Any other term starts with a gradient of one."""
-    held: Mapping[Any, Location | None] = field(default_factory=dict)
-    """The `consider_constant` of a watched call, with the place of that call."""
-
-    @property
-    def outputs(self) -> list[Any]:
-        return [*self.terms.values(), *self.known.values()]
-
-    @property
-    def trainable(self) -> dict[str, Any]:
-        return {name: variable for name, variable in self.variables.items() if is_trainable(variable)}
-
-    def parameters(self, library: Library, values: Values) -> list[Parameter]:
-        places = Places(library)
-        return [
-            Parameter(
-                name,
-                shape_of(variable, values),
-                str(variable.type.dtype),
-                None
-                if is_trainable(variable)
-                else "not_trainable"
-                if is_continuous(variable)
-                else "integer_dtype",
-                places.of(variable),
-            )
-            for name, variable in self.variables.items()
-        ]
-
-
-def is_trainable(variable: Any) -> bool:
-    return is_continuous(variable) and not is_constant(variable)
-
-
-def stored_value(leaf: Any) -> Any:
-    """The value of a constant or a shared variable, uncopied."""
-    return leaf.data if is_constant(leaf) else leaf.container.storage[0]
-
-
-def shape_of(variable: Any, values: Values) -> tuple[int | None, ...]:
-    if variable in values:
-        return tuple(values[variable].shape)
-    if is_shared(variable) or is_constant(variable):
-        return tuple(stored_value(variable).shape)
-    kind = variable.type
-    if hasattr(kind, "shape"):
-        return tuple(kind.shape)
-    return tuple(1 if is_one else None for is_one in getattr(kind, "broadcastable", [False] * kind.ndim))
-
-
-def named_variables(library: Library, params: Any) -> dict[str, Any]:
-    """In a flat list a variable keeps its own name. Otherwise its path is its name."""
-    is_flat = not isinstance(params, Mapping) and not hasattr(params, "_fields")
-    named = []
-    for path, variable in leaves(params):
-        if variable is None:
-            continue
-        if library_of(variable) != library.name or not is_numeric(variable):
-            raise UsageError(
-                f"{f'params.{path}'.rstrip('.')} is a {describe_type(variable)}, not a numeric "
-                f"{library.name} variable. Pass the shared or symbolic variables that the loss is built from."
-            )
-        named.append((variable.name if is_flat and "." not in path and variable.name else path, variable))
-    return name_uniquely(named)
 
 
 def terms_of(library: Library, problem: Problem) -> tuple[dict[str, Any], Any]:

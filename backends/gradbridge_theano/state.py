@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from gradbridge.plugin import Nudge, intercept
-from gradbridge_theano.classes import is_shared
-from gradbridge_theano.library import Library
+from gradbridge_theano.internals import Library
+from gradbridge_theano.recognition import is_shared
 from gradbridge_theano.stacks import calling_frame, package_of_frame
-from gradbridge_theano.structure import Escape
+from gradbridge_theano.tracing.builder import Escape
 
 _STREAM_STATE = ("gen_seedgen", "rstate")
 

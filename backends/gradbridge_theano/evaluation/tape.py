@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradbridge.plugin import Failure, describe_error
-from gradbridge_theano import operations
-from gradbridge_theano.classes import is_continuous, is_numeric, is_sparse
-from gradbridge_theano.interpreter import Failed, Interpreter, Kernel, Program, applied, leaf_value
-from gradbridge_theano.objective import Objective, Values
-from gradbridge_theano.places import Places
-from gradbridge_theano.rules import Rule, Rules
+from gradbridge_theano.evaluation.interpreter import Failed, Interpreter, Kernel, Program, applied, leaf_value
+from gradbridge_theano.parameters import Values
+from gradbridge_theano.recognition import is_continuous, is_numeric, is_sparse
+from gradbridge_theano.tracing import operations
+from gradbridge_theano.tracing.objective import Objective
+from gradbridge_theano.tracing.places import Places
+from gradbridge_theano.tracing.rules import Rule, Rules
 
 SILENT = object()
 """The zeros that a rule such as floor's sends back whatever it gets. They still make `grad` look further."""

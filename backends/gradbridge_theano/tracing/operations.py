@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradbridge.plugin import CutCause, Role
-from gradbridge_theano.classes import LIBRARIES, is_a, is_constant, is_continuous, is_numeric, package_of
-from gradbridge_theano.library import drawn_by_mrg, wrapped_function
+from gradbridge_theano.internals import drawn_by_mrg, wrapped_function
+from gradbridge_theano.recognition import LIBRARIES, is_a, is_constant, is_continuous, is_numeric, package_of
 
 _NAMES = {
     "RoundHalfToEven": "round",

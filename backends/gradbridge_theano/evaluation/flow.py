@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradbridge.plugin import Failure, Flow, Graph, Health
-from gradbridge_theano import operations
-from gradbridge_theano.classes import is_constant
-from gradbridge_theano.interpreter import Failed, Kernel, PlainRows
-from gradbridge_theano.library import body_of, is_transparent
-from gradbridge_theano.places import Places
-from gradbridge_theano.stepping import run_loop
-from gradbridge_theano.tape import SILENT, Cell, Entry, Tape
+from gradbridge_theano.evaluation.interpreter import Failed, Kernel, PlainRows
+from gradbridge_theano.evaluation.scan import run_loop
+from gradbridge_theano.evaluation.tape import SILENT, Cell, Entry, Tape
+from gradbridge_theano.internals import body_of, is_transparent
+from gradbridge_theano.recognition import is_constant
+from gradbridge_theano.tracing import operations
+from gradbridge_theano.tracing.places import Places
 
 # A longer loop stays one op, and takes the blame as a whole.
 MAX_UNROLLED = 200_000

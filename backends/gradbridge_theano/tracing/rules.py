@@ -7,10 +7,17 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gradbridge.plugin import describe_error, log_fallback, swallowed
-from gradbridge_theano.classes import is_a, is_constant, is_continuous, is_disconnected, is_null, is_sparse
-from gradbridge_theano.library import Library, body_of
-from gradbridge_theano.operations import core_of, has_custom_rule, identity_of, read_positions
-from gradbridge_theano.traversal import ordered
+from gradbridge_theano.internals import Library, body_of
+from gradbridge_theano.recognition import (
+    is_a,
+    is_constant,
+    is_continuous,
+    is_disconnected,
+    is_null,
+    is_sparse,
+)
+from gradbridge_theano.tracing.operations import core_of, has_custom_rule, identity_of, read_positions
+from gradbridge_theano.tracing.traversal import ordered
 
 Positions = tuple[int, ...]
 _RULE_METHODS = ("grad", "L_op", "pullback")

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradbridge.plugin import Graph, Location, ancestors
-from gradbridge_theano import operations
-from gradbridge_theano.classes import is_constant, is_continuous, is_generator, is_numeric
-from gradbridge_theano.library import Body, Loop, body_of, is_transparent
-from gradbridge_theano.objective import Objective
-from gradbridge_theano.places import NO_INNER_LINES, Places
-from gradbridge_theano.rules import Edge, Rules
-from gradbridge_theano.traversal import Order, ordered, ordered_with_updates
+from gradbridge_theano.internals import Body, Loop, body_of, is_transparent
+from gradbridge_theano.recognition import is_constant, is_continuous, is_generator, is_numeric
+from gradbridge_theano.tracing import operations
+from gradbridge_theano.tracing.objective import Objective
+from gradbridge_theano.tracing.places import NO_INNER_LINES, Places
+from gradbridge_theano.tracing.rules import Edge, Rules
+from gradbridge_theano.tracing.traversal import Order, ordered, ordered_with_updates
 
 _UPDATE_DETAIL = "A default update stores the value in a shared variable, and the loss reads only that."
 
@@ -33,7 +33,7 @@ class _Scope(NamedTuple):
     places: Places
 
 
-class Structure:
+class Builder:
     def __init__(
         self, rules: Rules, objective: Objective, escapes: Sequence[Escape] = (), *, measured: bool = False
     ) -> None:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradbridge.plugin import log_fallback
-from gradbridge_theano.classes import is_a, is_free
-from gradbridge_theano.library import Body, Library, body_of
-from gradbridge_theano.objective import stored_value
-from gradbridge_theano.operations import core_of, name_of
-from gradbridge_theano.rules import signature_of, stand_in
-from gradbridge_theano.stepping import run_loop
-from gradbridge_theano.traversal import ordered
+from gradbridge_theano.evaluation.scan import run_loop
+from gradbridge_theano.internals import Body, Library, body_of
+from gradbridge_theano.parameters import stored_value
+from gradbridge_theano.recognition import is_a, is_free
+from gradbridge_theano.tracing.operations import core_of, name_of
+from gradbridge_theano.tracing.rules import signature_of, stand_in
+from gradbridge_theano.tracing.traversal import ordered
 
 Kernel = Callable[[list[Any]], list[Any]]
 

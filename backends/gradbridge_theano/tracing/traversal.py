@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from gradbridge_theano.classes import is_shared
-from gradbridge_theano.library import default_update_of
+from gradbridge_theano.internals import default_update_of
+from gradbridge_theano.recognition import is_shared
 
 
 class Order(NamedTuple):

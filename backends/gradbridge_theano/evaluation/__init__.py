@@ -1,0 +1,1 @@
+"""Running a symbolic graph op by op, forwards and backwards, without a compiler."""

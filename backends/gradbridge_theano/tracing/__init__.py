@@ -1,0 +1,1 @@
+"""From a symbolic graph to evidence. Nothing is evaluated here."""
