@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gradbridge
-from tests.support import assert_valid_json
+from tests.support import assert_valid_json, problems
 
 FOLDER = Path(__file__).parent
 
@@ -30,6 +30,7 @@ def check_case(path):
     }
     dead_lines = {(str(path), number) for number, text in lines.items() if text.endswith("# dead term")}
 
+    is_healthy = path.name.startswith("healthy_")
     matched = set()
     for verdict in report.parameters:
         pattern = next(pattern for pattern in expected if fnmatchcase(verdict.name, pattern))
@@ -40,13 +41,21 @@ def check_case(path):
         places = {
             (str(path), number) for number, names in culprits.items() if fnmatchcase(verdict.name, names)
         }
-        if places and status not in ("ok", "unused", "frozen"):
+        if status in ("ok", "frozen"):
+            continue
+        if places:
             assert verdict.location and verdict.location[:2] in places, report
+        else:
+            assert is_healthy or verdict.cause == "never_read", f"{verdict.name} has no culprit line"
     assert matched == set(expected)
 
     dead = {finding.location[:2] for finding in report.findings if finding.kind == "dead_term"}
-    assert not dead_lines or dead & dead_lines, report
-    if path.name.startswith("healthy_"):
+    assert dead == dead_lines, report
+    kinds = {verdict.cause for verdict in report.parameters} | {"dead_term"}
+    if any(verdict.status == "nonfinite" for verdict in report.parameters):
+        kinds.add("nonfinite_loss")
+    assert {finding.kind for finding in problems(report)} <= kinds, report
+    if is_healthy:
         assert report.ok, report
     elif dead_lines or any(not value.startswith(("ok", "frozen")) for value in expected.values()):
         assert not report.ok, report
