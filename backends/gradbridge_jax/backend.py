@@ -11,7 +11,7 @@ from typing import Any
 from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Locator, Monitor, Problem, leaves
 from gradbridge_jax import recognition
 from gradbridge_jax.hints import HINTS
-from gradbridge_keras.definitions import placed_definitions
+from gradbridge_keras.places import placed_definitions
 
 
 class JaxBackend(Backend):

@@ -1,61 +1,33 @@
-"""What the PyTorch, JAX and TensorFlow backends share about Keras 3, which runs on each of them.
+"""What the PyTorch, JAX and TensorFlow backends share about Keras, which runs on each of them.
 
 This is not a plugin, and it never imports Keras.
 """
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Iterable
-from typing import Any
-
-from gradbridge.plugin import FrozenCause, Parameter, is_instance, join_name
-from gradbridge_keras.optimizers import is_unbuilt, optimizer_variables
+from gradbridge_keras.hooks import Listener, hooked
+from gradbridge_keras.optimizers import is_unbuilt, learning_rate, loss_scale, optimizer_variables
+from gradbridge_keras.parameters import (
+    describe,
+    engine_of,
+    is_layer,
+    is_variable,
+    named_weights,
+    state_variables,
+)
+from gradbridge_keras.places import HIDDEN_PACKAGES, definition_of
 
 __all__ = [
+    "HIDDEN_PACKAGES",
+    "Listener",
+    "definition_of",
     "describe",
     "engine_of",
+    "hooked",
     "is_layer",
     "is_unbuilt",
     "is_variable",
+    "learning_rate",
+    "loss_scale",
     "named_weights",
     "optimizer_variables",
     "state_variables",
 ]
-
-
-def is_layer(value: Any) -> bool:
-    """Whether it is a Keras 3 layer or model. Only Keras 3 has `keras.Layer`."""
-    return "keras" in sys.modules and is_instance(value, "keras", "Layer")
-
-
-def is_variable(value: Any) -> bool:
-    return is_instance(value, "keras", "Variable", "src.backend.Variable")
-
-
-def engine_of(value: Any) -> str | None:
-    """What a layer or variable runs on: "torch", "jax" or "tensorflow". None for other values."""
-    return str(sys.modules["keras"].backend.backend()) if is_layer(value) or is_variable(value) else None
-
-
-def named_weights(path: str, value: Any) -> list[tuple[str, Any]]:
-    """The weights of a layer, or a lone variable, found at `path` in the user's containers."""
-    if is_layer(value):
-        return [(join_name(path, weight.path), weight) for weight in value.weights]
-    return [(value.path if not path or path.isdigit() else path, value)]
-
-
-def describe(name: str, variable: Any) -> Parameter:
-    dtype = str(variable.dtype)
-    frozen: FrozenCause | None = None
-    if "float" not in dtype and "complex" not in dtype:
-        frozen = "integer_dtype"
-    elif not variable.trainable:
-        frozen = "not_trainable"
-    return Parameter(name, tuple(variable.shape), dtype, frozen)
-
-
-def state_variables(layers: Iterable[Any]) -> list[Any]:
-    """Every variable that a forward pass may change: weights, seeds and metrics."""
-    found = [variable for layer in layers for variable in (*layer.variables, *layer.metrics_variables)]
-    return list({id(variable): variable for variable in found}.values())

@@ -30,3 +30,38 @@ def legacy_keys(optimizer: Any) -> list[Any]:
 def innermost(optimizer: Any) -> Any:
     """A wrapper that scales the loss knows the variables through its inner optimizer."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """A number or a scalar of the engine. None if only the script's own code, which may not run, knows it."""
+    inner = innermost(optimizer)
+    setting = getattr(inner, "_hyper", {}).get("learning_rate", getattr(inner, "_learning_rate", None))
+    if not callable(setting):
+        return setting
+    is_built_in = type(setting).__module__.partition(".")[0] in ("keras", "tf_keras")
+    return setting(update_counter(inner)) if is_built_in and update_counter(inner) is not None else None
+
+
+def loss_scale(optimizer: Any) -> Any:
+    """By how much it multiplies a loss, as a number or a variable. None if it does not."""
+    if hasattr(optimizer, "get_scaled_loss"):
+        scale = optimizer._loss_scale
+        return getattr(scale, "current_loss_scale", scale)
+    if hasattr(optimizer, "inner_optimizer"):
+        return getattr(optimizer, "dynamic_scale", getattr(optimizer, "initial_scale", None))
+    return getattr(optimizer, "loss_scale_factor", None)
+
+
+def finite_steps(optimizer: Any) -> Any:
+    """The variable in which a dynamic loss scaler counts the steps since its scale changed, or None."""
+    return getattr(optimizer, "step_counter", getattr(optimizer, "dynamic_counter", None))
+
+
+def update_counter(optimizer: Any) -> Any:
+    """The variable that counts the calls of `apply`, or None."""
+    return getattr(innermost(optimizer), "_iterations", None)
+
+
+def calls_per_update(optimizer: Any) -> int:
+    """An optimizer that accumulates changes the weights only in the last of this many calls."""
+    return int(getattr(innermost(optimizer), "gradient_accumulation_steps", None) or 1)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import TYPE_CHECKING, Any
 
 from gradbridge.plugin import Locator, Monitor, intercept
-from gradbridge_keras.definitions import placed_definitions
+from gradbridge_keras.places import placed_definitions
 from gradbridge_tensorflow.recognition import HIDDEN_PACKAGES
 
 if TYPE_CHECKING:

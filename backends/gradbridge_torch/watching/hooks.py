@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradbridge.plugin import Monitor, call_from, intercept
-from gradbridge_keras.definitions import placed_definitions
+from gradbridge_keras.places import placed_definitions
 from gradbridge_torch import internals
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.uncompiled import run_eagerly

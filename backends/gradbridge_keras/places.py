@@ -18,7 +18,18 @@ from gradbridge.plugin import Location, Locator, intercept
 
 Call = Callable[..., Any]
 
+HIDDEN_PACKAGES = ("keras", "tf_keras", "gradbridge_keras")
+"""Their frames are never the place of a fault."""
+
 _FORWARD = (lambda call, /, *args, **kwargs: call(*args, **kwargs)).__code__
+
+
+_definitions: weakref.WeakKeyDictionary[Any, Location] = weakref.WeakKeyDictionary()
+
+
+def definition_of(layer: Any) -> Location | None:
+    """The line that made a layer during a watch."""
+    return _definitions.get(layer) if _has_plain_hash(layer) else None
 
 
 @contextmanager
@@ -37,7 +48,7 @@ def placed_definitions(engine: str, locator: Locator) -> Iterator[None]:
     def define(original: Call, /, *args: Any, **kwargs: Any) -> Any:
         operation, place = original(*args, **kwargs), locator.here()
         if place is not None and place.library is None and _has_plain_hash(operation):
-            frames[operation] = _frame_at(place)
+            frames[operation], _definitions[operation] = _frame_at(place), place
         return operation
 
     def placed(prepare: Call, operation: Any) -> Any:

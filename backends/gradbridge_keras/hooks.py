@@ -1,0 +1,134 @@
+"""What a watch learns from Keras itself, on every engine: optimizers, their updates, loss scales, `fit`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+from gradbridge.plugin import Handling, Locator, Monitor, intercept
+from gradbridge_keras.optimizers import loss_scale, optimizer_variables
+from gradbridge_keras.places import placed_definitions
+
+Original = Callable[..., Any]
+
+
+class Listener:
+    """An engine's side of the hooks. Under a compiler it is called while tracing, with symbolic values."""
+
+    def updating(
+        self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> AbstractContextManager[object]:
+        """Surrounds a call of `apply`. Of a loss scaler and the optimizer inside it, only the first tells."""
+        return nullcontext()
+
+    def scaled(self, optimizer: Any, loss: Any, scaled_loss: Any) -> None:
+        """An optimizer has multiplied a loss by its `loss_scale`."""
+
+    def frozen(self, weights: Sequence[Any]) -> None:
+        """`fit` has made no gradient call, since none of these is trainable."""
+
+
+@contextmanager
+def hooked(
+    module: str, engine: str, monitor: Monitor, locator: Locator, listener: Listener
+) -> Iterator[None]:
+    """Hook `module`, which is "keras" or "tf_keras" and is imported, if it runs on `engine`."""
+    keras: Any = sys.modules[module]
+    hooks = _Hooks(monitor, locator, listener)
+    with ExitStack() as stack:
+        if keras.backend.backend() == engine:
+            if hasattr(keras, "Layer"):
+                stack.enter_context(placed_definitions(engine, locator))
+            for owner, name, around in hooks.targets(keras):
+                stack.enter_context(intercept(owner, name, around, all_threads=True))
+        yield
+
+
+class _Thread(threading.local):
+    is_updating = False
+
+
+class _Hooks:
+    def __init__(self, monitor: Monitor, locator: Locator, listener: Listener) -> None:
+        self._monitor, self._locator, self._listener = monitor, locator, listener
+        self._thread = _Thread()
+
+    def targets(self, keras: Any) -> Iterator[tuple[type, str, Original]]:
+        yield keras.Model, "fit", self._fit
+        yield keras.Model, "train_on_batch", self._fit
+        bases = [keras.optimizers.Optimizer]
+        if hasattr(keras, "Layer"):
+            for owner in (*bases, keras.optimizers.LossScaleOptimizer):
+                yield owner, "apply", self._apply
+                yield owner, "scale_loss", self._scale
+        else:
+            bases.append(keras.optimizers.legacy.Optimizer)
+            scalers = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
+            yield from ((owner, "apply_gradients", self._apply_pairs) for owner in (*bases, *scalers))
+            yield from ((owner, "get_scaled_loss", self._scale) for owner in scalers)
+        yield from ((owner, "__init__", self._make) for owner in bases)
+
+    def _make(self, original: Original, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not self._monitor.paused and not _is_restored(sys._getframe()):
+            self._monitor.handled(Handling("optimizer_made", (), self._locator.here()))
+
+    def _fit(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        steps = self._monitor.steps
+        result = original(model, *args, **kwargs)
+        if not self._monitor.paused and self._monitor.steps == steps:
+            with self._monitor.attempt("A call of fit"):
+                if model.built and not model.trainable_weights:
+                    self._listener.frozen(model.weights)
+        return result
+
+    def _scale(self, original: Original, optimizer: Any, loss: Any) -> Any:
+        scaled = original(optimizer, loss)
+        if not self._monitor.paused and loss_scale(optimizer) is not None:
+            self._listener.scaled(optimizer, loss, scaled)
+        return scaled
+
+    def _apply(self, original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        if isinstance(trainable_variables, Iterator):
+            trainable_variables = list(trainable_variables)
+        variables = optimizer_variables(optimizer) if trainable_variables is None else trainable_variables
+        with self._updating(optimizer, grads, variables):
+            return original(optimizer, grads, trainable_variables)
+
+    def _apply_pairs(
+        self, original: Original, optimizer: Any, grads_and_vars: Any, *rest: Any, **more: Any
+    ) -> Any:
+        pairs = list(grads_and_vars) if isinstance(grads_and_vars, Iterator) else grads_and_vars
+        with self._updating(optimizer, *split_pairs(pairs)):
+            return original(optimizer, pairs, *rest, **more)
+
+    @contextmanager
+    def _updating(self, optimizer: Any, gradients: Any, variables: Any) -> Iterator[None]:
+        is_listed = isinstance(gradients, Sequence) and isinstance(variables, Sequence)
+        if self._thread.is_updating or self._monitor.paused or not (is_listed and variables):
+            yield
+            return
+        self._thread.is_updating = True
+        try:
+            with self._listener.updating(optimizer, gradients, variables):
+                yield
+        finally:
+            self._thread.is_updating = False
+
+
+def split_pairs(pairs: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The gradients and the variables. Nothing if they are no pairs, which the optimizer itself will say."""
+    if isinstance(pairs, Sequence) and all(isinstance(p, Sequence) and len(p) == 2 for p in pairs):
+        return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+    return (), ()
+
+
+def _is_restored(frame: FrameType | None) -> bool:
+    """An optimizer that comes with a saved model does not show that the script means to train."""
+    while frame is not None and frame.f_code.co_name not in ("load_model", "compile_from_config"):
+        frame = frame.f_back
+    return frame is not None
