@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 
 from gradbridge.evidence.location import Location
-from gradbridge.render import text
+from gradbridge.render import charts, text
+from gradbridge.render.layers import troubles_of
+from gradbridge.render.markup import tag
 from gradbridge.render.tree import Branch, fold
 from gradbridge.report import Finding, Report, Step, Verdict
 from gradbridge.wording.names import NameSummary, counted
@@ -36,76 +38,74 @@ def page(reports: Sequence[Report]) -> str:
 def fragment(reports: Sequence[Report]) -> str:
     """The page's content, with styles that touch nothing around it, for notebooks."""
     style = (files(__package__) / "page.css").read_text(encoding="utf-8")
-    body = "".join(map(_report, reports)) or f"<article>{_tag('h1', text.NOTHING_SEEN)}</article>"
+    body = "".join(map(_report, reports)) or f"<article>{tag('h1', text.NOTHING_SEEN)}</article>"
     markup = f'<div class="gradbridge"><style>{style}</style>{body}</div>'
     # Plain ASCII survives being saved in any encoding.
     return markup.encode("ascii", "xmlcharrefreplace").decode()
-
-
-def _tag(name: str, content: str, classes: str = "") -> str:
-    """An element around text. All text from a report enters the page here."""
-    attribute = f' class="{escape(classes)}"' if classes else ""
-    return f"<{name}{attribute}>{escape(text.visible(content))}</{name}>"
 
 
 def _report(report: Report) -> str:
     problems = sum(finding.severity != "note" for finding in report.findings)
     names = NameSummary({verdict.name: verdict.shape for verdict in report.parameters})
     branches = fold(report.parameters)
-    opened = _opened(branches, len(report.parameters))
+    # A gradient that arrives and is of no use gets no tick.
+    troubles = troubles_of(report)
+    states = {v.name: troubles.get(v.name, "ok") if v.status == "ok" else v.status for v in report.parameters}
+    opened = _opened(branches, states)
     parts = [
-        _tag("h1", f"{counted(problems, 'problem')} with the gradients" if problems else "No problems found"),
-        _tag("p", f"{counted(len(report.parameters), 'parameter')}, {text.tally(report)}", "aside"),
-        *(_tag("p", caveat, "aside") for caveat in text.caveats_of(report)),
+        tag("h1", f"{counted(problems, 'problem')} with the gradients" if problems else "No problems found"),
+        tag("p", f"{counted(len(report.parameters), 'parameter')}, {text.tally(report)}", "aside"),
+        *(tag("p", caveat, "aside") for caveat in text.caveats_of(report)),
         *(_finding(finding, names) for finding in report.findings),
+        charts.of_history(report),
         _matrix(report, branches, opened),
-        "" if report.structural else _norms(report, branches, opened),
+        "" if report.structural else _norms(report, branches, opened, states),
     ]
     return f"<article>{''.join(parts)}</article>"
 
 
 def _finding(finding: Finding, names: NameSummary) -> str:
-    parts = [f"<h3>{_tag('span', f'{finding.severity}[{finding.kind}]', 'badge')} "]
-    parts.append(f"{_tag('span', text.headline(finding))}</h3>")
+    parts = [f"<h3>{tag('span', f'{finding.severity}[{finding.kind}]', 'badge')} "]
+    parts.append(f"{tag('span', text.headline(finding))}</h3>")
     if finding.location:
         parts.append(_place(finding.location))
     elif text.has_unknown_place(finding):
-        parts.append(_tag("p", "location unknown", "place"))
+        parts.append(tag("p", "location unknown", "place"))
     if finding.detail:
-        parts.append(_tag("p", finding.detail))
-    parts += [_tag("p", text.related_text(step), "aside") for step in finding.related]
+        parts.append(tag("p", finding.detail))
+    parts += [tag("p", text.related_text(step), "aside") for step in finding.related]
     if finding.path:
-        stops = [_tag("li", names.patterns(finding.parameters), "end"), *map(_step, finding.path)]
-        stops.append(_tag("li", "loss", "end"))
+        stops = [tag("li", names.patterns(finding.parameters), "end"), *map(_step, finding.path)]
+        stops.append(tag("li", "loss", "end"))
         parts.append(
             f'<ol class="path" aria-label="Path from the parameters to the loss">{"".join(stops)}</ol>'
         )
     if finding.hint:
-        parts.append(f"<p><strong>hint:</strong> {_tag('span', finding.hint)}</p>")
+        parts.append(f"<p><strong>hint:</strong> {tag('span', finding.hint)}</p>")
     return f'<section class="finding {escape(finding.severity)}">{"".join(parts)}</section>'
 
 
 def _place(location: Location) -> str:
     return "".join(
-        _tag("p", f"{'inside ' if depth else ''}{text.place_text(frame)}", "place")
-        + (_tag("pre", frame.source) if frame.source else "")
+        tag("p", f"{'inside ' if depth else ''}{text.place_text(frame)}", "place")
+        + (tag("pre", frame.source) if frame.source else "")
         for depth, frame in enumerate(text.frames_of(location))
     )
 
 
 def _step(step: Step) -> str:
-    place = _tag("small", text.short_place(step.location).rpartition("/")[2]) if step.location else ""
+    place = tag("small", text.short_place(step.location).rpartition("/")[2]) if step.location else ""
     if step.cause:
-        return f'<li class="cut">{_tag("span", f"✕ {step.op} (cut)")}{place}</li>'
-    return f"<li>{_tag('span', step.op)}{place}</li>"
+        return f'<li class="cut">{tag("span", f"✕ {step.op} (cut)")}{place}</li>'
+    return f"<li>{tag('span', step.op)}{place}</li>"
 
 
-def _opened(branches: Sequence[Branch], parameters: int) -> set[int]:
+def _opened(branches: Sequence[Branch], states: Mapping[str, str]) -> set[int]:
     """The branches that start open: those with both healthy and troubled parameters, while room lasts."""
     opened, rows, queue = set(), len(branches), list(branches)
     for branch in queue:
         wanted = len(branches) == 1 and branch is branches[0]
-        wanted |= parameters <= OPEN_ALL_UP_TO or len({verdict.status for verdict in branch.verdicts}) > 1
+        wanted |= len(states) <= OPEN_ALL_UP_TO or len({states[each.name] for each in branch.verdicts}) > 1
         if branch.children and wanted and rows + len(branch.children) <= MAX_OPEN_ROWS:
             opened.add(id(branch))
             rows += len(branch.children)
@@ -118,8 +118,8 @@ def _rows(
 ) -> str:
     parts = []
     for branch in branches:
-        count = f" {_tag('small', f'({len(branch.verdicts):,})')}" if branch.children else ""
-        label = f'<span class="name" style="--depth:{depth}">{_tag("span", branch.label)}{count}</span>'
+        count = f" {tag('small', f'({len(branch.verdicts):,})')}" if branch.children else ""
+        label = f'<span class="name" style="--depth:{depth}">{tag("span", branch.label)}{count}</span>'
         row = label + cells(branch.verdicts)
         if branch.children:
             inner = _rows(branch.children, opened, cells, depth + 1)
@@ -140,7 +140,7 @@ def _table(title: str, classes: str, columns: int, head: str, rows: str) -> str:
 def _statuses(statuses: Sequence[str]) -> str:
     counts = Counter(statuses)
     marks = (
-        _tag(
+        tag(
             "span",
             f"{_SIGNS.get(status, '!')} {f'{count:,} ' if len(counts) > 1 else ''}{status}",
             f"is-{status}",
@@ -155,7 +155,7 @@ def _matrix(report: Report, branches: Sequence[Branch], opened: set[int]) -> str
         rows = report.connectivity.values()
         return "".join(_statuses([row.get(verdict.name, "unknown") for verdict in verdicts]) for row in rows)
 
-    head = "".join(_tag("span", term, "cell") for term in report.connectivity)
+    head = "".join(tag("span", term, "cell") for term in report.connectivity)
     title = "Which loss term reaches which parameter"
     return _table(title, "matrix", max(1, len(report.connectivity)), head, _rows(branches, opened, cells))
 
@@ -165,7 +165,7 @@ def _joint_norm(verdicts: Sequence[Verdict]) -> float:
     return min(math.hypot(*(norm for norm in norms if math.isfinite(norm))), 1e308)
 
 
-def _norms(report: Report, branches: Sequence[Branch], opened: set[int]) -> str:
+def _norms(report: Report, branches: Sequence[Branch], opened: set[int], states: Mapping[str, str]) -> str:
     positive = [norm for verdict in report.parameters if (norm := _joint_norm([verdict]))]
     if not positive:
         return ""
@@ -179,10 +179,10 @@ def _norms(report: Report, branches: Sequence[Branch], opened: set[int]) -> str:
         share = (math.log10(norm) - low) / (intervals * stride) if norm else 0.0
         bar = f'<span class="bar" style="width:{100 * share:.1f}%"></span>' if norm else ""
         track = f'<span class="track" style="--intervals:{intervals}">{bar}</span>'
-        figure = _tag("span", f"{norm:.2e}" if norm else "", "figure")
-        return _statuses([verdict.status for verdict in verdicts]) + figure + track
+        figure = tag("span", f"{norm:.2e}" if norm else "", "figure")
+        return _statuses([states[verdict.name] for verdict in verdicts]) + figure + track
 
-    ticks = "".join(_tag("span", f"1e{low + index * stride}") for index in range(intervals + 1))
+    ticks = "".join(tag("span", f"1e{low + index * stride}") for index in range(intervals + 1))
     head = (
         f'<span class="cell">verdict</span><span class="figure">norm</span><span class="axis">{ticks}</span>'
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import textwrap
@@ -11,11 +12,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradbridge.evidence.location import Location
+from gradbridge.render.layers import MAGNITUDE_KINDS, decades, layers_of, samples_of, share_of, troubles_of
 from gradbridge.report import Finding, Report, Step
 from gradbridge.wording.catalogue import KINDS
 from gradbridge.wording.names import NameSummary, counted
 
 WIDTH = 80
+MAX_LAYERS = 16
+BAR_WIDTH = 12
 NOTHING_SEEN = "gradbridge: no gradient call was seen in this process, so nothing is known about the model."
 NO_STEP_SEEN = "gradbridge: no gradient call was a training step, so nothing is known about the model."
 _PLACED_STATUSES = ("blocked", "zero", "nonfinite", "error", "unknown")
@@ -61,6 +65,7 @@ def wrapped(text: str, style: str = "", indent: int = 0, hanging: int = 0) -> It
 
 def report_lines(report: Report) -> Iterator[Line]:
     yield from findings_lines(report.findings)
+    yield from layer_lines(report)
     yield from summary_lines(report)
 
 
@@ -92,8 +97,57 @@ def _finding_lines(finding: Finding) -> Iterator[Line]:
         yield from wrapped(f"hint: {finding.hint}", "hint", indent=2, hanging=6)
 
 
+def layer_lines(report: Report) -> Iterator[Line]:
+    """A table by layer, if a finding is about the size of gradients. A mere note on a whole run gets none."""
+    findings = [
+        finding
+        for finding in report.findings
+        if finding.kind in MAGNITUDE_KINDS and (finding.severity != "note" or not report.history)
+    ]
+    affected = {name for finding in findings for name in finding.parameters}
+    measured = [sample for sample in samples_of(report) if sample.gradient_norms] if findings else []
+    # Where two models take turns, only the steps of the affected one tell anything.
+    samples = [sample for sample in measured if not affected.isdisjoint(sample.gradient_norms)] or measured
+    if not samples:
+        return
+    # After an explosion, the last step that is still finite tells more than a column of NaN.
+    last = next(
+        (s for s in reversed(samples) if all(map(math.isfinite, s.gradient_norms.values()))), samples[-1]
+    )
+    layers = layers_of(report, affected, MAX_LAYERS)
+    columns = {
+        f"step {sample.step:,}" if report.history else "norm": [
+            layer.gradient_norm(sample) for layer in layers
+        ]
+        for sample in (samples[0], last)
+    }
+    norms = list(columns.values())[-1]
+    if last.update_sizes:
+        columns["update"] = [layer.update_size(last) for layer in layers]
+    cell = max(10, *(len(heading) + 2 for heading in columns))
+    room = WIDTH - 4 - cell * len(columns) - BAR_WIDTH
+    labels = [visible(layer.label) for layer in layers]
+    labels = [label if len(label) <= room else f"...{label[3 - room :]}" for label in labels]
+    width, scale = max(map(len, ["layer", *labels])), decades(norms)
+
+    about_updates = ", and an update over the weights' norm" if last.update_sizes else ""
+    yield Line(f"gradient norms by layer{about_updates}:", "aside")
+    yield Line(
+        f"  {'layer':{width}}{''.join(heading.rjust(cell) for heading in columns)}  log scale", "aside"
+    )
+    for layer, label, norm, *values in zip(layers, labels, norms, *columns.values(), strict=True):
+        figures = "".join(("-" if v is None else f"{v:.1e}" if v else "0").rjust(cell) for v in values)
+        length = 1 + round((BAR_WIDTH - 1) * share_of(norm, scale)) if norm and norm < math.inf else 0
+        row = f"{'!' if layer.is_affected else ' '} {label:{width}}{figures}  {'#' * length}"
+        yield Line(row.rstrip(), "warning" if layer.is_affected else "")
+    yield Line("")
+
+
 def summary_lines(report: Report) -> Iterator[Line]:
-    if healthy := [verdict.name for verdict in report.parameters if verdict.status == "ok"]:
+    troubles = troubles_of(report)
+    if healthy := [
+        each.name for each in report.parameters if each.status == "ok" and each.name not in troubles
+    ]:
         names = NameSummary({verdict.name: verdict.shape for verdict in report.parameters})
         subject = "a path leads to" if report.structural else "a gradient reaches"
         line = f"ok: {subject} {names.describe(healthy)}"

@@ -130,6 +130,10 @@ def _reader(annotation: Any) -> Reader:
         return lambda value: _entries(_reader(arguments[1]), value)
     if type(None) in arguments:
         return lambda value: None if value is None else _reader(arguments[0])(value)
+    if annotation is int:  # Some tools write every number with a point.
+        return lambda value: (
+            int(value) if type(value) is float and value.is_integer() else _exactly(int, value)
+        )
     if annotation in _TYPE_NAMES:
         return lambda value: _exactly(annotation, value)
     return _number if annotation is float else lambda value: _record(annotation, value)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 MAX_LISTED = 4
 _SEPARATOR = re.compile(r"[./]")
+_NUMBER = re.compile(r"([0-9]{1,18})")
 
 
 def module_prefixes(name: str) -> list[str]:
     """The enclosing modules, outermost first, each with its separator: "a.", "a.b." for "a.b.c"."""
     return [name[: match.end()] for match in _SEPARATOR.finditer(name)]
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted so that "layer2" comes before "layer10"."""
+    return sorted(names, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(18), name))
 
 
 def counted(count: int, noun: str) -> str:
@@ -44,12 +51,49 @@ class NameSummary:
         return f"{counted(len(names), 'parameter')}: {self.patterns(names)}{size}"
 
     def patterns(self, names: Sequence[str]) -> str:
-        """The names, with a module that is affected as a whole folded into `module.*`."""
+        """The names, folded as in `encoder.*` and `h.*.lora_A`. A pattern matches no other parameter."""
         affected = Counter(prefix for name in names for prefix in module_prefixes(name))
         whole = {prefix for prefix, count in affected.items() if 1 < count == self._members[prefix]}
         folded = Counter(next((f"{p}*" for p in module_prefixes(name) if p in whole), name) for name in names)
+        if len(folded) > MAX_LISTED:
+            folded = self._fold_repeats(folded, set(names))
         # Variables that are made in a loop differ only by name, so up to twice as many are spelled out.
         if len(folded) <= 2 * MAX_LISTED:
             return ", ".join(folded)
         listed = list(folded)[:MAX_LISTED]
         return f"{', '.join(listed)} and {len(names) - sum(folded[pattern] for pattern in listed):,} more"
+
+    def _fold_repeats(self, counts: Counter[str], affected: set[str]) -> Counter[str]:
+        """Join the entries that differ only in their numbers."""
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for entry in counts:
+            alike.setdefault(tuple(_NUMBER.split(entry)[::2]), []).append(entry)
+        others = [name for name in self.shapes if name not in affected]
+        folded: Counter[str] = Counter()
+        for position, entries in enumerate(alike.values()):
+            is_worth_it = len(entries) > 2 and position < 2 * MAX_LISTED
+            pattern = _common_pattern(entries, others) if is_worth_it else None
+            for entry in entries:
+                folded[pattern or entry] += counts[entry]
+        return folded
+
+
+def _common_pattern(entries: Sequence[str], others: Sequence[str]) -> str | None:
+    """`h.*.w` or else `h.{0..5}.w` for entries that differ in numbers, unless it covers one of `others`."""
+    columns = [set(column) for column in zip(*map(_NUMBER.split, entries), strict=True)]
+    varying = [index for index, column in enumerate(columns) if len(column) > 1]
+    parts = ["*" if len(column) > 1 else min(column) for column in columns]
+    covered = fnmatch.filter(others, "".join(parts).replace("[", "[[]"))
+    if not covered:
+        return "".join(parts)
+    if len(varying) > 1:
+        return None
+    (index,) = varying
+    numbers = [int(number) for number in columns[index]]
+    low, high = min(numbers), max(numbers)
+    before, after = "".join(parts[:index]), "".join(parts[index + 1 :])
+    for name in covered:
+        number = _NUMBER.match(name, len(before))
+        if number and low <= int(number[0]) <= high:
+            return None
+    return f"{before}{{{low}..{high}}}{after}"

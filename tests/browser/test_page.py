@@ -1,13 +1,17 @@
 """The page, in a real browser."""
 
+import math
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 import gradbridge
 from gradbridge.plugin import Location
+from gradbridge.render import html
 from tests.core import sketches
+from tests.core.histories import STEPS, finding, with_history
 from tests.support import ROOT
 
 MARKUP = "</pre></span><img src='https://example.invalid/x'><script>document.title='run'</script>\"'&amp;"
@@ -70,9 +74,77 @@ def test_5000_parameters_fold(opened, name):
     assert rows.count() > before
 
 
+def middle(element):
+    box = element.bounding_box()
+    return box["x"] + box["width"] / 2
+
+
+def cells(page, chart, row):
+    return page.locator(f".{chart} .lane:has(bdi)").nth(row).locator("i").all()
+
+
+def test_a_gradient_that_is_of_no_use_gets_no_tick(opened):
+    page = opened(with_history("ab", lambda *_: 1.0, finding("vanishing", ["a"])).to_html())
+    assert page.locator(".norms .row:not(.head) .cell").all_inner_texts() == ["! vanishing", "✓ ok"]
+
+
+def test_a_report_without_history_has_no_pictures_of_it(opened, saved):
+    assert opened(saved.to_html()).locator(".chart").count() == 0
+
+
+def test_the_heat_map_brightens_with_the_norm_and_tells_zero_from_nan(opened):
+    norms = dict(zip(STEPS, [1e-12, 1e-8, 1e-4, 1.0, 0.0, math.nan, math.inf, None], strict=True))
+    page = opened(with_history(["w"], lambda _, step: norms[step]).to_html())
+    row = cells(page, "gradients", 0)
+    styles = [cell.evaluate("e => getComputedStyle(e).background") for cell in row]
+    greens = [int(style.split(",")[1]) for style in styles[:4]]
+    assert greens == sorted(set(greens)) and styles[5] == styles[6] and len(set(styles)) == 7
+    assert row[1].get_attribute("title") == "step 2: 1e-08"
+    assert cells(page, "updates", 0)[1].get_attribute("title") == "step 2: 1e-11"
+    legend = " ".join(page.locator(".gradients .legend").inner_text().split())
+    assert legend == "1e-12 1e0 zero NaN or Inf not measured"
+
+
+def test_the_loss_curve_has_a_point_over_each_column(opened):
+    page = opened(with_history(["w"], loss=lambda step: math.nan if step > 50 else 1 / step).to_html())
+    points = page.locator(".loss polyline").evaluate(
+        "e => [...e.points].map(p => p.matrixTransform(e.getScreenCTM())).map(p => [p.x, p.y])"
+    )
+    xs, ys = zip(*points, strict=True)
+    assert xs == pytest.approx([middle(cell) for cell in cells(page, "gradients", 0)[:6]], abs=1)
+    assert list(ys) == sorted(set(ys)) and page.locator(".loss .curve .nonfinite").count() == 2
+
+
+@pytest.mark.parametrize("width", [400, 1200])
+def test_a_finding_is_marked_at_its_step_in_each_picture(opened, width):
+    marked = [finding("zeroed", ["w"], step) for step in (1, 46, 60, 200, None)]
+    report = with_history(["w"], lambda *_: 1.0, *marked)
+    page = opened(report.to_html(), viewport={"width": width, "height": 800})
+    columns = [middle(cell) for cell in cells(page, "gradients", 0)]
+    for chart in ("loss", "gradients", "updates"):
+        first, measured, between, beyond = map(middle, page.locator(f".{chart} .mark").all())
+        assert (first, measured) == pytest.approx((columns[0], columns[5]), abs=1)
+        assert columns[5] < between < columns[6] and beyond > columns[7]
+    assert page.locator(".loss .flag").all_inner_texts()[2] == "zeroed, step 60"
+
+
+def test_the_pictures_of_5000_parameters_fit_a_screen_and_show_the_one_at_fault(opened):
+    names = [f"blocks.{layer}.attention.{part}" for layer in range(500) for part in range(10)]
+    fault = finding("vanishing", [names[777]], 5)
+    markup = with_history(names, lambda i, _: 1e-20 if i == 777 else 1.0, fault, steps=range(1, 65)).to_html()
+    page = opened(markup)
+    assert page.locator(".gradients").bounding_box()["height"] < 600 and len(markup) < 3_000_000
+    row = page.locator(".gradients .lane:has(.affected)")
+    assert row.inner_text().strip() == names[777] and row.locator(".s0").count() == 64
+    assert page.locator(".gradients .label").evaluate_all(
+        "all => all.every(e => e.scrollWidth <= e.clientWidth)"
+    )
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_all_text_is_legible(opened, saved, scheme):
-    page = opened(saved.to_html(), color_scheme=scheme)
+    marked = [finding("vanishing", ["a"], 3, severity) for severity in ("error", "warning", "note")]
+    page = opened(html.page([saved, with_history("ab", lambda *_: 1.0, *marked)]), color_scheme=scheme)
     luminances = page.evaluate("""() => {
         const linear = c => c <= 10 ? c / 3294 : ((c / 255 + 0.055) / 1.055) ** 2.4;
         const of = colour => colour.match(/\\d+/g).slice(0, 3).map(Number).map(linear)
@@ -91,7 +163,11 @@ def test_markup_in_a_report_stays_text(opened, render):
     sketch = sketches.with_cut([MARKUP], ["b"], Location(MARKUP, 1, MARKUP, module=MARKUP, source=MARKUP))
     end = sketch.graph.terms["total"]
     sketch.graph.ops[end] = MARKUP
-    page = opened(getattr(sketch.ends(**{MARKUP: end}).measures(b=1.0).report(), render)())
+    report = sketch.ends(**{MARKUP: end}).measures(b=1.0).report()
+    history, marked = with_history([MARKUP]).history, finding(MARKUP, [MARKUP], 2)
+    page = opened(getattr(replace(report, history=history, findings=(*report.findings, marked)), render)())
+    assert page.locator(".gradients bdi").get_attribute("title") == MARKUP
+    assert page.locator(".gradients .flag").inner_text() == f"{MARKUP}, step 2"
     assert page.locator("img, script").count() == 0 and page.title() != "run"
     assert page.locator(".finding pre").inner_text() == MARKUP
     assert page.locator(".matrix .head .cell").last.inner_text() == MARKUP
