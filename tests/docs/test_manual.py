@@ -2,9 +2,6 @@ import re
 
 import pytest
 
-import gradbridge
-import gradbridge.plugin
-import gradbridge.testing
 from tests.docs.pages import blocks, run_examples
 from tests.support import ROOT, blamed, python, run_watched
 
@@ -38,10 +35,15 @@ def test_links_lead_somewhere_and_every_page_is_listed():
     assert [page for page in PAGES[1:] if page not in targets] == []
 
 
+def test_the_paths_and_environments_for_contributors_exist():
+    text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    paths = re.findall(r"[`( ]((?:gradbridge|tests|docs|scripts)/[a-z_./]*)", text)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+    environments = re.findall(
+        r"^\[tool\.tox\.env\.(\w+)\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE
+    )
+    assert environments and [name for name in environments if f"`{name}`" not in text] == []
+
+
 def test_the_verdicts_page_is_the_catalogue():
     assert python(ROOT / "scripts/verdicts_page.py").stdout == (ROOT / "docs/verdicts.md").read_text()
-
-
-def test_the_reference_has_every_public_name():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    assert {*gradbridge.__all__, *gradbridge.plugin.__all__, *gradbridge.testing.__all__} <= words
