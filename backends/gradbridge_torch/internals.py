@@ -1,6 +1,7 @@
 """Every private name of PyTorch that this backend uses.
 
-`caveats` says what is lost without the optional ones. The differences between versions are here too.
+Those that `_find` looks up may be absent, and `caveats` says what is lost then. The others exist in every
+supported version. The differences between versions are here too.
 """
 
 from __future__ import annotations
@@ -26,7 +27,6 @@ def _find(path: str, root: Any = torch) -> Any:
 
 _is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor")
 _get_unwrapped = _find("_C._functorch.get_unwrapped")
-_foreach_norm = _find("_foreach_norm")
 in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active") or (lambda: False)
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -102,10 +102,8 @@ def row_shapes(nested: Any) -> list[list[int]]:
     return [list(row.shape) for row in nested.detach().unbind()]
 
 
-def norms(tensors: list[Any], order: float) -> list[Any]:
-    if _foreach_norm:
-        return list(_foreach_norm(tensors, order))
-    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
+def norms(tensors: list[Any], order: float, **options: Any) -> list[Any]:
+    return list(torch._foreach_norm(tensors, order, **options))
 
 
 def is_mutating_operator(func: Any) -> bool:
@@ -156,6 +154,10 @@ def intercept_module_calls(around: Around) -> AbstractContextManager[object]:
 def call_without_wrapper(module: Any, args: Any, kwargs: Any) -> Any:
     """From inside a routed call, route it anew."""
     return module._call_impl(*args, **kwargs)
+
+
+def is_broadcast(function: type) -> bool:
+    return function is torch.nn.parallel._functions.Broadcast
 
 
 def intercept_module_conversion(around: Around) -> AbstractContextManager[object]:

@@ -9,15 +9,24 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import Form, Gradient, Health, log_fallback
+from gradbridge.plugin import (
+    Form,
+    Gradient,
+    Health,
+    Silence,
+    Weight,
+    glimpse_indices,
+    is_trusted_norm,
+    log_fallback,
+)
 from gradbridge_torch import internals
+from gradbridge_torch.transfers import to_host
 
-# Below this, the squares of single-precision values lose digits or vanish.
-_SMALLEST_TRUSTED_NORM = 1e-15
 # Widening or rescaling makes a copy, which a large tensor gets a piece at a time.
 _PIECE = 2**20
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dtensor(value: Any) -> bool:
@@ -44,31 +53,85 @@ def _flat_rows(nested: Any) -> Any:
     return torch.cat([row.reshape(-1) for row in nested.unbind()])
 
 
-def health_of(tensor: Any, expects_nan: bool = False) -> Health:
-    """A NaN soon spreads to every value. Where one is expected, the first value often settles it."""
+def readable(tensor: Any) -> Any:
+    """A plain dense tensor with the same nonzero values and no history. None if it holds no values."""
+    values = tensor.detach() if tensor.requires_grad else tensor
+    if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
+        values = stored_values(values)[0]
+        if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+    # FSDP2 frees the memory under a tensor.
+    return values if values.numel() and values.untyped_storage().nbytes() and not values.is_meta else None
+
+
+def range_of(tensor: Any) -> Any:
+    """The lowest and the highest value, on the tensor's device. None if it cannot be read."""
     try:
         if internals.in_transform():
             with internals.outside_transforms():
-                return health_of(internals.unwrapped(tensor), expects_nan)
-        values = tensor.detach() if tensor.requires_grad else tensor
-        if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
-            values = stored_values(values)[0]
-            if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                return Health.FINE  # A wrapper subclass may hold no values.
-        if not values.numel():
-            return Health.ZERO if tensor.is_sparse else Health.FINE
-        if not values.untyped_storage().nbytes():  # FSDP2 frees the memory under a tensor.
-            return Health.FINE
-        if expects_nan and (first := values.as_strided((), ()).item()) != first:
-            return Health.NAN
-        # The range of a view costs a copy, which its sum does not.
-        if not values.is_contiguous() and 0 < abs(values.sum().item()) < math.inf:
-            return Health.FINE
-        lowest, highest = torch.aminmax(values.abs() if values.is_complex() else values)
-        return Health.of_range(lowest.item(), highest.item())
-    except (RuntimeError, TypeError, ValueError):  # Meta and quantised tensors, and dtypes without kernels.
+                return range_of(internals.unwrapped(tensor))
+        values = readable(tensor)
+        if values is None:
+            return (torch.zeros(()),) * 2 if tensor.is_sparse else None
+        if not values.is_contiguous():  # The range of a view costs a copy, unless it is in memory order.
+            values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+        return torch.aminmax(values.abs() if values.is_complex() else values)
+    except (RuntimeError, TypeError, ValueError):  # Quantised tensors, and dtypes without kernels.
         log_fallback("a tensor that cannot be read is taken for no origin of a zero or a NaN")
-        return Health.FINE
+        return None
+
+
+def health_of(tensor: Any) -> Health:
+    ends = range_of(tensor)
+    return Health.FINE if ends is None else Health.of_range(ends[0].item(), ends[1].item())
+
+
+def size_of(tensor: Any, lowest: Any, highest: Any) -> Any:
+    """The largest magnitude, the norm over that and the share of zeros, on the tensor's device."""
+    with internals.outside_transforms():
+        values = readable(internals.unwrapped(tensor))
+        if values is None:
+            return torch.tensor([0.0, 0.0, 1.0])
+        peak = torch.maximum(-lowest, highest).to(torch.promote_types(lowest.dtype, torch.float32))
+        parts = [torch.linalg.vector_norm(piece.div_(peak)) for piece in _widened_pieces(values)]
+        zeros = 1 - values.count_nonzero().float() / values.numel()
+        return torch.stack([peak, torch.linalg.vector_norm(torch.stack(parts)), zeros])
+
+
+def weights_of(tensors: Mapping[str, Any]) -> dict[str, Weight]:
+    """The fingerprints of those that can be read. Of a DTensor, that of this rank's part."""
+    stored = {name: values for name, tensor in tensors.items() if (values := readable(tensor)) is not None}
+    norms = exact_norms(list(stored.values()))
+    sums, glimpses = [], []
+    for values in stored.values():
+        real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        bits = _BITS[real.element_size()]
+        sums.append(real.view(bits).sum(dtype=bits))  # It wraps round, where a wider sum would copy.
+        glimpse = values.reshape(-1)[glimpse_indices(values.numel())].real
+        glimpses.append(
+            glimpse.to(torch.float64 if real.dtype == torch.float64 else torch.float32, copy=True)
+        )
+    return {
+        name: Weight(norm, int(total[0]), glimpse.astype(float))
+        for name, norm, total, glimpse in zip(stored, norms, to_host(sums), to_host(glimpses), strict=True)
+    }
+
+
+def silence_of(gradients: Mapping[str, Any]) -> dict[str, Silence]:
+    dense = {name: gradient.detach() for name, gradient in gradients.items() if _has_slices(gradient)}
+    flags = [_silent(g, axis) for g in dense.values() for axis in (0, g.ndim - 1)]
+    arrays = iter(to_host(flags))
+    return {name: Silence(next(arrays), next(arrays)) for name in dense}
+
+
+def _has_slices(tensor: Any) -> bool:
+    is_plain = type(tensor) in _ORDINARY and tensor.layout == torch.strided and not tensor.is_nested
+    return bool(is_plain and tensor.ndim and tensor.numel() and tensor.is_floating_point())
+
+
+def _silent(gradient: Any, axis: int) -> Any:
+    others = [other for other in range(gradient.ndim) if other != axis]
+    return (gradient.amax(others) == 0) & (gradient.amin(others) == 0) if others else gradient == 0
 
 
 def summarise(gradients: Mapping[str, Any]) -> dict[str, Gradient | None]:
@@ -91,15 +154,17 @@ def exact_norms(tensors: Sequence[Any]) -> list[float]:
     suspects = [
         index
         for index, norm in enumerate(norms)
-        if (norm < _SMALLEST_TRUSTED_NORM or norm == math.inf) and tensors[index].numel()
+        if not (is_trusted_norm(norm) or math.isnan(norm)) and tensors[index].numel()
     ]
     peaks = _norms([tensors[index] for index in suspects], math.inf) if suspects else ()
+    rescaled = {}
     for index, largest in zip(suspects, peaks, strict=True):
         norms[index] = largest
         if 0 < largest < math.inf:
             scaled = (piece.div_(largest) for piece in _widened_pieces(tensors[index]))
-            parts = torch.stack([torch.linalg.vector_norm(piece) for piece in scaled]).tolist()
-            norms[index] = min(largest * math.hypot(*parts), sys.float_info.max)
+            rescaled[index] = torch.stack([torch.linalg.vector_norm(piece) for piece in scaled])
+    for index, parts in zip(rescaled, to_host(list(rescaled.values())), strict=True):
+        norms[index] = min(norms[index] * math.hypot(*parts), sys.float_info.max)
     return norms
 
 
@@ -127,7 +192,8 @@ def _narrow_norm(tensor: Any, order: float) -> Any:
     return parts[0] if len(parts) == 1 else torch.linalg.vector_norm(torch.stack(parts), order)
 
 
-def _norms(tensors: Sequence[Any], order: float) -> list[float]:
+def device_norms(tensors: Sequence[Any], order: float) -> list[tuple[list[int], Any]]:
+    """For each device, the positions of its tensors and their norms, which stay there."""
     groups: dict[tuple[Any, Any], list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault((tensor.device, tensor.dtype), []).append(index)
@@ -136,11 +202,18 @@ def _norms(tensors: Sequence[Any], order: float) -> list[float]:
         members = [tensors[index] for index in indices]
         positions, norms = by_device.setdefault(device, ([], []))
         positions += indices
-        norms += (
-            internals.norms(members, order) if dtype in _WIDE else [_narrow_norm(m, order) for m in members]
-        )
+        if dtype in _WIDE:
+            norms += internals.norms(members, order)
+        elif device.type == "cuda" and dtype in (torch.float16, torch.bfloat16):  # There it makes no copy.
+            norms += internals.norms(members, order, dtype=torch.float32)
+        else:
+            norms += [_narrow_norm(member, order) for member in members]
+    return [(positions, torch.stack(norms)) for positions, norms in by_device.values()]
+
+
+def _norms(tensors: Sequence[Any], order: float) -> list[float]:
     found = [0.0] * len(tensors)
-    for positions, norms in by_device.values():
-        for index, norm in zip(positions, torch.stack(norms).tolist(), strict=True):
+    for positions, norms in device_norms(tensors, order):
+        for index, norm in zip(positions, norms.tolist(), strict=True):
             found[index] = norm
     return found

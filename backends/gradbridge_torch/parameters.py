@@ -10,7 +10,7 @@ import torch
 
 import gradbridge_keras
 from gradbridge import UsageError
-from gradbridge.plugin import FrozenCause, Parameter, container_items, join_name, leaves, name_uniquely
+from gradbridge.plugin import Parameter, container_items, frozen_cause, join_name, leaves, name_uniquely
 from gradbridge_torch import internals
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -48,10 +48,8 @@ def tensor_of(variable: Any) -> Any:
 def describe(name: str, variable: Any) -> Parameter:
     if not isinstance(variable, torch.Tensor):
         return gradbridge_keras.describe(name, variable)
-    frozen: FrozenCause | None = None
-    if not variable.requires_grad:
-        frozen = "not_trainable" if variable.is_floating_point() or variable.is_complex() else "integer_dtype"
-    return Parameter(name, _shape(variable), _dtype_name(variable.dtype), frozen)
+    dtype = _dtype_name(variable.dtype)
+    return Parameter(name, _shape(variable), dtype, frozen_cause(dtype, variable.requires_grad))
 
 
 @cache

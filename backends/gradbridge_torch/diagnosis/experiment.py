@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,6 +20,7 @@ from gradbridge.plugin import (
     Gradients,
     Nudge,
     Problem,
+    Reason,
     Run,
     describe_type,
     intercept,
@@ -34,7 +34,6 @@ from gradbridge_torch.parameters import Inventory, tensors_held_by
 from gradbridge_torch.state import SavedState
 from gradbridge_torch.tracing.backward import FailureFinder, gradients_of, has_custom_functions
 from gradbridge_torch.tracing.boundaries import Attachment
-from gradbridge_torch.tracing.builder import Reason
 from gradbridge_torch.tracing.calls import Arguments, Keywords
 from gradbridge_torch.tracing.flow import Probe
 from gradbridge_torch.tracing.history import leaves_behind
@@ -108,8 +107,8 @@ class _Experiment(Experiment):
         self._thread = threading.get_ident()
         self.attachment: Attachment | None = None
         self.observed: Flow | None = None
-        self.troubled: list[str] = []
-        """The parameters whose gradient in the first run was zero, NaN or Inf."""
+        self.measured: list[str] = []
+        """The parameters that got a gradient in the first run."""
         if not self.repeatable:
             self.notes.append(_HOW_TO_LEARN_MORE)
 
@@ -132,7 +131,7 @@ class _Experiment(Experiment):
 
     def flow(self) -> Flow | None:
         if self.observed is None:
-            self.run(probed=True).observe(self.troubled)
+            self.run(probed=True).observe(self.measured)
         return self.observed
 
     def held_by(self, optimizer: Any) -> Collection[str]:
@@ -270,9 +269,7 @@ class _Run(Run):
         experiment, probe = self._experiment, self._recorder.builder.probe
         found = self._measure(experiment.trainable, keep=probe is not None)
         if self._first:
-            experiment.troubled = [
-                name for name, g in found.items() if isinstance(g, Gradient) and not 0 < g.norm < math.inf
-            ]
+            experiment.measured = [name for name, g in found.items() if isinstance(g, Gradient)]
         return found
 
     def observe(self, names: Sequence[str]) -> None:

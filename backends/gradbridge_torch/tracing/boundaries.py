@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradbridge.plugin import intercept
+from gradbridge.plugin import Reason, intercept
 from gradbridge_torch import internals
-from gradbridge_torch.tracing.builder import Reason
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.recorder import Recorder
 from gradbridge_torch.tracing.rules import Rule
@@ -58,6 +58,7 @@ class Attachment:
         stack.enter_context(intercept(torch.nn.Parameter, "__new__", hooks.wrap))
         stack.enter_context(intercept(type(torch.autograd.Variable), "__call__", hooks.wrap))
         stack.enter_context(intercept(torch.inference_mode, "__enter__", hooks.enter_inference_mode))
+        stack.enter_context(intercept(torch.nn.DataParallel, "parallel_apply", hooks.apply_replicas))
         stack.callback(internals.set_mode, recorder, False)
         internals.set_mode(recorder, True)
 
@@ -96,13 +97,30 @@ class _Boundaries:
             recorder.builder.graph.blind = _SCRIPTED
         places = recorder.places
         outer = places.inside
-        places.inside = LOCATOR.entering(places.path_of(module), outer)
+        places.inside = LOCATOR.entering(places.path_of(places.originals.get(id(module), module)), outer)
         try:
             return original(module, *args, **kwargs)
         finally:
             places.inside = outer
             if outer is None:
                 recorder.left(module)
+
+    def apply_replicas(
+        self, original: Original, wrapper: Any, replicas: Any, inputs: Any, kwargs: Any
+    ) -> Any:
+        """DataParallel gives each replica a thread, where no trace sees it. A lone one runs in this one."""
+        if self.recorder.paused or not replicas:
+            return original(wrapper, replicas, inputs, kwargs)
+        places, outputs = self.recorder.places, []
+        calls = zip(replicas, inputs, kwargs or [{}] * len(replicas), wrapper.device_ids, strict=False)
+        for replica, *call in calls:
+            pairs = zip(replica.modules(), wrapper.module.modules(), strict=False)
+            places.originals = {id(copy): module for copy, module in pairs}
+            try:
+                outputs += torch.nn.parallel.parallel_apply([replica], *([each] for each in call))
+            finally:
+                places.originals = {}
+        return outputs
 
     def enter_inference_mode(self, original: Original, context: Any) -> Any:
         if not self.recorder.paused and torch.is_grad_enabled():
@@ -139,8 +157,20 @@ class _Boundaries:
             result = original(function, *args, **kwargs)
         finally:
             recorder.closed_over = None
-        self._record(self._record_function, function.__name__, values, sources, read, result)
+        if internals.is_broadcast(function):
+            self._record(self._record_copies, values, sources, result)
+        else:
+            self._record(self._record_function, function.__name__, values, sources, read, result)
         return result
+
+    def _record_copies(self, values: Sequence[Any], sources: list[Source], copies: Sequence[Any]) -> None:
+        """DataParallel copies all parameters in one call, a device at a time."""
+        by_tensor = {id(source.tensor): source for source in sources}
+        for tensor, copy in zip(cycle(v for v in values if isinstance(v, torch.Tensor)), copies):
+            if id(tensor) in by_tensor:
+                self.recorder.builder.operation(
+                    Rule("broadcast", role="scale"), [by_tensor[id(tensor)]], [copy]
+                )
 
     def _record_function(
         self, name: str, values: Sequence[Any], sources: list[Source], read: list[Source], result: Any
@@ -181,7 +211,7 @@ class _Boundaries:
                 }
                 for source in set(inputs) - served:
                     for node in nodes if source is not None else ():
-                        builder.sever(source or 0, node, _RETURNS_NONE)
+                        builder.graph.sever(source or 0, node, _RETURNS_NONE)
 
         function.register_hook(notice)
 

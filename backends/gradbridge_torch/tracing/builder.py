@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from gradbridge.plugin import CutCause, Graph, Location
+from gradbridge.plugin import Graph, Location, Reason
 from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.flow import Probe
@@ -18,15 +18,9 @@ from gradbridge_torch.tracing.places import LOCATOR, Places, called_by_torch
 from gradbridge_torch.tracing.rules import Rule
 from gradbridge_torch.tracing.values import UPDATE, Source, Tensor, Values
 
+# An update by hand, such as Adam's, is a dozen operations from the old value. A model is many more.
 _LONGEST_ADJUSTMENT = 24
 _MOVES = frozenset({"cpu", "to", "clone", "float", "double", "contiguous", "squeeze", "flatten", "view"})
-
-
-class Reason(NamedTuple):
-    cause: CutCause
-    detail: str | None = None
-    hint: str | None = None
-    scope: Location | None = None
 
 
 SAMPLING = Reason(
@@ -163,17 +157,8 @@ class Builder:
         return node
 
     def cut(self, source: int, target: int, reason: Reason) -> None:
-        cause, detail, hint, scope = reason
         internal = reason is not SAMPLING and called_by_torch(sys._getframe(1))
-        self.graph.cut(source, target, cause, internal=internal, scope=scope, detail=detail, hint=hint)
-
-    def sever(self, source: int, target: int, reason: Reason) -> None:
-        """Turn an edge that was taken to carry gradient into a cut."""
-        inputs = list(self.graph.inputs[target])
-        if source in inputs:
-            inputs.remove(source)
-            self.graph.inputs[target] = inputs
-            self.graph.cut(source, target, reason.cause, detail=reason.detail, hint=reason.hint)
+        self.graph.cut(source, target, internal=internal, **reason._asdict())
 
     def escape(self, op: str, node: int) -> int:
         """Record that a value left PyTorch. The detach that `numpy()` demands counts as part of that."""

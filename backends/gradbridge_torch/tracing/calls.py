@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gradbridge.plugin import Reason
 from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing import rules
-from gradbridge_torch.tracing.builder import Builder, Reason
+from gradbridge_torch.tracing.builder import Builder
 from gradbridge_torch.tracing.rules import Rule
 from gradbridge_torch.tracing.values import UPDATE, Source, plain_tensors
 
@@ -71,4 +72,4 @@ class Call:
         if outputs:
             builder.operation(rule, sources, outputs)
             if rule.op in rules.NO_RULE_FOR_FIRST and first is not None and first.live:
-                builder.sever(first.node, len(builder.graph) - 1, Reason("no_gradient_rule"))
+                builder.graph.sever(first.node, len(builder.graph) - 1, Reason("no_gradient_rule"))

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from gradbridge.plugin import Flow, Gradient, Gradients, Health
+from gradbridge.plugin import Flow, FlowBuilder, Gradients, Health, Size
 from gradbridge_torch import internals
-from gradbridge_torch.measuring import health_of
+from gradbridge_torch.measuring import range_of, size_of
 from gradbridge_torch.tracing.history import History, functions_behind
 from gradbridge_torch.tracing.values import UPDATE, Source, Values, tensors_in
+from gradbridge_torch.transfers import Readings, is_capturing
 
 Edge = tuple[int, int]
 _REARRANGING = frozenset({"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unsqueeze"})
@@ -31,20 +32,27 @@ def owners(history: History, roots: Sequence[Any]) -> dict[Any, int | None]:
 
 
 class Probe:
+    """What lies on an accelerator is measured there, and read only if a flow is asked for."""
+
     def __init__(self, tensors: Values) -> None:
         self._graph, self._tensors = tensors.graph, tensors
-        self.values: dict[int, Health] = {}
-        self.cotangents: dict[int, Health] = {}
-        self.contributions: dict[Edge, Health] = {}
-        self._saw_nan = False
+        self._tables = FlowBuilder()
+        self._measured: set[int] = set()
+        self._readings = Readings()
 
     def measure(self, node: int, tensor: Any) -> None:
-        graph = self._graph
-        op, inputs = graph.ops[node], graph.inputs[node]
-        if op in _REARRANGING and len(inputs) == 1 and inputs[0] in self.values:
-            self.values[node] = self.values[inputs[0]]
-        elif "empty" not in op:
-            self.values[node] = self._health_of(tensor)
+        op, inputs = self._graph.ops[node], self._graph.inputs[node]
+        if op in _REARRANGING and len(inputs) == 1 and inputs[0] in self._measured:
+            self._in_turn(self._copy, inputs[0], node)
+        elif "empty" in op:
+            return
+        else:
+            self._note(tensor, self._tables.value, node)
+        self._measured.add(node)
+
+    def values(self) -> Mapping[int, Health]:
+        self._readings.flush()
+        return self._tables.values
 
     def read_if_known(self, arguments: Sequence[Any]) -> bool:
         """Measure a call's inputs, unless it reads new data or an infinite constant, which need nodes."""
@@ -73,14 +81,16 @@ class Probe:
             sources.append(source)
         for number in filter(_is_infinite, arguments):
             sources.append(Source(None, graph.add("constant"), False))
-            self.values[sources[-1].node] = Health.of(number)
+            self._tables.value(sources[-1].node, Health.of(number))
         return sources
 
     @contextmanager
-    def backward(self, roots: Sequence[Any], safely: Callable[..., Any]) -> Iterator[None]:
+    def backward(
+        self, roots: Sequence[Any], safely: Callable[..., Any], sizing: bool = True
+    ) -> Iterator[None]:
         """Observe a backward pass from `roots`."""
         history = self._tensors.history
-        self.cotangents, self.contributions = {}, {}
+        self._in_turn(self._tables.begin_backward)
         made_by = {function: node for function, node in owners(history, roots).items() if node is not None}
         sources = {function: _sources(history, function) for function in made_by if function.next_functions}
         readers = Counter(source for each in sources.values() for source in each.values())
@@ -91,43 +101,67 @@ class Probe:
                 edges = {at: (made_by[function], node) for at, node in inputs.items() if readers[node] > 1}
                 # The nodes inside one call, such as the transpose in `linear`, may have nothing to show.
                 if (outputs := history.marks(function)) or edges:
-                    handles.append(function.register_hook(partial(safely, observe, outputs, edges)))
+                    handles.append(function.register_hook(partial(safely, observe, outputs, edges, sizing)))
             yield
         finally:
             for handle in handles:
                 handle.remove()
 
     def flow(self, parameters: Mapping[str, int], gradients: Gradients) -> Flow:
-        cotangents = dict(self.cotangents)
-        for name, gradient in gradients.items():
-            if isinstance(gradient, Gradient) and name in parameters:
-                cotangents[parameters[name]] = Health.of_range(gradient.norm, gradient.norm)
-        return Flow(self._graph, self.values, cotangents, self.contributions)
+        self._readings.flush()
+        return self._tables.flow(self._graph, gradients, parameters)
 
-    def _health_of(self, tensor: Any) -> Health:
-        health = health_of(tensor, self._saw_nan)
-        self._saw_nan = self._saw_nan or health is Health.NAN
-        return health
+    def _copy(self, source: int, node: int) -> None:
+        self._tables.value(node, self._tables.values.get(source))
+
+    def _in_turn(self, write: Callable[..., None], *arguments: Any) -> None:
+        if self._readings:
+            self._readings.then(partial(write, *arguments))
+        else:
+            write(*arguments)
+
+    def _note(self, tensor: Any, write: Callable[..., None], *key: int, sized: bool = False) -> None:
+        """Call `write` with the key, the tensor's health and perhaps its size."""
+        ends = None if is_capturing(tensor) else range_of(tensor)
+        if ends is None:
+            self._in_turn(write, *key, Health.FINE)
+        elif sized:
+            self._readings.then(partial(_write_read, write, key), *ends, size_of(tensor, *ends))
+        elif self._readings or not tensor.is_cpu:
+            self._readings.then(partial(_write_read, write, key), *ends)
+        else:
+            write(*key, Health.of_range(ends[0].item(), ends[1].item()))
 
     def _read(self, node: int, tensor: Any) -> None:
         # An optimizer changes a leaf without giving it a new node.
-        if node not in self.values or node == self._tensors.known_leaf(tensor):
+        if node not in self._measured or node == self._tensors.known_leaf(tensor):
             self.measure(node, tensor)
 
     def _observe(
         self,
         outputs: Mapping[int, int],
         edges: Mapping[int, Edge],
+        sizing: bool,
         sent: Sequence[Any],
         arrived: Sequence[Any],
     ) -> None:
         for position, node in outputs.items():
             if arrived[position] is not None:
-                self.cotangents[node] = self._health_of(arrived[position])
+                self._note(arrived[position], self._tables.arrived, node, sized=sizing)
         for position, edge in edges.items():
             if sent[position] is not None:
-                health, earlier = self._health_of(sent[position]), self.contributions.get(edge)
-                self.contributions[edge] = health if earlier is None else Health.joint([earlier, health])
+                self._note(sent[position], self._tables.sent, *edge)
+
+
+def _write_read(
+    write: Callable[..., None], key: Sequence[int], lowest: Any, highest: Any, size: Any = None
+) -> None:
+    health = Health.of_range(float(lowest[0]), float(highest[0]))
+    if size is None:
+        write(*key, health)
+    else:
+        peak, relative, zeros = size.tolist()
+        write(*key, health, Size(peak * relative if 0 < peak < math.inf else peak, zeros))
 
 
 def _is_infinite(value: Any) -> bool:

@@ -70,6 +70,8 @@ class Places:
         self.path_of = path_of
         self.inside: Any = None
         """The innermost module that is being called, from `Locator.entering`."""
+        self.originals: dict[int, Any] = {}
+        """The module behind each part of the DataParallel replica that is running."""
 
     def here(self) -> Location | None:
         return LOCATOR.here(self.inside)

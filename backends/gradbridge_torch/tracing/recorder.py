@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Nudge, hide_frames, log_fallback
+from gradbridge.plugin import Nudge, Reason, hide_frames, log_fallback
 from gradbridge_torch.internals import grad_fn_of, recorded
 from gradbridge_torch.tracing import rules
-from gradbridge_torch.tracing.builder import SAMPLING, Builder, Reason
+from gradbridge_torch.tracing.builder import SAMPLING, Builder
 from gradbridge_torch.tracing.calls import Arguments, Call, Keywords, has_special_keyword
 from gradbridge_torch.tracing.places import Places, called_by_sample, called_by_torch
 from gradbridge_torch.tracing.rules import Kind, Rule
@@ -215,6 +215,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         for gradient in map(recorded, tensors_in(gradients)):
             if grad_fn_of(gradient) is not None:
                 node = builder.values.history.adopt(gradient, location)
+                builder.graph.roles[node] = "derivative"
             else:
                 node = builder.add(Rule("grad"), location, self.sources([outputs]), gradient, _FIRST_ORDER)
             builder.values.bind(gradient, node)

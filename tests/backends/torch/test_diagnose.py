@@ -323,19 +323,6 @@ def test_the_model_is_released_without_the_cycle_collector(factor):
         gc.enable()
 
 
-def test_the_search_for_a_zero_differentiates_only_what_is_zero():
-    model, arrivals = network(), []
-    model[0].weight.register_hook(lambda _: arrivals.append("zero"))
-    model[2].weight.register_hook(lambda _: arrivals.append("healthy"))
-
-    def loss(model):
-        hidden = (model[0](X) - 99).relu()  # culprit
-        return model[2](hidden + 1).square().mean()
-
-    assert blamed(gradbridge.diagnose(loss, model)["0.weight"]).endswith("# culprit")
-    assert sorted(arrivals) == ["healthy", "zero", "zero"]
-
-
 @pytest.mark.parametrize("numerator", [2.0, torch.tensor(2.0)])
 def test_a_denominator_holds_no_summands_of_the_loss(numerator):
     def loss(model):

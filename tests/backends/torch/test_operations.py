@@ -350,12 +350,11 @@ def test_tables_agree_with_autograd(name):
         assert not torch.autograd.grad(y.sum(), x)[0].any()
 
 
-@pytest.mark.parametrize("expects_nan", [False, True])
-def test_the_health_of_a_view_is_that_of_its_own_values(expects_nan):
+def test_the_health_of_a_view_is_that_of_its_own_values():
     row = torch.tensor([math.nan, 0.0, 0.0, 1.0, math.inf, math.nan])
     views = [row, row[1:3], row[1:4], row[1:5], -row[1:5], row[1:], row[1::2], row[2].expand(2, 3), row[:0]]
     for view in [*views, row.cfloat(), row[1:4].long(), row[1:3].bool(), row.half(), row[0]]:
-        assert health_of(view, expects_nan) == Health.of(view.numpy()), view
+        assert health_of(view) == Health.of(view.numpy()), view
 
 
 def dead_relu_in_checkpoint(h):
