@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gradbridge.plugin import FrozenCause, Parameter, is_instance, join_name
+from gradbridge.plugin import Parameter, frozen_cause, is_instance, join_name
 
 
 def is_layer(value: Any) -> bool:
@@ -32,12 +32,7 @@ def named_weights(path: str, value: Any) -> list[tuple[str, Any]]:
 
 def describe(name: str, variable: Any) -> Parameter:
     dtype = str(variable.dtype)
-    frozen: FrozenCause | None = None
-    if "float" not in dtype and "complex" not in dtype:
-        frozen = "integer_dtype"
-    elif not variable.trainable:
-        frozen = "not_trainable"
-    return Parameter(name, tuple(variable.shape), dtype, frozen)
+    return Parameter(name, tuple(variable.shape), dtype, frozen_cause(dtype, variable.trainable))
 
 
 def state_variables(layers: Iterable[Any]) -> list[Any]:

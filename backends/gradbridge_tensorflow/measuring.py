@@ -1,20 +1,32 @@
-"""Gradient statistics, computed where the gradients live and without densifying a sparse one."""
+"""Statistics of gradients and weights. No sparse gradient is densified, and no large tensor is converted."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from gradbridge.plugin import Form, Gradient, Health, exact_norm
+from gradbridge.plugin import (
+    Form,
+    Gradient,
+    Health,
+    Silence,
+    Size,
+    Weight,
+    glimpse_indices,
+    host_norm,
+    is_trusted_norm,
+)
 from gradbridge_tensorflow import internals
 
-# Below this, the squares of float32 values have lost digits or vanished.
-_TRUSTED_FROM = 1e-15
 _GROUP = 256
+_NUMBERS = {
+    dtype.as_datatype_enum
+    for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128)
+}
 SLICE = 2**20
 """How many values are converted or copied at a time, so that no large tensor exists twice."""
 
@@ -26,22 +38,83 @@ def form_of(gradient: Any) -> Form:
 
 
 def measure(gradients: Sequence[Any]) -> list[Gradient | None]:
-    """Summarise eager gradients, with one transfer to the host unless a norm looks like 0, NaN or Inf."""
+    """Summarise eager gradients. A device is read once, unless a norm looks like 0, NaN or Inf."""
     with internals.stop_recording():
         values = {index: _distinct_values(g) for index, g in enumerate(gradients) if g is not None}
-        halves = [_half_square(tensor) for tensor in values.values()]
-        if len({half.dtype for half in halves}) > 1:
-            halves = [tf.cast(half, tf.float64) for half in halves]
-        squares = internals.host_values(_packed(halves)).tolist() if halves else []
+        away = {index: tensor for index, tensor in values.items() if not is_on_host(tensor)}
+        quick = dict(zip(away, lazy_norms(list(away.values()))(), strict=True))
     found: list[Gradient | None] = [None] * len(gradients)
-    for (index, tensor), half in zip(values.items(), squares, strict=True):
-        norm, gradient = math.sqrt(2 * half), gradients[index]
-        if not _TRUSTED_FROM < norm < math.inf:
-            flat = internals.host_values(tensor).reshape(-1)
-            norm = exact_norm([exact_norm(flat[i : i + SLICE]) for i in range(0, flat.size, SLICE)])
-        form = form_of(gradient)
+    for index, tensor in values.items():
+        norm = quick.get(index, 0.0)
+        if not is_trusted_norm(norm):
+            norm = _norm(internals.host_values(tensor))
+        form = form_of(gradient := gradients[index])
         found[index] = Gradient(norm, form, form == "sparse" and len(tensor) < len(gradient.values))
     return found
+
+
+def is_on_host(tensor: Any) -> bool:
+    """Whether NumPy can read an eager tensor where it is."""
+    return "CPU" in tensor.backing_device
+
+
+def lazy_norms(gradients: Sequence[Any]) -> Callable[[], list[float]]:
+    """Start the norms on their device, and give the function that waits for them. They may overflow."""
+    halves = [_half_square(_distinct_values(gradient)) for gradient in gradients]
+    if not halves:
+        return list
+    is_mixed = len({half.dtype for half in halves}) > 1
+    packed = _packed([tf.cast(half, tf.float64) for half in halves] if is_mixed else halves)
+    return lambda: [math.sqrt(2 * half) for half in internals.host_values(packed).tolist()]
+
+
+def total(tensors: Sequence[Any]) -> float:
+    """The loss that a gradient call differentiates: the sum of all its targets."""
+    with np.errstate(all="ignore"):
+        return sum(
+            float(part.sum().real) for each in tensors for part in _slices(internals.host_values(each))
+        )
+
+
+def weight_of(parts: Iterable[Any], size: int) -> Weight:
+    """The fingerprint of a variable with `size` values, from eager tensors that hold them in order."""
+    stride, start, norms, checksum, glimpses = glimpse_indices(size).step, 0, [], 0, [np.empty(0)]
+    for part in parts:
+        flat = internals.host_values(part).reshape(-1)
+        norms.append(_norm(flat))
+        checksum += int(flat.view(f"u{min(flat.itemsize, 4)}").sum(dtype=np.uint64))
+        glimpses.append(flat[-start % stride :: stride].real.astype(np.float64))
+        start += flat.size
+    return Weight(_joint_norm(norms), checksum, np.concatenate(glimpses))
+
+
+def silences(gradients: Mapping[str, Any]) -> dict[str, Silence]:
+    dense = {name: g for name, g in gradients.items() if isinstance(g, internals.EagerTensor)}
+    return {
+        name: Silence.of(internals.host_values(gradient))
+        for name, gradient in dense.items()
+        if internals.rank(gradient) and internals.size(gradient)
+    }
+
+
+def _slices(array: Any) -> Iterator[Any]:
+    """The values in pieces, those of half precision as float32."""
+    flat = array.reshape(-1)
+    if flat.itemsize > 2:
+        yield flat
+    else:
+        yield from (flat[start : start + SLICE].astype(np.float32) for start in range(0, flat.size, SLICE))
+
+
+def _norm(array: Any) -> float:
+    flat = array.reshape(-1)
+    if flat.size <= SLICE:
+        return host_norm(flat if flat.itemsize > 2 else flat.astype(np.float32))
+    return _joint_norm([_norm(flat[start : start + SLICE]) for start in range(0, flat.size, SLICE)])
+
+
+def _joint_norm(norms: Sequence[float]) -> float:
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
 
 def _half_square(tensor: Any) -> Any:
@@ -101,25 +174,24 @@ def stored_values(gradient: Any) -> Any:
     return gradient
 
 
-def health_of(value: Any) -> Health | None:
-    """What an eager tensor or gradient holds, or None if it holds no numbers."""
+def numbers_of(value: Any) -> Any:
+    """The values of an eager tensor or gradient on the host, or None if it holds no real numbers."""
     value = stored_values(value)
-    if not isinstance(value, internals.EagerTensor) or not (
-        value.dtype.is_floating or value.dtype.is_complex
-    ):
-        return None
+    is_number = isinstance(value, internals.EagerTensor) and internals.dtype_number(value) in _NUMBERS
+    return internals.host_values(value) if is_number else None
+
+
+def health_of(array: Any) -> Health:
     with np.errstate(all="ignore"):
-        array = internals.host_values(value)
-        if value.dtype in (tf.float32, tf.float64) or not array.size:
-            return Health.of(array)
-        flat, wide = array.reshape(-1), np.float32 if value.dtype.is_floating else array.dtype
-        return Health.joint(Health.of(flat[i : i + SLICE].astype(wide)) for i in range(0, flat.size, SLICE))
+        # One pass settles the usual case.
+        healths = [Health.FINE if 0 < abs(p.dot(p)) < math.inf else Health.of(p) for p in _slices(array)]
+    return healths[0] if len(healths) == 1 else Health.joint(healths)
 
 
-def joint_health(healths: Iterable[Health | None]) -> Health | None:
-    """As `Health.joint`, leaving out what holds no numbers."""
-    known = [health for health in healths if health is not None]
-    return Health.joint(known) if known else None
+def size_of(arrays: Sequence[Any]) -> Size:
+    count = sum(array.size for array in arrays)
+    nonzero = sum(np.count_nonzero(part != 0) for array in arrays for part in _slices(array))
+    return Size(_joint_norm([_norm(array) for array in arrays]), 1 - nonzero / count if count else 0.0)
 
 
 def _distinct_values(gradient: Any) -> Any:

@@ -11,11 +11,11 @@ import tensorflow as tf
 import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import (
-    FrozenCause,
     Location,
     Parameter,
     container_items,
     describe_type,
+    frozen_cause,
     is_instance,
     join_name,
     leaves,
@@ -76,11 +76,7 @@ def describe(name: str, value: Any, frozen: bool = False, location: Location | N
         parameter = gradbridge_keras.describe(name, value)
         return parameter._replace(frozen=parameter.frozen or "not_trainable") if frozen else parameter
     dtype = value.dtype.base_dtype
-    cause: FrozenCause | None = None
-    if not (dtype.is_floating or dtype.is_complex):
-        cause = "integer_dtype"
-    elif frozen or not getattr(value, "trainable", True):
-        cause = "not_trainable"
+    cause = frozen_cause(dtype.name, not frozen and getattr(value, "trainable", True))
     shape = tuple(value.shape.as_list()) if value.shape.rank is not None else (None,)
     return Parameter(name, shape, dtype.name, cause, location)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import gradbridge_keras
 from gradbridge.plugin import is_instance
 
-HIDDEN_PACKAGES = ("tensorflow", "keras", "tf_keras", "numpy", "gradbridge_tensorflow", "gradbridge_keras")
+HIDDEN_PACKAGES = ("tensorflow", "numpy", "gradbridge_tensorflow", *gradbridge_keras.HIDDEN_PACKAGES)
 """Their frames are never the place of a fault."""
 
 

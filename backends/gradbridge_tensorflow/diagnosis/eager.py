@@ -200,10 +200,9 @@ class EagerRun(Run):
         return found | self._recorder.backward.failed(self.graph)
 
     def flow(self) -> Flow:
-        gradients, backward = self.gradients(), self._recorder.backward
-        if self._outcomes:
-            backward.cotangents, backward.contributions = self._outcomes[0][2:]
-        return self._recorder.flow(self.graph, gradients)
+        gradients = self.gradients()
+        own = self._outcomes[0].tables if self._outcomes else None
+        return (own or self._recorder.backward.tables).flow(self.graph, gradients)
 
     def _drop_untaken(self, found: dict[str, Gradient | Failure | None]) -> None:
         """A graph gives zeros to the parameters of a branch not taken. Eager code never reads them."""
@@ -234,7 +233,7 @@ class EagerRun(Run):
         if not wanted or not self._terms:
             return {}
         backward = self._recorder.backward
-        backward.restart()
+        backward.tables.begin_backward()
         try:
             with backward.observed():
                 results = self._tape.gradient(list(self._terms.values()), list(wanted.values()))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from gradbridge.plugin import Gradient, Graph, Health, ancestors
+from gradbridge.plugin import FlowBuilder, Gradient, Graph, ancestors
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import unwrapped
 from gradbridge_tensorflow.tracing import places
-from gradbridge_tensorflow.tracing.recorder import Recorder
+from gradbridge_tensorflow.tracing.recorder import Recorder, note_derivatives
 from gradbridge_tensorflow.tracing.tapes import GradientCall, Tapes, TracedCall
 
 Original = Callable[..., Any]
@@ -23,8 +23,8 @@ class Outcome(NamedTuple):
     loss: float
     gradients: dict[str, Gradient | None]
     """For the parameters that the call asked for."""
-    cotangents: dict[int, Health]
-    contributions: dict[tuple[int, int], Health]
+    tables: FlowBuilder | None = None
+    """What its backward pass showed, if that ran eagerly."""
 
 
 class OwnCalls:
@@ -44,8 +44,9 @@ class OwnCalls:
             if target is None or places.called_by_tensorflow():
                 return original(tape, target, sources, *rest, **more)
             call = tapes.begin_call(tape, target, sources)
-            recorder.backward.restart()
+            recorder.backward.tables.begin_backward()
             results = original(tape, target, sources, *rest, **more)
+            note_derivatives(call, results, recorder)
             if not any(id(unwrapped(source)) in self._names for source in call.sources):
                 return results
             self._note(call, tf.nest.flatten(results), recorder, tapes)
@@ -92,14 +93,14 @@ class OwnCalls:
             recorder.builder.calls.append(TracedCall(call, recorder.find))
             with recorder.pausing():
                 gradients = dict(zip(asked, measuring.measure(list(asked.values())), strict=True))
-                loss = sum(float(np.sum(target).real) for target in call.targets)
-            outcome = Outcome(loss, gradients, recorder.backward.cotangents, recorder.backward.contributions)
+                loss = measuring.total(call.targets)
+            outcome = Outcome(loss, gradients, copy.copy(recorder.backward.tables))
             self._outcomes[id(call)] = (call, lambda: outcome)
         else:
             tapes.keep(call)
             with recorder.pausing():
                 self._outcomes[id(call)] = (call, _tapped(call, asked))
-        recorder.backward.restart()
+        recorder.backward.tables.begin_backward()
 
 
 def _tapped(call: GradientCall, asked: Mapping[str, Any]) -> Callable[[], Outcome]:
@@ -117,7 +118,7 @@ def _tapped(call: GradientCall, asked: Mapping[str, Any]) -> Callable[[], Outcom
         found = {
             name: measuring.from_summary(present[name], row) for name, row in zip(present, rest, strict=True)
         }
-        return Outcome(float(first[0]), {name: found.get(name) for name in asked}, {}, {})
+        return Outcome(float(first[0]), {name: found.get(name) for name in asked})
 
     return outcome
 

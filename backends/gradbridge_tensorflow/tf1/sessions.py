@@ -12,7 +12,16 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Health, describe_error, log_fallback
+from gradbridge.plugin import (
+    Failure,
+    Flow,
+    FlowBuilder,
+    Gradient,
+    Gradients,
+    describe_error,
+    joint_health,
+    log_fallback,
+)
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import rules
@@ -214,19 +223,17 @@ class Shadow:
             log_fallback("zeros and NaNs have no place")
             return None
 
-        def health(value: Any) -> Health | None:
+        def numbers(value: Any) -> Any:
             tensor = measuring.stored_values(value)
-            return Health.of(arrays[tensor.name]) if self._can_fetch(tensor) else None
+            return np.asarray(arrays[tensor.name]) if self._can_fetch(tensor) else None
 
-        backward.restart()
+        tables = backward.tables = FlowBuilder()
         for key, given, sent in backward.passes:
-            backward.note(key, given, sent, health)
-        groups = (forward | reads).items()
-        values = {
-            node: joint for node, group in groups if (joint := measuring.joint_health(map(health, group)))
-        }
-        graph = self._trace.graph
-        return Flow(graph, values, backward.with_parameters(graph, gradients), backward.contributions)
+            backward.note(key, given, sent, numbers)
+        for node, group in (forward | reads).items():
+            fetched = [numbers(tensor) for tensor in group if self._can_fetch(tensor)]
+            tables.value(node, joint_health(map(measuring.health_of, fetched)))
+        return tables.flow(self._trace.graph, gradients)
 
     def _reads(self) -> dict[int, list[Any]]:
         """For the node of each variable, a tensor that holds its value."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from gradbridge.plugin import (
     Failure,
+    FlowBuilder,
     Graph,
-    Health,
     Observation,
     Parameter,
     ancestors,
     describe_error,
+    joint_health,
     log_fallback,
     swallowed,
 )
@@ -47,8 +48,8 @@ class Backward:
         self.failures: dict[object, Exception] = {}
         self.passes: list[tuple[object, Sequence[Any], Sequence[Any]]] = []
         """For each symbolic gradient function, its key, what it got and what it gave."""
-        self.cotangents: dict[int, Health] = {}
-        self.contributions: dict[tuple[int, int], Health] = {}
+        self.tables = FlowBuilder()
+        self.sizing = True
         self.aliases: dict[int, tuple[Any, object]] = {}
         """A tape knows an operation only by its attributes. This maps their `id` to the operation's key."""
         self._dropped: dict[object, list[int]] = {}
@@ -68,10 +69,6 @@ class Backward:
     def tolerate(self, graph: Any, original: Any) -> None:
         """Differentiate `graph`, which is `original` or a copy of it, under the keys of the original."""
         self._originals[graph] = original
-
-    def restart(self) -> None:
-        """Forget the values of an earlier pass."""
-        self.cotangents, self.contributions = {}, {}
 
     def custom(self, key: object, function: Rule, inputs: int, *, drops: bool) -> Rule:
         """Wrap a backward function that is put on a tape directly. `drops`: a None from it is a cut."""
@@ -131,31 +128,29 @@ class Backward:
         detail = f"Differentiating {op or 'the loss'} raises {describe_error(error)}"
         return Failure("backward_failed", op, location, detail)
 
-    def note(self, key: object, cotangents: Sequence[Any], results: Sequence[Any], health: Any) -> None:
-        """Record one gradient function's values. `health` reads a gradient."""
-        arriving = measuring.joint_health(
-            health(cotangent) for cotangent in cotangents if cotangent is not None
-        )
-        for use in self.builder.uses.get(key, ()):
+    def note(self, key: object, cotangents: Sequence[Any], results: Sequence[Any], numbers: Any) -> None:
+        """Record one gradient function's values. `numbers` gives those of a gradient on the host, or None."""
+        if not (uses := self.builder.uses.get(key)):
+            return
+
+        def arrays(gradients: Sequence[Any]) -> list[Any]:
+            return [array for each in gradients if each is not None and (array := numbers(each)) is not None]
+
+        def health(found: Sequence[Any]) -> Any:
+            return joint_health(map(measuring.health_of, found))
+
+        given = arrays(cotangents)
+        arriving, size = health(given), measuring.size_of(given) if given and self.sizing else None
+        for use in uses:
             sent: dict[int, list[Any]] = {}
             for source, result in zip(use.inputs, results, strict=False):
                 if result is not None:
                     sent.setdefault(source, []).append(result)
-            leaving = {
-                source: measuring.joint_health(map(health, _added(parts))) for source, parts in sent.items()
-            }
+            leaving = {source: health(arrays(_added(parts))) for source, parts in sent.items()}
             for node in use.nodes:
-                if arriving is not None:
-                    self.cotangents[node] = arriving
-                self.contributions |= {(node, source): h for source, h in leaving.items() if h is not None}
-
-    def with_parameters(self, graph: Graph, norm_of: Mapping[str, Any]) -> dict[int, Health]:
-        """The cotangents, and those of the parameters, which no gradient function receives."""
-        nodes = graph.parameters
-        measured = {
-            nodes[n]: Health.of(g.norm) for n, g in norm_of.items() if n in nodes and hasattr(g, "norm")
-        }
-        return self.cotangents | measured
+                self.tables.arrived(node, arriving, size)
+                for source, each in leaving.items():
+                    self.tables.sent(node, source, each)
 
     def _taped(self, original: Rule, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
         if outputs and not tf.executing_eagerly() and tf.is_symbolic_tensor(outputs[0]):
@@ -220,7 +215,7 @@ class Backward:
                 self._dropped[key] = [position for position, result in enumerate(listed) if result is None]
             if self.observing and tf.executing_eagerly():
                 with swallowed("looking at a gradient function's values"):
-                    self.note(key, cotangents, listed, measuring.health_of)
+                    self.note(key, cotangents, listed, measuring.numbers_of)
             elif self.observing:
                 self.passes.append((key, cotangents, listed))
         return results

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import CutCause, Graph, Location, ancestors, log_fallback
+from gradbridge.plugin import CutCause, Graph, Location, Reason, ancestors, log_fallback
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.tracing.places import Place
 from gradbridge_tensorflow.tracing.rules import FILLS_ITERATOR, READ, SHAPE_READERS, Edge, Rule
@@ -141,10 +141,8 @@ class Builder:
         graph = self.graph
         kept = {source for position, source in enumerate(use.inputs) if position not in positions}
         for node in use.nodes:
-            lost = [source for source in graph.inputs[node] if source in use.inputs and source not in kept]
-            graph.inputs[node] = [source for source in graph.inputs[node] if source not in lost]
-            for source in lost:
-                graph.cut(source, node, cause, detail=detail.format(op=graph.ops[node]), hint=hint)
+            for source in [each for each in graph.inputs[node] if each in use.inputs and each not in kept]:
+                graph.sever(source, node, Reason(cause, detail.format(op=graph.ops[node]), hint))
 
     def _read_outside(self, results: Sequence[int], arguments: Sequence[int]) -> set[int]:
         """What a function's body read besides its arguments. The body's own steps do not matter."""

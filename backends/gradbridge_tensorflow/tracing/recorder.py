@@ -9,13 +9,24 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, Health, Location, Nudge, log_fallback
+from gradbridge.plugin import (
+    Flow,
+    Gradients,
+    Graph,
+    Health,
+    Location,
+    Nudge,
+    Role,
+    joint_health,
+    log_fallback,
+)
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import escapes, places, rules
 from gradbridge_tensorflow.tracing.backward import Backward
 from gradbridge_tensorflow.tracing.builder import Builder, Cell, Value, node_of
 from gradbridge_tensorflow.tracing.owner import Owner
+from gradbridge_tensorflow.tracing.tapes import GradientCall
 from gradbridge_tensorflow.tracing.walk import Walk
 
 Original = Callable[..., Any]
@@ -37,7 +48,6 @@ class Recorder:
         """Takes the place of the running line while a graph is replayed."""
         self._owner, self._pauses = owner or Owner(), 0
         self._values: dict[int, Value] = {}
-        self._health: dict[int, Health] = {}
         self._is_tracked: dict[Any, bool] = {}
         """For each py_function, whether a tape could differentiate any of its results."""
         self._latest: tuple[Any, ...] | None = None
@@ -128,8 +138,18 @@ class Recorder:
         )
 
     def flow(self, graph: Graph, gradients: Gradients) -> Flow:
-        cotangents = self.backward.with_parameters(graph, gradients)
-        return Flow(graph, self._health, cotangents, self.backward.contributions)
+        return self.backward.tables.flow(graph, gradients)
+
+    def mark(self, gradient: Any, role: Role | None = None) -> int | None:
+        """Give an eager gradient a node, so that its uses are followed."""
+        tensor = measuring.stored_values(gradient)
+        if not isinstance(tensor, internals.EagerTensor):
+            return None
+        if (node := self.find(tensor)) is None:
+            node = self._values[internals.tensor_id(tensor)] = self.builder.graph.add("gradient")
+        if role is not None:
+            self.builder.graph.roles[node] = role
+        return node
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -222,13 +242,13 @@ class Recorder:
             )
 
     def _observe(self, nodes: Sequence[int], tensors: Sequence[Any]) -> None:
-        found: dict[int, list[Health | None]] = {}
+        found: dict[int, list[Health]] = {}
         for node, tensor in zip(nodes, tensors if self.observing else (), strict=False):
-            found.setdefault(node, []).append(measuring.health_of(tensor))
-            self.values_read += internals.size(tensor)
-        self._health |= {
-            node: joint for node, all_ in found.items() if (joint := measuring.joint_health(all_))
-        }
+            if (array := measuring.numbers_of(tensor)) is not None:
+                found.setdefault(node, []).append(measuring.health_of(array))
+                self.values_read += array.size
+        for node, healths in found.items():
+            self.backward.tables.value(node, joint_health(healths))
 
     def _bind(self, tensors: Sequence[Any], values: Sequence[Value]) -> None:
         for tensor, value in zip(tensors, values, strict=False):
@@ -338,6 +358,15 @@ class Recorder:
                 self._call_key = None
             with internals.stop_recording():
                 return call()
+
+
+def note_derivatives(call: GradientCall, results: Any, recorder: Recorder | None) -> None:
+    """Give the role "derivative" to the results of a gradient call that another tape records."""
+    for result in map(measuring.stored_values, tf.nest.flatten(results) if call.is_inner else ()):
+        if tf.is_symbolic_tensor(result):
+            rules.mark_derivative(result.op)
+        elif recorder is not None:
+            recorder.mark(result, "derivative")
 
 
 _MAY_HIDE_READS = {internals.PlainVariable, list, tuple}

@@ -42,6 +42,8 @@ ROLES: dict[str, Role] = {
     "BroadcastTo": "broadcast",
     **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), "quotient"),
     **dict.fromkeys(("Sum", "Mean"), "reduce"),
+    **dict.fromkeys(("Relu", "Relu6", "Elu", "Selu", "Softplus", "Sigmoid", "Tanh"), "activation"),
+    **dict.fromkeys(("Maximum", "Minimum"), "activation"),
 }
 # Their gradient functions need the real graph around them.
 _UNASKED = re.compile(
@@ -49,6 +51,7 @@ _UNASKED = re.compile(
     r"|Tensor(List|Array|Map).*|Optional.*|IdentityN|(Stateless)?(While|If|Case)|(Stateful)?PartitionedCall"
     r"|Collective.*|Nccl.*"
 )
+_DERIVATIVES = "_gradbridge_derivatives"
 _STEPS = re.compile("Floor.*|Ceil|Round|Rint|Sign|TruncateDiv")
 _LABELS = {
     **dict.fromkeys(("PyFunc", "PyFuncStateless"), "numpy_function"),
@@ -109,7 +112,16 @@ def of_operation(operation: Any) -> Rule:
     )
     if key not in _rules:
         _rules[key] = _ask(operation.type, inputs, dict(operation.node_def.attr), outputs)
-    return _rules[key]
+    return _rules[key]._replace(role="derivative") if is_derivative(operation) else _rules[key]
+
+
+def mark_derivative(operation: Any) -> None:
+    vars(operation.graph).setdefault(_DERIVATIVES, set()).add(operation.name)
+
+
+def is_derivative(operation: Any) -> bool:
+    """Whether it gives the result of a gradient call inside a forward pass."""
+    return operation.name in getattr(operation.graph, _DERIVATIVES, ())
 
 
 def gradient_override(operation: Any) -> str:

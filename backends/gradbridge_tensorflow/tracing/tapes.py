@@ -6,14 +6,14 @@ import bisect
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import TOTAL, Graph, Location, ancestors
+from gradbridge.plugin import TOTAL, Graph, Location, ancestors, descendants
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import places
@@ -261,7 +261,7 @@ def _is_computed(graph: Graph, node: int, opened: int) -> bool:
 def _cut_unrecorded(graph: Graph, log: TapeLog, starts: Mapping[int, int]) -> None:
     """`starts` holds, for the node of each parameter, the position from which it was watched."""
     recorded = [log.recorded(node) for node in range(len(graph))]
-    live = descendants(graph.inputs, starts)
+    live = descendants(starts, range(len(graph)), graph.inputs.__getitem__)
     for node, sources in enumerate(graph.inputs):
         if recorded[node]:
             lost = [source for source in sources if starts.get(source, 0) > node]
@@ -279,12 +279,3 @@ def _cut_unrecorded(graph: Graph, log: TapeLog, starts: Mapping[int, int]) -> No
             detail = _BEFORE if node < log.switches[0] else _PAUSED
         for source in lost:
             graph.cut(source, node, "not_recorded", scope=scope, detail=detail, hint=hint)
-
-
-def descendants(inputs: Iterable[Sequence[int]], starts: Collection[int]) -> set[int]:
-    """The starts, and all nodes that are computed from them. `inputs` has the sources of each node."""
-    consumers: dict[int, list[int]] = {}
-    for node, sources in enumerate(inputs):
-        for source in sources:
-            consumers.setdefault(source, []).append(node)
-    return ancestors(starts, lambda node: consumers.get(node, ()))

@@ -152,7 +152,7 @@ class EagerSteps(Owner):
             self._observer.step()
             return results
         if recorder is not None:
-            recorder.backward.restart()
+            recorder.backward.tables.begin_backward()
         try:
             with ExitStack() as stack:
                 if not self._observer.tapes.is_any_open(besides=tape):

@@ -11,14 +11,14 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Graph, ancestors, swallowed
+from gradbridge.plugin import Graph, ancestors, descendants, swallowed
 from gradbridge_tensorflow.parameters import identity, named_parameters
-from gradbridge_tensorflow.tracing import rules, tapes
+from gradbridge_tensorflow.tracing import rules
 
 _COPIES = (rules.READ, "identity", "cast", "reshape", "expand_dims", "squeeze", "transpose")
 
@@ -139,6 +139,11 @@ def _operation(graph: Graph, node: int) -> str:
     return graph.ops[node].partition(" in ")[0]
 
 
+def _computed_from(graph: Graph, names: Iterable[str], sources: Callable[[int], Sequence[int]]) -> set[int]:
+    starts = [graph.parameters[name] for name in names if name in graph.parameters]
+    return descendants(starts, range(len(graph)), sources)
+
+
 def _shapes(values: Iterable[Any]) -> Counter[str]:
     return Counter(str(tf.TensorShape(value.shape)) for value in values)
 
@@ -146,10 +151,7 @@ def _shapes(values: Iterable[Any]) -> Counter[str]:
 def _is_only_subtracted(graph: Graph, others: Collection[str], sources: Collection[str]) -> bool:
     """A target meets the prediction in a difference, and nowhere before."""
     predicted, target = (
-        tapes.descendants(
-            graph.inputs, [graph.parameters[name] for name in names if name in graph.parameters]
-        )
-        for names in (sources, others)
+        _computed_from(graph, names, graph.inputs.__getitem__) for names in (sources, others)
     )
     target -= predicted
     live = ancestors(graph.terms.values(), graph.inputs.__getitem__) & predicted
@@ -159,12 +161,11 @@ def _is_only_subtracted(graph: Graph, others: Collection[str], sources: Collecti
 
 def _applied_to_both_sides(graph: Graph, others: Collection[str], sources: Collection[str]) -> set[str]:
     """A perceptual network is applied to a prediction, and also to a reference that nothing trains."""
-    inputs: list[Sequence[int]] = [graph.sources(node) for node in range(len(graph))]
-    predicted = tapes.descendants(inputs, [graph.parameters[n] for n in sources if n in graph.parameters])
+    predicted = _computed_from(graph, sources, graph.sources)
     weights = {graph.parameters[name]: name for name in others}
     sides: dict[str, set[bool]] = {name: set() for name in others}
     for node in sorted(ancestors(graph.terms.values(), graph.sources)):
-        for name in [weights[source] for source in inputs[node] if source in weights]:
+        for name in [weights[source] for source in graph.sources(node) if source in weights]:
             if _operation(graph, node) in _COPIES:
                 weights[node] = name
             else:

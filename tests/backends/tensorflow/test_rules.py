@@ -13,6 +13,7 @@ KINDS = """
     MatrixInverse Neg OnesLike Reciprocal Relu Rint Round Rsqrt Selu Sigmoid Sign Snapshot Softmax Softplus
     StopGradient Tanh ZerosLike Identity Squeeze Add AddV2 Sub Mul MulNoNan RealDiv Div DivNoNan Atan2
     FloorDiv FloorMod Igamma MatMul MatrixSolve Pow SquaredDifference TruncateDiv Xlogy ReluGrad TanhGrad
+    Relu6 Maximum Minimum
 """
 
 
