@@ -1,35 +1,46 @@
-"""Prints the figures as Markdown tables: python -m tests.benchmarks [GROUP ...]"""
+"""Prints the table of docs/performance.md: python -m tests.benchmarks [PART ...] [FRAMEWORK ...]"""
 
-import importlib
 import os
 import platform
-import subprocess
 import sys
 
-GROUPS = ["torch", "torch_phases", "jax", "tensorflow", "theano", "scaling"]
+from tests.benchmarks import lockstep, scaling
+from tests.benchmarks.measuring import in_new_process
+
+PARTS = ["run", "calls", "scaling"]
+COLUMNS = {"torch": "PyTorch", "jax": "JAX", "tensorflow": "TensorFlow", "theano": "PyTensor"}
 
 
-def print_rows(group):
-    for figure in importlib.import_module(f"tests.benchmarks.{group}_figures").figures():
-        target = "" if figure.target is None else f"{figure.target:g}"
-        missed = " (missed)" if figure.target is not None and figure.ratio > figure.target else ""
-        peak = "" if figure.peak_mib is None else f"{figure.peak_mib:.0f}"
-        print(
-            f"| {figure.work} | {figure.against} | {figure.ratio:.2f} | {target}{missed} | {peak} |",
-            flush=True,
-        )
+def figures(part, framework):
+    """Each row's name and value."""
+    module = f"tests.benchmarks.{framework}_figures"
+    if part == "run":
+        for trainer in ["trainer", "compiled_trainer"] if framework == "tensorflow" else ["trainer"]:
+            yield from lockstep.figures(module, trainer).items()
+    elif part == "calls":
+        yield from in_new_process(module, "figures").items()
+    else:
+        yield from scaling.figures(framework).items()
 
 
-def main(groups):
-    if unknown := set(groups) - set(GROUPS):
-        sys.exit(f"There is no group named {unknown.pop()!r}. Choose from {', '.join(GROUPS)}.")
-    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
-    for group in groups:
-        print(f"\n## {group}\n\n| Work | Against | Ratio | Target | Peak MiB |\n{'| --- ' * 5}|", flush=True)
-        # A process each, so that one framework's threads and heap do not slow the next.
-        program = f"from tests.benchmarks.__main__ import print_rows; print_rows({group!r})"
-        subprocess.run([sys.executable, "-c", program], check=True)
+def main(words):
+    if unknown := set(words) - {*PARTS, *COLUMNS}:
+        sys.exit(f"There is no {unknown.pop()!r}. Choose from {', '.join([*PARTS, *COLUMNS])}.")
+    # On one core no thread spins while it waits for another, so CPU time measures work.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.environ["OMP_NUM_THREADS"] = "1"
+    frameworks = [name for name in COLUMNS if name in words] or list(COLUMNS)
+    rows = {}
+    for part in [name for name in PARTS if name in words] or PARTS:
+        for framework in frameworks:
+            for row, value in figures(part, framework):
+                rows.setdefault(row, {name: [] for name in frameworks})[framework].append(f"{value:.2f}")
+                print(f"{COLUMNS[framework]}: {row}: {value:.2f}", file=sys.stderr, flush=True)
+    print(f"{platform.machine()}, Python {platform.python_version()}\n")
+    print(f"| | {' | '.join(COLUMNS[name] for name in frameworks)} |\n|{' --- |' * (len(frameworks) + 1)}")
+    for row, cells in rows.items():
+        print(f"| {row} | {' | '.join(' / '.join(values) for values in cells.values())} |")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or GROUPS)
+    main(sys.argv[1:])

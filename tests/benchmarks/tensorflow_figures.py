@@ -5,13 +5,8 @@ import numpy as np
 import tensorflow as tf
 
 import gradbridge
-from tests.benchmarks.measuring import (
-    Figure,
-    compiled_watch_figures,
-    peak_mib,
-    time_ratio,
-    watched_ratio,
-)
+from tests.benchmarks import measuring
+from tests.benchmarks.measuring import cost_of, peak_ratio, time_ratio
 
 VOCABULARY, WIDTH, LAYERS, BATCH = 1000, 128, 4, (4, 64)
 ROWS = 50_000
@@ -41,13 +36,30 @@ def step(model, tokens):
     return value, tape.gradient(value, model.trainable_variables)
 
 
-def prepared(name):
-    """For `peak_mib`. A tiny model is diagnosed first, so that imports are not counted."""
+def cost(name):
+    """A tiny model is diagnosed first, so that imports are not counted."""
     model, tokens = gpt()
     gradbridge.diagnose(lambda p: tf.square(p[0]), [tf.Variable(1.0)])
-    return (
-        (lambda: step(model, tokens)) if name == "step" else lambda: gradbridge.diagnose(loss, model, tokens)
+    return cost_of(
+        lambda: step(model, tokens) if name == "plain" else gradbridge.diagnose(loss, model, tokens)
     )
+
+
+def trainer(compile_step=lambda function: function):
+    (model, tokens), optimizer = gpt(), keras.optimizers.Adam(1e-4)
+    optimizer.build(model.trainable_variables)
+
+    @compile_step
+    def train(tokens):
+        value, gradients = step(model, tokens)
+        optimizer.apply(gradients, model.trainable_variables)
+        return value
+
+    return lambda: train(tokens)
+
+
+def compiled_trainer():
+    return trainer(tf.function)
 
 
 def checked_step(model, tokens):
@@ -58,49 +70,28 @@ def checked_step(model, tokens):
         tf.debugging.disable_check_numerics()
 
 
-def dense_figures():
-    random = np.random.default_rng(0)
-    rows, values = tf.constant(random.integers(0, ROWS, ROWS // 2)), tf.random.normal((ROWS // 2, WIDTH))
+def densify_ratio():
+    rows = tf.constant(np.random.default_rng(0).integers(0, ROWS, ROWS // 2))
+    values = tf.random.normal((ROWS // 2, WIDTH))
     slices = tf.IndexedSlices(values, rows, tf.constant([ROWS, WIDTH]))
-    indices = tf.constant(random.integers(0, (ROWS, WIDTH), (ROWS * 4, 2)))
-    sparse = tf.SparseTensor(indices, tf.random.normal((ROWS * 4,)), (ROWS, WIDTH))
-    lengths = random.integers(0, WIDTH + 1, ROWS)
-    ragged = tf.RaggedTensor.from_row_lengths(tf.random.normal((lengths.sum(),)), lengths)
-    forms = [
-        (slices, "unsorted_segment_sum", lambda: tf.math.unsorted_segment_sum(values, rows, ROWS)),
-        (sparse, "scatter_nd", lambda: tf.scatter_nd(indices, sparse.values, sparse.dense_shape)),
-        (ragged, "to_tensor", ragged.to_tensor),
-    ]
-    for gradient, name, native in forms:
-        ratio = time_ratio(lambda: gradbridge.densify(gradient), native, 2)  # noqa: B023
-        yield Figure(f"densify, {type(gradient).__name__}", f"{name}", ratio, 1.1)
+    return time_ratio(
+        lambda: gradbridge.densify(slices), lambda: tf.math.unsorted_segment_sum(values, rows, ROWS)
+    )
 
 
 def figures():
     model, tokens = gpt()
 
-    def plain():
-        return step(model, tokens)
+    def ratio(work, *arguments, pairs=15):
+        return time_ratio(lambda: work(*arguments), lambda: step(model, tokens), pairs)
 
-    def diagnosing(*between):
-        return time_ratio(lambda: gradbridge.diagnose(loss, model, tokens, *between), plain, 6)
-
-    peaks = {name: peak_mib(__name__, "prepared", name) for name in ("step", "diagnose")}
-    yield Figure("diagnose, healthy", "eager step", diagnosing(), 1.4, peaks["diagnose"])
-    yield Figure("diagnose, with a cut", "eager step", diagnosing(tf.stop_gradient))
-    yield Figure("diagnose, with a NaN", "eager step", diagnosing(lambda x: x * tf.math.log(x)))
-    yield Figure(
-        "enable_check_numerics", "eager step", time_ratio(lambda: checked_step(model, tokens), plain)
-    )
-    yield Figure(
-        "diagnose, peak memory",
-        "eager step",
-        peaks["diagnose"] / peaks["step"],
-        1.2,
-        peaks["diagnose"],
-    )
-    repeated = time_ratio(lambda: gradbridge.value_and_grad(loss, model, tokens), plain, 6)
-    yield Figure("value_and_grad", "eager step", repeated, 1.1)
-    yield Figure("watch, after its traced steps", "eager step", watched_ratio(plain), 1.03)
-    yield from compiled_watch_figures(lambda: tf.function(plain), "step under tf.function")
-    yield from dense_figures()
+    return {
+        measuring.HEALTHY: ratio(gradbridge.diagnose, loss, model, tokens),
+        measuring.WITH_NAN: ratio(
+            gradbridge.diagnose, loss, model, tokens, lambda x: x * tf.math.log(x), pairs=5
+        ),
+        measuring.PEAK: peak_ratio(__name__, "diagnose", "plain"),
+        measuring.VALUE_AND_GRAD: ratio(gradbridge.value_and_grad, loss, model, tokens),
+        measuring.DENSIFY: densify_ratio(),
+        measuring.NAN_CHECK: ratio(checked_step, model, tokens, pairs=3),
+    }

@@ -1,22 +1,19 @@
 """The figures of the PyTorch backend."""
 
-import importlib.util
 import warnings
 
 import torch
+import transformers
 from torch import nn
 
 import gradbridge
-from tests.benchmarks.measuring import Figure, peak_mib, seconds_of, time_ratio, watched_ratio
+from tests.benchmarks import measuring
+from tests.benchmarks.measuring import cost_of, peak_ratio, time_ratio
 
-STEP = "plain forward and backward"
 ROWS, WIDTH = 50_000, 128
-FAULTS = {"a cut": torch.detach, "a NaN": torch.sqrt, "a zero": lambda h: (h - 99).relu() + 1}
 
 
 def gpt2(fault=None):
-    import transformers  # Slow, and most of the memory measurements do without it.
-
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     config = transformers.GPT2Config(
@@ -80,72 +77,45 @@ def torchlens(model, loss):
     return step
 
 
-def prepared(work, build, *arguments):
-    """For `peak_mib`. A first call on a tiny model loads the code that the work needs."""
-    globals()[work](*tiny_mlp())()
-    return globals()[work](*globals()[build](*arguments))
+def cost(name):
+    """A first call on a tiny model loads the code that the work needs."""
+    globals()[name](*tiny_mlp())()
+    return cost_of(globals()[name](*gpt2()))
 
 
-def peak(*arguments):
-    return peak_mib(__name__, "prepared", *arguments)
+def trainer():
+    model, loss = gpt2()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+
+    return step
 
 
-def training(model, loss):
-    step, optimizer = plain(model, loss), torch.optim.SGD(model.parameters(), lr=0.0)
-    return lambda: (step(), optimizer.step())
-
-
-def dense_forms():
-    """Each form, with the fastest native call that gives the same result."""
-    torch.manual_seed(0)
+def densify_ratio():
+    """The gradient of an embedding, against the faster of two native calls."""
     rows = torch.randint(ROWS, (8192,))
     values = torch.randn(len(rows), WIDTH)
     coo = torch.sparse_coo_tensor(rows[None], values, (ROWS, WIDTH), check_invariants=False)
-    yield "COO", coo, [coo.to_dense, lambda: torch.zeros(ROWS, WIDTH).index_add_(0, rows, values)]
-    dense = coo.to_dense()
-    for name, compressed in [
-        ("CSR", dense.to_sparse_csr()),
-        ("CSC", dense.to_sparse_csc()),
-        ("BSR", dense.to_sparse_bsr((4, 32))),
-    ]:
-        yield name, compressed, [compressed.to_dense]
-    parts = [torch.randn(100 - index % 40, WIDTH) for index in range(ROWS // 100)]
-    for layout in (torch.strided, torch.jagged):
-        nested = torch.nested.nested_tensor(parts, layout=layout)
-        yield (
-            f"nested {str(layout).removeprefix('torch.')}",
-            nested,
-            [lambda nested=nested: nested.to_padded_tensor(0.0)],
-        )
+    natives = [coo.to_dense, lambda: torch.zeros(ROWS, WIDTH).index_add_(0, rows, values)]
+    return max(time_ratio(lambda: gradbridge.densify(coo), native) for native in natives)
 
 
 def figures():
     warnings.simplefilter("ignore")
-    step, memory = plain(*gpt2()), peak("diagnosis", "gpt2")
-    yield Figure("diagnose, healthy", STEP, time_ratio(diagnosis(*gpt2()), step, 20), 1.25, memory)
-    yield Figure("diagnose, peak memory", STEP, memory / peak("plain", "gpt2"), 1.2, memory)
-    for (name, fault), target in zip(FAULTS.items(), (1.6, 3, 3), strict=True):
-        ratio = time_ratio(diagnosis(*gpt2(fault)), step, 15)
-        yield Figure(f"diagnose, with {name}", STEP, ratio, target)
-    yield Figure("diagnose, tiny MLP", STEP, time_ratio(diagnosis(*tiny_mlp()), plain(*tiny_mlp()), 5), 2.5)
     model, loss = gpt2()
-    yield Figure(
-        "value_and_grad", STEP, time_ratio(lambda: gradbridge.value_and_grad(loss, model), step, 15), 1.1
-    )
-    train = training(model, loss)
-    yield Figure("watch, after its traced steps", "training step", watched_ratio(train), 1.03)
-    for name, form, natives in dense_forms():
-        fastest = min(natives, key=lambda native: min(seconds_of(native) for _ in range(5)))
-        ratio = time_ratio(lambda form=form: gradbridge.densify(form), fastest, 5)
-        yield Figure(f"densify, {name}", "fastest native call", ratio, 1.1)
-    # Last, because torchlens leaves wrappers on PyTorch's functions.
-    for tool in [detect_anomaly, *[torchlens] * bool(importlib.util.find_spec("torchlens"))]:
-        for name, build in [("GPT-2", gpt2), ("tiny MLP", tiny_mlp)]:
-            ratio = time_ratio(tool(*build()), plain(*build()), 1, at_least=3)
-            yield Figure(
-                f"{tool.__name__}, {name}",
-                STEP,
-                ratio,
-                None,
-                peak(tool.__name__, "gpt2") if build is gpt2 else None,
-            )
+    step = plain(*gpt2())
+    return {
+        measuring.HEALTHY: time_ratio(diagnosis(model, loss), step),
+        measuring.WITH_NAN: time_ratio(diagnosis(*gpt2(torch.sqrt)), step, 9),
+        measuring.PEAK: peak_ratio(__name__, "diagnosis", "plain"),
+        "`diagnose`, a tiny MLP": time_ratio(diagnosis(*tiny_mlp()), plain(*tiny_mlp()), 200),
+        measuring.VALUE_AND_GRAD: time_ratio(lambda: gradbridge.value_and_grad(loss, model), step),
+        measuring.DENSIFY: densify_ratio(),
+        measuring.NAN_CHECK: time_ratio(detect_anomaly(model, loss), step, 9),
+        # Last, because it leaves wrappers on PyTorch's functions.
+        "peer: torchlens": time_ratio(torchlens(model, loss), step, 3),
+    }

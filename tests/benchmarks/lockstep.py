@@ -1,0 +1,65 @@
+"""The cost of `gradbridge run`. One training runs under it and one plainly, and they take turns step by step.
+
+They need a process each, since a watch sees every step of its own.
+"""
+
+import importlib
+import subprocess
+import sys
+import tempfile
+import time
+
+from tests.benchmarks.measuring import reset_peak, status_mib
+
+SPANS = {
+    "`run`, step 1, with any compiling": slice(0, 1),
+    "`run`, traced steps 2 to 10": slice(1, 10),
+    "`run`, steps 11 to 200": slice(10, 200),
+    "`run`, steps 201 to 500": slice(200, 500),
+}
+STEPS = max(span.stop for span in SPANS.values())
+
+
+def figures(module, trainer):
+    """Ratios of sums, not medians, so that the steps which are measured now and then count."""
+    with tempfile.TemporaryFile("w+") as log:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+        processes = [
+            subprocess.Popen([sys.executable, *start, "-m", __name__, module, trainer], **pipes)
+            for start in (["-m", "gradbridge", "run"], [])
+        ]
+        try:
+            watched, plain = zip(
+                *([_step(process) for process in processes] for _ in range(STEPS)), strict=True
+            )
+        finally:
+            for process in processes:
+                process.communicate()
+            log.seek(0)
+            if any(process.returncode for process in processes):
+                sys.exit(f"A healthy training failed or got a finding:\n{log.read()}")
+    ratios = {
+        row: sum(seconds for seconds, _ in watched[span]) / sum(seconds for seconds, _ in plain[span])
+        for row, span in SPANS.items()
+    }
+    return {**ratios, "`run`, peak memory": watched[-1][1] / plain[-1][1]}
+
+
+def _step(process):
+    print(file=process.stdin, flush=True)
+    return [float(number) for number in process.stdout.readline().split()]
+
+
+def serve(module, trainer):
+    """Train one step for each line of input, and answer with its seconds and the peak MiB so far."""
+    step = getattr(importlib.import_module(module), trainer)()
+    before, clock = reset_peak(), time.process_time()
+    for _ in sys.stdin:
+        step()
+        seconds = time.process_time() - clock  # With whatever other threads did since the last step.
+        print(seconds, status_mib("VmHWM") - before, flush=True)
+        clock = time.process_time()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
