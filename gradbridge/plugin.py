@@ -1,6 +1,14 @@
 """Everything that a plugin may use, beside the names in `gradbridge` itself."""
 
 from gradbridge.contract.backend import Backend, Differentiation, Example, Experiment, Nudge, Run
+from gradbridge.contract.custom_rules import (
+    Application,
+    CustomRule,
+    UnverifiableError,
+    Verifier,
+    below_decorators,
+    users_definition,
+)
 from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.problem import Problem
@@ -45,7 +53,9 @@ from gradbridge.watching.monitor import Monitor
 __all__ = [
     "TOTAL",
     "Action",
+    "Application",
     "Backend",
+    "CustomRule",
     "Cut",
     "CutCause",
     "DenseRequest",
@@ -79,9 +89,12 @@ __all__ = [
     "ScriptNames",
     "Silence",
     "Size",
+    "UnverifiableError",
     "Update",
+    "Verifier",
     "Weight",
     "ancestors",
+    "below_decorators",
     "call_from",
     "container_items",
     "descendants",
@@ -107,4 +120,5 @@ __all__ = [
     "script_variables",
     "swallowed",
     "unique_names",
+    "users_definition",
 ]

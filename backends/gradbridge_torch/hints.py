@@ -23,7 +23,10 @@ HINTS = MappingProxyType(
         "never_read": "call the layer in forward, or remove it. If it must stay, use requires_grad_(False).",
         "not_trainable": "if they should learn, call requires_grad_() on them (in Keras, set trainable).",
         "integer_dtype": "if they should learn, create them from floats (2.0, not 2) that require grad.",
-        "backward_failed": "rewrite this operation, or wrap it in a torch.autograd.Function.",
+        "backward_failed": (
+            "if it has a hand-written backward, make that return one gradient for each input, in its shape. "
+            "Otherwise rewrite this operation."
+        ),
         "unreached": (
             "if the script uses torch.compile, run it with --eager. Otherwise pass the forward pass to "
             "diagnose as a function, without TorchScript or threads."

@@ -6,13 +6,15 @@ supported version. The differences between versions are here too.
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradbridge.plugin import intercept
 
@@ -227,6 +229,41 @@ def accelerator() -> Any:
         return torch.accelerator.current_accelerator()
     except RuntimeError:  # How PyTorch 2.6 says that there is none.
         return None
+
+
+# Custom Functions
+
+
+class Operator(NamedTuple):
+    """What `torch.library` has made a Function from."""
+
+    name: str
+    backward: Any
+    arguments: list[str]
+    functions: Sequence[Any]
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the compiler is imported.
+
+
+def function_of(context: Any) -> Any:
+    return type(context)._forward_cls
+
+
+def operator_behind(function: Any) -> Operator | None:
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    held = inspect.getclosurevars(function.backward).nonlocals
+    takes_lists = "orig_backward" in held
+    if takes_lists:
+        held = inspect.getclosurevars(held["orig_backward"]).nonlocals
+    info, op = held["info"], held["op"]
+    names = [] if takes_lists else [argument.name for argument in op._schema.arguments]
+    functions = [info._backward_fn, info._setup_context_fn, getattr(info, "_init_fn", None)]
+    return Operator(op._opname, info._backward_fn, names, functions)
 
 
 # Function modes

@@ -176,7 +176,7 @@ class SavedState:
             if storage is None:
                 self._undo[key] = partial(_copy_values, tensor, tensor.detach().clone())
             else:
-                self._undo[key] = partial(_copy_memory, storage, storage.clone())
+                self._undo[key] = partial(copy_memory, storage, storage.clone())
 
     def _save_accelerator_generators(self) -> None:
         device = internals.accelerator()
@@ -193,7 +193,7 @@ def _copy_values(tensor: Any, saved: Any) -> None:
     tensor.data.copy_(saved)
 
 
-def _copy_memory(storage: Any, saved: Any) -> None:
+def copy_memory(storage: Any, saved: Any) -> None:
     if storage.nbytes() != saved.nbytes():
         storage.resize_(saved.nbytes())
     storage.copy_(saved)

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gradbridge.contract.custom_rules import Verifier
 from gradbridge.contract.problem import Problem
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence.graph import Graph
@@ -46,6 +47,10 @@ class Run(ABC):
         Called at most once, and never by `connectivity`.
         """
 
+    def offer_rules(self, verifier: Verifier) -> None:
+        """After `gradients`, offer the hand-written rules that the loss passes through."""
+        return
+
 
 class Experiment(ABC):
     """A loss and its parameters, with the model's state saved."""
@@ -63,6 +68,10 @@ class Experiment(ABC):
     def flow(self) -> Flow | None:
         """Observe a whole pass from the saved state. Without it, zeros and NaNs have unknown places."""
         return None
+
+    def listening_for_rules(self, verifier: Verifier) -> AbstractContextManager[object]:
+        """Hooks around the first run and its gradients, which offer rules in place of `Run.offer_rules`."""
+        return nullcontext()
 
     def run_shifted(self, names: Sequence[str]) -> Run | None:
         """As `run`, with other values in these parameters. It finds uses that the trace cannot see.

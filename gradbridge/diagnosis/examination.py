@@ -10,20 +10,23 @@ from typing import Any
 
 from gradbridge.analysis.assessment import Assessment, assess, link_of
 from gradbridge.analysis.excuses import Excuses
+from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.links import Escapes, rows_of
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.contract.backend import Backend, Experiment, Nudge, Run
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.registry import registry
+from gradbridge.debug import log_fallback
 from gradbridge.diagnosis.escapes import EscapeCheck
 from gradbridge.diagnosis.unseen_uses import HIDDEN_USE, has_hidden_use
-from gradbridge.errors import UsageError, describe_type
+from gradbridge.errors import UsageError, describe_error, describe_type
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.measurements import Gradients
 from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.publishing import build_report, checked_excuses, publish
 from gradbridge.report import Link, Report
 from gradbridge.toolkit.pause import paused
+from gradbridge.verifying.verifier import Verifier
 
 
 def diagnose(
@@ -37,6 +40,7 @@ def diagnose(
     backend: str | None = None,
     session: Any = None,
     allow: str | Iterable[str] = (),
+    verify: bool = False,
 ) -> Report:
     """Say which parameters get a gradient, and for the others why not and on which line.
 
@@ -46,10 +50,11 @@ def diagnose(
 
     Findings become notes for the name patterns in `ignore` and the kinds in `allow`. With `optimizer`, one or
     a list of them, parameters that none of them holds are reported. `session` supplies a graph's values.
+    With `verify`, each hand-written gradient rule is compared with differences of its forward function.
     """
     problem = Problem.checked(loss, params, args, feed, session, has_aux)
     excuses = checked_excuses(ignore, allow)
-    report, graph = examine(registry().choose(problem, backend), problem, excuses, optimizer)
+    report, graph = examine(registry().choose(problem, backend), problem, excuses, optimizer, verify)
     return publish(report, graph, excuses)
 
 
@@ -71,14 +76,15 @@ def connectivity(
 
 
 def examine(
-    backend: Backend, problem: Problem, excuses: Excuses, optimizer: Any = None
+    backend: Backend, problem: Problem, excuses: Excuses, optimizer: Any = None, verify: bool = False
 ) -> tuple[Report, Graph | None]:
     """The report of all ranks before plugins see it, and the graph if there is only one."""
     with _opened(backend, problem) as (experiment, generators):
         _held_names(experiment, optimizer)  # A wrong argument is refused before the loss runs.
         reports, graphs = [], []
+        verifier = Verifier(verify, "verify=True")
         for replica in experiment.replicas():
-            assessment, graph = _Examination(replica, generators).assessment()
+            assessment, graph = _Examination(replica, generators).assessment(verifier)
             # The loss may have built layers and its optimizer.
             if (held := _held_names(experiment, optimizer)) is not None:
                 assessment.unheld = [
@@ -88,10 +94,17 @@ def examine(
             reports.append(build_report(backend, assessment, excuses))
             graphs.append(graph)
         report = merge_ranks(reports, backend.hints, excuses)
+        report = _with_rules(report, verifier, excuses)
         if exchange := experiment.exchange():
             peers = [Report.from_json(text) for text in exchange(report.to_json())]
             return merge_ranks(peers, backend.hints, excuses), None
     return report, graphs[0] if len(graphs) == 1 else None
+
+
+def _with_rules(report: Report, verifier: Verifier, excuses: Excuses) -> Report:
+    verifier.settle()
+    findings = by_severity(map(excuses.softened, verifier.merged(report.findings)))
+    return replace(report, findings=findings, caveats=(*report.caveats, *verifier.caveats()))
 
 
 def links(backend: Backend, problem: Problem) -> dict[str, dict[str, Link]]:
@@ -145,11 +158,15 @@ class _Examination:
 
     def __init__(self, experiment: Experiment, generators: _HostGenerators) -> None:
         self.experiment, self.generators = experiment, generators
+        self.caveats: list[str] = []
 
-    def assessment(self) -> tuple[Assessment, Graph]:
+    def assessment(self, verifier: Verifier) -> tuple[Assessment, Graph]:
         experiment = self.experiment
-        run = experiment.run()
-        gradients = run.gradients()
+        with experiment.listening_for_rules(verifier):
+            run = experiment.run()
+            gradients = run.gradients()
+        with self._attempt("Hand-written rules could not be looked for"):
+            run.offer_rules(verifier)
         graph, losses = run.graph, run.losses()
         del run  # It may hold the activations.
         if gradients is not None and losses and experiment.repeatable and not graph.blind:
@@ -159,7 +176,7 @@ class _Examination:
         escapes = self._escapes(graph, losses, gradients)
         observation = Observation(experiment.parameters, graph, losses, gradients, self._flow)
         assessment = assess(observation, escapes)
-        assessment.caveats = experiment.caveats
+        assessment.caveats = [*experiment.caveats, *self.caveats]
         return assessment, graph
 
     def links(self) -> dict[str, dict[str, Link]]:
@@ -187,4 +204,15 @@ class _Examination:
 
     def _flow(self) -> Flow | None:
         self.generators.restore()
-        return self.experiment.flow()
+        with self._attempt("The pass could not be replayed"):
+            return self.experiment.flow()
+        return None
+
+    @contextmanager
+    def _attempt(self, failure: str) -> Iterator[None]:
+        """Around work that only adds to a report. If it fails, the verdicts stand, with a caveat."""
+        try:
+            yield
+        except Exception as error:
+            log_fallback(failure)
+            self.caveats.append(f"{failure}: {describe_error(error)}")

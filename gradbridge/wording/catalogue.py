@@ -145,7 +145,8 @@ KINDS: dict[str, Kind] = {
         "error",
         "the backward pass fails for {parameters}",
         "Differentiating {op} raises an error.",
-        "rewrite this operation, or give it a custom gradient.",
+        "if it has a hand-written rule, make that return one gradient for each input, in its shape. "
+"Otherwise rewrite this operation.",
         "The backward pass raises, for a reason other than a missing rule.",
         "Never.",
     ),

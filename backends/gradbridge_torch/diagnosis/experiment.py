@@ -22,11 +22,12 @@ from gradbridge.plugin import (
     Problem,
     Reason,
     Run,
+    Verifier,
     describe_type,
     intercept,
     log_fallback,
 )
-from gradbridge_torch import internals
+from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.distributed.job import Job, joined
 from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import is_dtensor, summarise
@@ -133,6 +134,9 @@ class _Experiment(Experiment):
         if self.observed is None:
             self.run(probed=True).observe(self.measured)
         return self.observed
+
+    def listening_for_rules(self, verifier: Verifier) -> AbstractContextManager[object]:
+        return custom_rules.listening(verifier)
 
     def held_by(self, optimizer: Any) -> Collection[str]:
         held = tensors_held_by(optimizer)

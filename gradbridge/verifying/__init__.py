@@ -1,0 +1,1 @@
+"""Judging hand-written gradient rules. Only `verifier` may be imported before NumPy is."""
