@@ -12,7 +12,7 @@ from gradbridge.contract.custom_rules import (
 from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.problem import Problem
-from gradbridge.contract.watching import Replayable
+from gradbridge.contract.watching import LazyPulse, Monitor, Replayable
 from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type
 from gradbridge.evidence.events import Action, Handling, Pulse, Update
@@ -48,7 +48,6 @@ from gradbridge.toolkit.patching import intercept
 from gradbridge.toolkit.pause import Pause
 from gradbridge.toolkit.recognition import is_instance
 from gradbridge.toolkit.script_names import ScriptNames, script_variables
-from gradbridge.watching.monitor import Monitor
 
 __all__ = [
     "TOTAL",
@@ -73,6 +72,7 @@ __all__ = [
     "Graph",
     "Handling",
     "Health",
+    "LazyPulse",
     "Location",
     "Locator",
     "Monitor",

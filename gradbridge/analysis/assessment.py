@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from gradbridge.analysis.biases import Biases, excused
-from gradbridge.analysis.fault import Fault, sourced
+from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.links import Escapes, Row, rows_of, trainable_nodes
+from gradbridge.analysis.magnitudes import Magnitudes, examine
 from gradbridge.analysis.origins import Origins
 from gradbridge.analysis.terms import HiddenCut, dead_terms, partial_cuts
 from gradbridge.evidence.measurements import Failure, Gradient, Parameter
-from gradbridge.evidence.observation import Observation
+from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.evidence.vocabulary import TOTAL, Status
 from gradbridge.report import Link, Verdict
 from gradbridge.wording.catalogue import KINDS
@@ -32,6 +34,13 @@ class Judgement(NamedTuple):
     def status(self) -> Status:
         return status_of(self.fault)
 
+    @property
+    def is_placed(self) -> bool:
+        return self.fault is not None and self.fault.location is not None
+
+    def dated(self, step: int | None) -> Judgement:
+        return self._replace(fault=self.fault and self.fault._replace(step=step))
+
     def verdict(self) -> Verdict:
         return Verdict._make((*self.parameter[:3], *link_of(self.fault), self.gradient))
 
@@ -49,8 +58,16 @@ class Assessment:
     unheld: Sequence[str] = ()
     fixed: Collection[str] = ()
     """Those that the script shows are not meant to learn by gradient."""
+    conclusions: list[Conclusion] = field(default_factory=list)
+    unlisted: Collection[str] = ()
+    """Those whose fault only follows from another one, and so makes no finding."""
     structural: bool = False
     caveats: Sequence[str] = ()
+    magnitudes: Magnitudes | None = None
+
+    @property
+    def good_norms(self) -> dict[str, float]:
+        return {name: j.gradient.norm for name, j in self.judgements.items() if j.gradient and not j.fault}
 
 
 def status_of(fault: Fault | None) -> Status:
@@ -61,8 +78,11 @@ def link_of(fault: Fault | None) -> Link:
     return _CONNECTED if fault is None else Link(status_of(fault), fault.kind, fault.op, fault.location)
 
 
-def assess(observation: Observation, escapes: Escapes | None = None) -> Assessment:
-    """Judge every parameter. Without `escapes`, each value that left the framework is unconfirmed."""
+def assess(observation: Observation, escapes: Escapes | None = None, *, sized: bool = False) -> Assessment:
+    """Judge every parameter. Without `escapes`, each value that left the framework is unconfirmed.
+
+    `sized` asks for the magnitudes too.
+    """
     graph = observation.graph
     if escapes is None:
         escapes = Escapes(unconfirmed=list(graph.escapes) if graph is not None else [])
@@ -74,7 +94,10 @@ def assess(observation: Observation, escapes: Escapes | None = None) -> Assessme
         structural=observation.gradients is None,
         caveats=observation.caveats,
     )
-    _explain_values(result, observation)
+    flow = cache(observation.flow or (lambda: None))
+    _explain_values(result, flow)
+    if sized:
+        result.magnitudes = examine(observation, result.good_norms, flow)
     discarded = [name for name, j in judgements.items() if j.fault and j.fault.kind == "discarded"]
     if graph is not None and discarded:
         _excuse(judgements, filter(Biases(graph, _learning(judgements)).is_dropped, discarded))
@@ -114,13 +137,13 @@ def _judge(parameter: Parameter, row: Row | None, observation: Observation) -> J
     return Judgement(parameter, Fault("zeroed", detail=_UNTRACED), measured)
 
 
-def _explain_values(result: Assessment, observation: Observation) -> None:
+def _explain_values(result: Assessment, flow_of: Callable[[], Flow | None]) -> None:
     """Replace the placeless faults of zeros and NaNs by their origins."""
     judgements = result.judgements
     troubled = {name: j.status for name, j in judgements.items() if j.fault is not None and j.gradient}
     if not math.isfinite(result.losses.get(TOTAL, 0.0)):
         result.loss_fault = Fault("forward", detail=_UNTRACED)
-    flow = observation.flow() if observation.flow and (troubled or result.loss_fault) else None
+    flow = flow_of() if troubled or result.loss_fault else None
     if flow is None:
         return
     origins = Origins(flow)

@@ -18,6 +18,7 @@ from gradbridge.wording.names import NameSummary
 
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 _UNCONFIRMED = "Whether the loss uses that value could not be confirmed."
+_SUMMAND = "a summand of the loss"
 _ALL_FROZEN = "No parameter is left that could learn."
 _DECLARED_FIXED = "The script shows that they are meant to stay fixed, so this is taken as intended."
 
@@ -44,9 +45,12 @@ class FindingWriter:
                 found += self._write(
                     "partial_cut", cut.fault._replace(detail=detail, hint=""), cut.parameters
                 )
-        if assessment.loss_fault and not all(map(self.excuses.ignores, assessment.judgements)):
-            value = "NaN" if math.isnan(assessment.losses[TOTAL]) else "infinite"
-            found.append(self._finding("nonfinite_loss", assessment.loss_fault, (), "error", value=value))
+        all_ignored = assessment.judgements and all(map(self.excuses.ignores, assessment.judgements))
+        if (fault := assessment.loss_fault) and not all_ignored:
+            value = "infinite" if math.isinf(assessment.losses.get(TOTAL, math.nan)) else "NaN"
+            found.append(
+                self._finding("nonfinite_loss", fault, (), "note" if fault.benign else "error", value=value)
+            )
         repeats = [n for n, j in assessment.judgements.items() if j.gradient and j.gradient.duplicate_indices]
         found += self._write("duplicate_indices", Fault("duplicate_indices"), repeats)
         unheld = Fault("not_in_optimizer")
@@ -54,13 +58,15 @@ class FindingWriter:
         fixed = [name for name in assessment.unheld if name in assessment.fixed]
         hint = "freezing them would save the work."
         found += self._write(unheld.kind, unheld._replace(detail=_DECLARED_FIXED, hint=hint), fixed, "note")
+        for fault, names, severity in assessment.conclusions:
+            found += self._write(fault.kind, fault, names, severity, term=_SUMMAND)
         return by_severity(map(self.excuses.softened, found))
 
     def _of_parameters(self) -> Iterator[Finding]:
         judgements = self.assessment.judgements
         groups: dict[object, dict[str, Fault]] = {}
         for name, judgement in judgements.items():
-            if judgement.fault is not None:
+            if judgement.fault is not None and name not in self.assessment.unlisted:
                 groups.setdefault(judgement.fault.identity, {})[name] = judgement.fault
         all_frozen = bool(groups) and all(judgement.status == "frozen" for judgement in judgements.values())
         for faults in groups.values():
@@ -81,7 +87,7 @@ class FindingWriter:
             if all(judgements[name].status == "blocked" for name in names):
                 continue  # The finding for those parameters names this cut already.
             terms = [repr(cut.term) for cut in cuts if cut.term is not None]
-            subject = f"the term {' + '.join(terms)}" if terms else "a summand of the loss"
+            subject = f"the term {' + '.join(terms)}" if terms else _SUMMAND
             fault = cuts[0].fault
             fault = fault._replace(detail=self._detail(fault), hint=self._hint(fault.kind, fault))
             yield from self._write("dead_term", fault, names, term=subject)
@@ -115,10 +121,12 @@ class FindingWriter:
             likely=fault.likely,
             related=scope + fault.related,
             path=fault.path,
+            step=fault.step,
         )
 
     def _detail(self, fault: Fault) -> str:
-        return fault.detail or KINDS[fault.kind].detail.format(op=fault.op or "an unknown operation")
+        detail = fault.detail or KINDS[fault.kind].detail.format(op=fault.op or "an unknown operation")
+        return f"{detail} {fault.aside}" if fault.aside else detail
 
     def _hint(self, kind: str, fault: Fault) -> str:
         return fault.hint if fault.hint is not None else self.hints.get(kind, KINDS[kind].hint)
@@ -134,7 +142,7 @@ def _places(finding: Finding) -> list[Location | None]:
 
 def _representative(faults: list[Fault]) -> Fault:
     """One fault that stands for all in a group, without what is true of only some."""
-    first = faults[0]
+    first = min(faults, key=lambda fault: fault.step or 0)
     locations = {fault.location for fault in faults}
     if len(locations) == 1 or first.location is None:
         return first

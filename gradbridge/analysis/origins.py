@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, cached_property
+from typing import Literal
 
 from gradbridge.analysis.fault import Fault, sourced
+from gradbridge.analysis.terms import summands
 from gradbridge.evidence.graph import ancestors
 from gradbridge.evidence.measurements import Health
 from gradbridge.evidence.observation import Flow
@@ -37,7 +39,7 @@ class Origins:
         faults = {}
         for edge, behind in self._births(names, Health.ZERO):
             benign = self._has_zero_factor(*edge, learning)
-            fault = self._fault("zeroed", edge[0])._replace(benign=benign)
+            fault = self._fault("zeroed", edge[0])._replace(benign=benign, zero_term=self._zero_term(*edge))
             if benign:
                 fault = fault._replace(detail=_ZERO_FACTOR.format(op=fault.op), hint="")
             for name in behind:
@@ -88,8 +90,9 @@ class Origins:
     def _claim(
         self, edges: list[tuple[int, int]], carriers: dict[int, list[int]], starts: set[int], symptom: Health
     ) -> list[tuple[tuple[int, int], list[str]]]:
-        # Each node goes to the first edge that finds it, so the work stays linear. Edges with a zero
-        # beside them are followed a second time, since they may excuse a parameter that is taken.
+        # Each node goes to the first edge that finds it, so the work stays linear. Products with a zero
+        # factor keep a set of their own: in `relu(h) + h * gate`, a gate that starts at 0 must still reach,
+        # and excuse, the parameters behind h that the dead ReLU has claimed.
         taken: dict[bool, set[int]] = {False: set(), True: set()}
         result = []
         for node, source in edges:
@@ -123,6 +126,17 @@ class Origins:
         # A fixed zero parameter, such as a frozen bias, says nothing about why the product is zero.
         stuck = [s for s, moves in zip(siblings, moving, strict=True) if not moves and s not in self.names]
         return any(moving) and not stuck
+
+    def _zero_term(self, node: int, source: int) -> Literal["reached", "weighted"] | None:
+        if node not in self._summands or not self._value(node) & Health.ZERO:
+            return None
+        factors = self._zero_siblings(node, source) if self.graph.roles.get(node) == "scale" else []
+        is_given = factors and self.names.keys().isdisjoint(ancestors(factors, self.graph.sources))
+        return "weighted" if is_given else "reached"
+
+    @cached_property
+    def _summands(self) -> set[int]:
+        return summands(self.graph)
 
     def _beginnings(self, node: int, symptom: Health) -> list[tuple[int, int]]:
         """The nodes behind `node` whose value has the symptom and whose inputs do not, each with a reader."""
@@ -162,8 +176,10 @@ class Origins:
         op = self.graph.ops[reader]
         if source in self.names:
             detail = f"The parameter {self.names[source]} already holds NaN or Inf when {op} reads it."
-            return self._fault("forward", reader, detail, "check its initialisation and the earlier updates.")
+            hint = "check its initialisation and the earlier updates."
+            return self._fault("forward", reader, detail, hint)._replace(inherited="parameter")
         if not self._is_outside(source) and self.graph.locations[source]:
             return self._fault("forward", source)
         detail = f"An input already holds NaN or Inf when {op} reads it."
-        return self._fault("forward", reader, detail, "clean or mask the data before it enters the model.")
+        hint = "clean or mask the data before it enters the model."
+        return self._fault("forward", reader, detail, hint)._replace(inherited="input")

@@ -13,6 +13,7 @@ from gradbridge.evidence.location import site_of
 from gradbridge.evidence.vocabulary import TOTAL
 
 _ADDITIVE = ("sum", "stack")
+_LINEAR = (*_ADDITIVE, "scale", "quotient", "reduce", "broadcast")
 _DELIBERATE = ("stop_gradient", "not_recorded")
 
 
@@ -64,6 +65,11 @@ def partial_cuts(row: Row, healthy: Mapping[int, str]) -> Iterator[HiddenCut]:
             yield HiddenCut(row.reach.describe(first, first.source), names)
 
 
+def summands(graph: Graph) -> set[int]:
+    """The nodes that reach the loss through nothing but sums, means and products."""
+    return ancestors(graph.terms.values(), lambda n: graph.inputs[n] if graph.roles.get(n) in _LINEAR else ())
+
+
 def _blame(reach: Reach, trainable: Mapping[int, str], term: str | None) -> Iterator[HiddenCut]:
     nodes = [node for node in reach.first_cut if node in trainable]
     if nodes and (term is not None or not reach.first_cut[nodes[0]].internal):
@@ -81,11 +87,11 @@ class _SummandFinder:
         self.dependent = ancestors(trainable, lambda node: passes(node) + feeds(node))
 
     def dead_summands(self, end: int) -> list[int]:
-        summands = list(self._summands(end))
-        dead = [summand for summand in summands if summand.node not in self.live]
+        parts = list(self._summands(end))
+        dead = [summand for summand in parts if summand.node not in self.live]
         if not dead:
             return []
-        live = {summand.node for summand in summands if summand.node in self.live}
+        live = {summand.node for summand in parts if summand.node in self.live}
         # In soft + stop(hard - soft), and in x - floor(x), the dead part only corrects the live one's value.
         corrected = {s.cluster for s in dead if live & ancestors([s.node], self._linear_sources)}
         feeding_live = ancestors((node for node in live if not self._parts(node)), self.graph.sources)
@@ -102,7 +108,7 @@ class _SummandFinder:
         )
 
     def _is_linear(self, node: int) -> bool:
-        return self.graph.roles.get(node, "affine") != "affine"
+        return self.graph.roles.get(node) in (*_LINEAR, "input")
 
     def _linear_sources(self, node: int) -> list[int]:
         if not self._is_linear(node) and node not in self.graph.cuts:

@@ -13,7 +13,7 @@ import gradbridge
 from gradbridge.cli import lookup, run
 from gradbridge.errors import GradbridgeError
 from gradbridge.render import terminal, text
-from gradbridge.watching.watcher import DEFAULT_STEPS
+from gradbridge.watching.schedule import DEFAULT_STEPS
 
 WRONG_USAGE = 2
 
@@ -25,11 +25,12 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser, with_values = _parser()
-    own, program = _split(sys.argv[1:] if arguments is None else list(arguments), with_values)
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    own, program = _split(arguments, with_values)
     options = parser.parse_args(own)
     try:
         if options.command == "run":
-            del options.command
+            options.command = arguments[1:]
             return run.run(program, **vars(options))
         if options.command == "show":
             return lookup.show(options.file, options.html)
@@ -55,9 +56,7 @@ def _split(arguments: list[str], with_values: Collection[str]) -> tuple[list[str
 
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     """The parser, and those options of `run` that take a value."""
-    parser = _Parser(
-        prog="gradbridge", description="Find out why a model gets no gradient, and on which line."
-    )
+    parser = _Parser(prog="gradbridge", description="Find out why a model does not train, and on which line.")
     parser.add_argument("--version", action="version", version=f"gradbridge {gradbridge.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -83,11 +82,16 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         option(
             "--eager", action="store_true", help="switch compilation off, so that every finding has a line"
         ),
+        repeated("--trace-at", type=int, metavar="N", help="also trace this step in full"),
+        option(
+            "--verify", action="store_true", help="check hand-written gradient rules by running them again"
+        ),
         repeated("--ignore", metavar="PATTERN", help="make notes of the findings for these parameters"),
         repeated("--allow", metavar="KIND", help="make notes of the findings of this kind"),
         repeated("--source", metavar="PATH", help="count this installed file or folder as your own code"),
         option("--json", dest="json_file", type=Path, metavar="FILE", help="save the reports"),
         option("--html", dest="html_file", type=Path, metavar="FILE", help="save the reports as a page"),
+        option("--tensorboard", type=Path, metavar="DIR", help="log the sampled steps for TensorBoard"),
     ]
 
     show = commands.add_parser("show", help="print a saved report")

@@ -18,13 +18,14 @@ from gradbridge.saved.encoding import encode_run
 from gradbridge.saved.files import write_atomically
 from gradbridge.toolkit.locator import call_user_code
 from gradbridge.watching.monitor import StopWatching
+from gradbridge.watching.options import Options
 from gradbridge.watching.watcher import Watcher
 
 
-def run(command: Sequence[str], json_file: Path | None, html_file: Path | None, **options: Any) -> int:
-    """`options` are those of `watch`."""
-    start = program.prepare(command)
-    inputs = [Path(command[0])] if command[0] != "-m" else []
+def run(script: Sequence[str], json_file: Path | None, html_file: Path | None, **options: Any) -> int:
+    """`options` are those of `watch`, and the whole `command`."""
+    start = program.prepare(script)
+    inputs = [Path(script[0])] if script[0] != "-m" else []
     json_file = json_file and checked_output(json_file, inputs)
     html_file = html_file and checked_output(html_file, [*inputs, *filter(None, [json_file])])
 
@@ -34,36 +35,41 @@ def run(command: Sequence[str], json_file: Path | None, html_file: Path | None, 
         if html_file:
             write_atomically(html_file, html.page(reports))
 
-    watcher = Watcher(save=save if json_file or html_file else None, **options)
+    watcher = Watcher(Options.checked(**options), save if json_file or html_file else None)
     save([])  # An earlier run's file must not pass for this one's if the script is killed early.
     watcher.__enter__()
     process, threads = os.getpid(), threading.enumerate()
+    ending: BaseException | None = None
     try:
-        status = _run_to_the_end(start)
+        ending = _run_to_the_end(start)
+        status = _exit_status(ending)
         program.wait_for_threads(threads)
     finally:
         if os.getpid() == process:  # A child that the script forked ends here too.
-            watcher.__exit__(None, None, None)
+            watcher.__exit__(None, ending, None)
     return status or (0 if watcher.ok or os.getpid() != process else 1)
 
 
-def _run_to_the_end(start: Callable[[], object]) -> int:
-    """The program's own exit status."""
+def _run_to_the_end(start: Callable[[], object]) -> BaseException | None:
     try:
         call_user_code(start)
-    except StopWatching:
+    except BaseException as error:
+        return error
+    return None
+
+
+def _exit_status(ending: BaseException | None) -> int:
+    """The program's own. Shows what `python` would."""
+    if ending is None or isinstance(ending, StopWatching):
         return 0
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return request.code or 0
-        print(request.code, file=sys.stderr)
+    if isinstance(ending, SystemExit):
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
         return 1
-    except KeyboardInterrupt as error:
-        program.print_failure(error)
+    program.print_failure(ending)
+    if isinstance(ending, KeyboardInterrupt):
         # Left uncaught, it makes Python end by the signal, which is what a calling shell looks for.
         sys.excepthook = lambda *_: None
-        raise
-    except BaseException as error:
-        program.print_failure(error)
-        return 1
-    return 0
+        raise ending
+    return 1

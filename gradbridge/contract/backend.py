@@ -24,7 +24,7 @@ from gradbridge.evidence.measurements import Gradients, Parameter
 from gradbridge.evidence.observation import Flow
 
 if TYPE_CHECKING:
-    from gradbridge.watching.monitor import Monitor
+    from gradbridge.contract.watching import Monitor
 
 Nudge = Callable[[int, Any], Any]
 """Takes the number from `Graph.escape` and the number, list or NumPy array that is leaving the framework.

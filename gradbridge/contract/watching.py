@@ -29,6 +29,8 @@ class Replayable(ABC):
     """How many updates it makes."""
     size: int = 0
     """How many bytes `save` would copy or keep alive."""
+    keeps_inputs: bool = False
+    """The call leaves its inputs intact, so `measure` and `pulses` work with None until its block ends."""
 
     @abstractmethod
     def save(self) -> object | None:
@@ -47,7 +49,7 @@ class Replayable(ABC):
     def pulse(self) -> LazyPulse | None:
         """After the call, a cheap look at its results. Keep none of them alive beyond this."""
 
-    def pulses(self, saved: object) -> Sequence[Pulse] | None:
+    def pulses(self, saved: object | None) -> Sequence[Pulse] | None:
         """The pulse of each gradient call, from a replay, if that is cheaper than measuring them all."""
         return None
 
@@ -60,7 +62,7 @@ class Monitor(ABC):
     """One backend's share of a watched run. A step is one gradient call, and steps count from 1.
 
     In an eager step the hooks give the `pulse`, then `observe` the gradients if `checking` is true, with a
-    graph if `tracing` is, and end with `step`. A compiled step runs inside `compiled`, which does all that.
+    graph if `tracing` is, and end with `step`. A compiled step runs inside `compiled`, which does it all.
     The hooks wrap their own work, never the user's, in `attempt` or `guard`. Names must stay the same
     throughout the run, and differ between models.
 
@@ -155,7 +157,7 @@ class Monitor(ABC):
     def compiled(self, call: Replayable) -> AbstractContextManager[None]:
         """Run a compiled call inside this block. It ends the call's steps, so `--stop` may raise here.
 
-        Unless `wants_inputs` was true, the block may also be entered after a call that left its inputs intact.
+        Unless `wants_inputs` was true, it may also be entered after a call that left its inputs intact.
         """
 
     @abstractmethod

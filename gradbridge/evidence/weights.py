@@ -36,7 +36,7 @@ def glimpse_indices(size: int) -> slice:
 
 
 class Silence(NamedTuple):
-    """Which slices of a gradient are all zeros, as NumPy booleans. A layer's units lie along one of the two."""
+    """Which slices of a gradient are all zeros, as NumPy booleans. Units lie along one of the two axes."""
 
     first_axis: Any
     last_axis: Any

@@ -59,7 +59,7 @@ class Route:
     holds: bool = False
     """Claims `not_in_optimizer`: `train` heeds `unheld`."""
     sees_weights: bool = True
-    """Claims the findings about updates and magnitudes. A backend that gives no `Weight` makes no such claim."""
+    """Claims the findings about updates and magnitudes, for which a backend must give each `Weight`."""
     needs_eager: bool = False
     """Lines are known only under `eager=True`."""
 
@@ -113,4 +113,4 @@ class Blocks:
     sigmoid: Operation | None = None
     """Claims `vanishing`, and its place."""
     derivative: Callable[[Operation, Any], Any] | None = None
-    """Takes a function with a scalar result, and a value. Gives its gradient there, differentiable in turn."""
+    """Takes a function with a scalar result, and a value. Gives its differentiable gradient there."""

@@ -1,20 +1,25 @@
-"""Judging a run instead of one call. It keeps one entry for each parameter, however many steps there are."""
+"""Whether each parameter's gradient arrives, judged over a run. NaN and Inf are left to `nonfinite`.
+
+    WAITING --a good gradient--> TRAINING --a cut or zeros--> SLIPPING --it lasts--> LOST
+                                     ^--------------a good gradient-----------------/
+
+An entry is FAILED from the step in which the framework raised over it.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
+import enum
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gradbridge.analysis.assessment import Assessment, Judgement, connection_of
-from gradbridge.analysis.fault import Fault
-from gradbridge.analysis.terms import HiddenCut
-from gradbridge.report import Finding
+from gradbridge.analysis.assessment import Judgement
+from gradbridge.watching.schedule import PATIENCE
 
-# How many observations in a row must show a NaN, or a cut of a parameter that trained before.
-NAN_STREAK = 3
-SCALED_NAN_STREAK = 30
-LOST_STREAK = 5
+# How many observations in a row must show a cut of a parameter that trained before, or zeros.
+CUT_STREAK, ZERO_STREAK = 5, 3
+# Zeros must also last this many steps, and several times as long as any pause that has ended.
+ZERO_STEPS, ZERO_PAUSES = 30, 5
 # An optimizer shows itself by its first update, so a new parameter is given some time to get one.
 UNHELD_STREAK = 10
 
@@ -25,203 +30,231 @@ _HELD_CONSTANT = ("stop_gradient", "not_recorded", "never_read", "discarded")
 _IN_NO_OPTIMIZER = "no optimizer holds them either, so this is taken as intended."
 
 
+class State(enum.Enum):
+    WAITING = "no step has trained it"
+    TRAINING = "its last gradient was good"
+    SLIPPING = "it trained, and has had no gradient for a short while"
+    LOST = "it trained, and has had no gradient for long"
+    FAILED = "the framework raised over it"
+
+
+class _Rank(NamedTuple):
+    """How well a step explains a parameter that has never trained. Earlier fields count for more."""
+
+    has_path: bool = False
+    was_meant_to_train: bool = False
+    closeness: int = -1
+
+
+_UNRANKED = _Rank()
+
+
 @dataclass
-class _Relapse:
-    """A fault that only a later healthy step can clear."""
+class _Lapse:
+    """The steps since a parameter that trained last had a gradient."""
 
     judgement: Judgement
-    needed: int
-    streak: int = 0
+    first: int
+    last: int
+    follows_a_gap: bool
+    """The steps just before `first` were not seen."""
+    observations: int = 0
+
+    @property
+    def is_zero(self) -> bool:
+        return self.judgement.status == "zero"
 
 
 @dataclass
-class _Entry:
+class Entry:
     best: Judgement
-    merit: tuple[bool, bool, int] = (False, False, -1)
-    latest: Judgement | None = None
-    """From a step that was not yet followed by an update of this parameter."""
+    """Its last good step, or else the step that explains it best."""
+    rank: _Rank = _UNRANKED
+    pending: Judgement | None = None
+    """From a faulty step that no update of this parameter has followed yet."""
+    lapse: _Lapse | None = None
+    failure: Judgement | None = None
     observations: int = 0
-    trained: bool = False
-    intended: bool = False
-    """Some step was meant to train it."""
-    relapse: _Relapse | None = None
-    traced: bool = False
-    retraced: bool = False
+    first_seen: int = 0
+    last_good: int = 0
+    largest_norm: float = 0.0
+    longest_pause: int = 0
+    was_meant_to_train: bool = False
+    was_traced: bool = False
+    was_retraced: bool = False
     alternates: bool = False
     """It was cut and then trained again, so its cuts are part of a schedule."""
 
-    def consider(self, judgement: Judgement, intended: bool) -> None:
+    @property
+    def state(self) -> State:
+        lapse = self.lapse
+        if self.failure:
+            return State.FAILED
+        if lapse is None:
+            return State.TRAINING if self.last_good else State.WAITING
+        if lapse.is_zero:
+            is_long = lapse.last - lapse.first + 1 >= max(ZERO_STEPS, ZERO_PAUSES * self.longest_pause)
+            return State.LOST if is_long and lapse.observations >= ZERO_STREAK else State.SLIPPING
+        return State.LOST if lapse.observations >= CUT_STREAK else State.SLIPPING
+
+    def consider(self, judgement: Judgement, meant_to_train: bool) -> None:
         status = judgement.status
-        merit = (status in ("ok", "zero"), intended and status != "frozen", _CLOSENESS.index(status))
-        if merit > self.merit or (merit == self.merit and _is_better_placed(judgement, self.best)):
-            self.best, self.merit = judgement, merit
+        rank = _Rank(
+            status in ("ok", "zero"), meant_to_train and status != "frozen", _CLOSENESS.index(status)
+        )
+        if rank > self.rank or (rank == self.rank and _is_better_placed(judgement, self.best)):
+            self.best, self.rank = judgement, rank
+
+    def train(self, judgement: Judgement, step: int) -> None:
+        if self.lapse and not self.lapse.is_zero:
+            self.alternates = True
+        elif self.lapse or not self.last_good:
+            paused_from = self.lapse.first if self.lapse else self.first_seen
+            self.longest_pause = max(self.longest_pause, step - paused_from)
+        self.best, self.last_good = judgement, step
+        self.pending = self.lapse = self.failure = None
+        self.largest_norm = max(self.largest_norm, judgement.gradient.norm if judgement.gradient else 0.0)
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, Entry] = {}
         self.waiting: set[str] = set()
-        self.mismatches: dict[tuple[str, ...], Finding] = {}
-        self._held: set[str] | None = None
+        """Those that have a fault for now: they have never trained, or have stopped."""
+        self.held: set[str] | None = None
+        """None until an optimizer is seen."""
         self.fixed: set[str] = set()
         self.inputs: set[str] = set()
-        self.spoiled: set[str] = set()
-        self._losses: dict[str, float] = {}
-        self._loss_fault: Fault | None = None
-        self._dead_terms: dict[object, HiddenCut] = {}
-        self._partial_cuts: dict[object, HiddenCut] = {}
-        self._caveats: dict[str, None] = {}
-        self._measured = False
+        self._step = 0
+        self._zero_since: dict[str, int] = {}
 
-    def record(self, assessment: Assessment, *, traced: bool, requested: bool, scaled: bool) -> bool:
+    def record(self, step: int, judgements: Mapping[str, Judgement], traced: bool, requested: bool) -> bool:
         """Add one observation. True if it shows new trouble that a trace could explain."""
-        self._measured |= not assessment.structural
-        self._caveats.update(dict.fromkeys(assessment.caveats))
-        for kept, cuts in (
-            (self._dead_terms, assessment.dead_terms),
-            (self._partial_cuts, assessment.partial_cuts),
-        ):
-            kept.update({(cut.fault.identity, cut.term): cut for cut in cuts})
-        # Once a NaN has reached the weights it spreads to every gradient. Only its first place is the fault.
-        explained = any(self._relapse_location(name) for name in self.spoiled)
-        overflow = scaled and assessment.loss_fault is None
-        worsened = False
-        for name, judgement in assessment.judgements.items():
+        self._step, worsened = step, False
+        for name, judgement in judgements.items():
             # A model that joins the run late has had no traced step of its own.
             worsened |= not traced and name not in self.entries and judgement.status in ("unknown", "zero")
-            entry = self.entries.get(name) or self.entries.setdefault(name, _Entry(judgement))
+            entry = self._entry(judgement)
             entry.observations += 1
-            if judgement.status == "nonfinite":
-                worsened |= self._spoil(name, entry, judgement, explained, scaled) and not overflow
-                continue
-            self._settle(name, entry, judgement, traced)
-            if requested:
-                worsened |= self._intend(name, entry)
-        if assessment.losses and not (explained and self.spoiled):
-            self._losses, self._loss_fault = assessment.losses, self._first_placed(assessment.loss_fault)
+            if judgement.status != "nonfinite":
+                self._settle(name, entry, judgement, traced)
+                worsened |= requested and self._intend(name, entry)
         return worsened
 
-    def record_failure(self, assessment: Assessment) -> None:
+    def record_norms(self, step: int, norms: Mapping[str, float]) -> None:
+        """The norms of a pulse only date the zeros that an observation confirms, and end them."""
+        for name in [name for name in self._zero_since if norms.get(name, 0.0) != 0]:
+            entry = self.entries.get(name)
+            pause = step - self._zero_since.pop(name)
+            if entry and entry.last_good:
+                entry.longest_pause = max(entry.longest_pause, pause)
+                if entry.lapse and entry.lapse.is_zero:
+                    entry.lapse = None
+                    self.waiting.discard(name)
+        for name in [name for name, norm in norms.items() if norm == 0]:
+            self._zero_since.setdefault(name, step)
+            if (entry := self.entries.get(name)) and entry.lapse:
+                entry.lapse.last = max(entry.lapse.last, step)
+
+    def record_failure(self, step: int, judgements: Mapping[str, Judgement]) -> None:
         """The framework raised over these verdicts, so they stand whatever earlier steps showed."""
-        for name, judgement in assessment.judgements.items():
-            entry = self.entries.setdefault(name, _Entry(judgement))
+        for judgement in judgements.values():
+            entry = self._entry(judgement)
             if judgement.status not in ("ok", "frozen"):
-                entry.relapse = _Relapse(judgement, needed=0)
-            elif not entry.trained:
+                entry.failure = judgement.dated(step)
+            elif not entry.last_good:
                 entry.consider(judgement, True)
-        self._caveats.update(dict.fromkeys(assessment.caveats))
 
     def hold(self, names: Collection[str], stepped: bool) -> bool:
         """An optimizer holds these. True if its update shows new trouble that a trace could explain."""
-        if self._held is None:
-            self._held = set()
-        self._held.update(names)
+        if self.held is None:
+            self.held = set()
+        self.held.update(names)
         updated = [name for name in names if name in self.entries] if stepped else []
         return any([self._intend(name, self.entries[name]) for name in updated])  # noqa: C419
 
-    @property
-    def has_open_relapse(self) -> bool:
-        """Whether the next steps will decide if a NaN or a cut was a passing one."""
-        relapses = (self.entries[name].relapse for name in self.spoiled | self.waiting)
-        return any(relapse and relapse.streak < relapse.needed for relapse in relapses)
+    def undated(self) -> tuple[list[str], int] | None:
+        """Those that were found without a gradient after a gap, and the last step in which they had one."""
+        lapses = ((name, self.entries[name].lapse) for name in self.waiting)
+        names = [
+            name for name, lapse in lapses if lapse and lapse.follows_a_gap and lapse.first == self._step
+        ]
+        names = sorted(name for name in names if not self.entries[name].longest_pause)
+        return (names, max(self.entries[name].last_good for name in names)) if names else None
+
+    def date(self, names: Collection[str], first: int, observations: int) -> None:
+        """A look back has found these without a gradient in so many more steps, from `first` on."""
+        for name in names:
+            if lapse := self.entries[name].lapse:
+                lapse.first, lapse.follows_a_gap = first, False
+                lapse.observations += observations
+
+    def is_undecided(self, step: int) -> bool:
+        """Whether the next steps will show if a parameter trains after all."""
+        return any(
+            (entry.state is State.WAITING and step < entry.first_seen + PATIENCE)
+            or (entry.state is State.SLIPPING and entry.longest_pause < ZERO_STEPS)
+            for entry in map(self.entries.__getitem__, self.waiting)
+        )
 
     @property
     def awaits_a_turn(self) -> bool:
         """Whether one optimizer has run while that of an untrained parameter has not, as in a GAN."""
-        unseen = (self._held or set()) - self.entries.keys()
+        unseen = (self.held or set()) - self.entries.keys()
         queued = bool(unseen) or any(self._is_queued(name) for name in self.waiting)
-        return queued and any(entry.intended for entry in self.entries.values())
+        return queued and any(entry.was_meant_to_train for entry in self.entries.values())
 
-    def known(self, window_over: bool, patience_over: bool) -> Assessment | None:
-        """The problems that later steps are unlikely to change, or None if there is none."""
-        sure = {}
-        for name in self.spoiled | self.waiting:
-            entry = self.entries[name]
-            if entry.relapse:
-                if entry.relapse.streak >= entry.relapse.needed:
-                    sure[name] = entry.relapse.judgement
-            elif patience_over or (window_over and self._had_its_chance(name)):
-                sure[name] = self._excused(entry.best)
-        unheld = [n for n in self._unheld() if window_over and self.entries[n].observations >= UNHELD_STREAK]
-        if not sure and not unheld and not (window_over and self._dead_terms):
-            return None
-        judgements = {name: sure.get(name, e.best._replace(fault=None)) for name, e in self.entries.items()}
-        return Assessment(
-            judgements,
-            losses=self._losses,
-            loss_fault=self._loss_fault if self.spoiled & sure.keys() else None,
-            dead_terms=list(self._dead_terms.values()) if window_over else [],
-            unheld=unheld,
-            fixed=self.fixed,
-        )
+    def certain(self, step: int) -> dict[str, Judgement]:
+        """The faults that later steps are unlikely to change, once the traced steps are over."""
+        entries = ((name, self.entries[name]) for name in self.waiting)
+        return {name: self.verdict(name) for name, entry in entries if self._is_certain(name, entry, step)}
 
-    def final(self) -> Assessment:
-        judgements = {name: self._final_judgement(entry) for name, entry in self.entries.items()}
-        spoiled = any(judgement.status == "nonfinite" for judgement in judgements.values())
-        healthy = {name for name, judgement in judgements.items() if judgement.fault is None}
-        return Assessment(
-            judgements,
-            losses=self._losses,
-            loss_fault=self._loss_fault if spoiled or not self.spoiled else None,
-            connectivity={"total": {name: connection_of(j) for name, j in judgements.items()}},
-            dead_terms=list(self._dead_terms.values()),
-            partial_cuts=[cut for cut in self._partial_cuts.values() if healthy.issuperset(cut.parameters)],
-            unheld=self._unheld(),
-            fixed=self.fixed,
-            structural=not self._measured,
-            caveats=list(self._caveats),
-        )
+    def verdict(self, name: str) -> Judgement:
+        """Where the parameter stands now."""
+        entry = self.entries[name]
+        if entry.failure:
+            return entry.failure
+        if entry.lapse and entry.state is State.LOST:
+            return self._excused(entry.lapse.judgement.dated(entry.lapse.first))
+        return self._excused(entry.best)
 
-    def _final_judgement(self, entry: _Entry) -> Judgement:
-        relapse = entry.relapse
-        if relapse is None:
-            return self._excused(entry.best)
-        # The run may end before a streak is complete. One NaN in its last step may have been skipped.
-        unscaled_nan = relapse.needed == NAN_STREAK and (relapse.streak > 1 or self._loss_fault is not None)
-        stands = not entry.trained or relapse.streak >= relapse.needed or unscaled_nan
-        return relapse.judgement if stands else entry.best
+    def unheld(self, at_least: int = 0) -> list[str]:
+        """Those that get a gradient and are in no optimizer, among those observed so often."""
+        if self.held is None:
+            return []
+        unheld = (name for name in self.entries if name not in self.held and name not in self.inputs)
+        entries = ((name, self.entries[name]) for name in unheld)
+        return [
+            name for name, entry in entries if entry.best.fault is None and entry.observations >= at_least
+        ]
 
-    def _excused(self, judgement: Judgement) -> Judgement:
-        """A network that is held constant and is in no optimizer, such as a target network, is meant so."""
-        fault, name = judgement.fault, judgement.parameter.name
-        if fault is None or judgement.status == "frozen" or name in (self._held or ()):
-            return judgement
-        is_held_constant = fault.kind in _HELD_CONSTANT and self._held is not None
-        # If every parameter is in evaluation mode, that mode says nothing about which should learn.
-        is_fixed = name in self.fixed and not self.fixed >= self.entries.keys()
-        if is_held_constant or (is_fixed and judgement.status in ("blocked", "unused", "zero", "unknown")):
-            return judgement._replace(fault=fault._replace(benign=True, hint=_IN_NO_OPTIMIZER))
-        return judgement
+    def _entry(self, judgement: Judgement) -> Entry:
+        name = judgement.parameter.name
+        if name not in self.entries:
+            # A NaN says nothing on whether the gradient arrives, except that it has a path.
+            first = judgement._replace(fault=None) if judgement.status == "nonfinite" else judgement
+            self.entries[name] = Entry(first, first_seen=self._step)
+        return self.entries[name]
 
-    def _spoil(self, name: str, entry: _Entry, judgement: Judgement, explained: bool, scaled: bool) -> bool:
-        entry.latest = None
-        is_new = name not in self.spoiled
-        if is_new and explained and entry.best.status != "nonfinite":
-            return False
-        if is_new or entry.relapse is None:
-            self.spoiled.add(name)
-            entry.relapse = _Relapse(judgement, SCALED_NAN_STREAK if scaled else NAN_STREAK)
-        elif _is_better_placed(judgement, entry.relapse.judgement):
-            entry.relapse.judgement = judgement
-        entry.relapse.streak += 1
-        return is_new
-
-    def _settle(self, name: str, entry: _Entry, judgement: Judgement, traced: bool) -> None:
+    def _settle(self, name: str, entry: Entry, judgement: Judgement, traced: bool) -> None:
         measured = judgement.gradient is not None
-        if measured and name in self.spoiled:
-            self.spoiled.remove(name)
-            entry.relapse = None
         if measured and judgement.fault is None:
-            entry.alternates |= entry.relapse is not None
-            entry.best, entry.trained, entry.latest, entry.relapse = judgement, True, None, None
+            entry.train(judgement, self._step)
+            self._zero_since.pop(name, None)
             self.waiting.discard(name)
-            return
-        if traced and not entry.traced:  # What was seen without a graph is only a symptom.
-            entry.traced, entry.merit = True, (False, False, -1)
-        # Without a graph, a missing or zero gradient must not displace the cut that explains it.
-        informative = traced or entry.merit[2] < 0 or (measured and entry.best.status in ("ok", "frozen"))
-        entry.latest = judgement if informative or entry.trained else None
-        if not entry.trained:
+        elif entry.last_good:
+            entry.pending = judgement
+            if judgement.status == "frozen":
+                entry.lapse = None
+                self.waiting.discard(name)
+        else:
+            if traced and not entry.was_traced:  # What was seen without a graph is only a symptom.
+                entry.was_traced, entry.rank = True, _UNRANKED
+            # Without a graph, a missing or zero gradient must not displace the cut that explains it.
+            informative = (
+                traced or entry.rank == _UNRANKED or (measured and entry.best.status in ("ok", "frozen"))
+            )
+            entry.pending = judgement if informative else None
             if informative:
                 entry.consider(judgement, False)
             if entry.best.status in ("ok", "frozen"):
@@ -229,51 +262,56 @@ class Ledger:
             else:
                 self.waiting.add(name)
 
-    def _intend(self, name: str, entry: _Entry) -> bool:
-        """The last step was meant to train this parameter. True if it has newly lost its gradient."""
-        latest, entry.latest, entry.intended = entry.latest, None, True
-        if latest is None:
+    def _intend(self, name: str, entry: Entry) -> bool:
+        """The last step was meant to train this parameter. True if a trace could explain why it did not."""
+        judgement, entry.pending, entry.was_meant_to_train = entry.pending, None, True
+        if judgement is None:
             return False
-        if not entry.trained:
-            entry.consider(latest, True)
+        if not entry.last_good:
+            entry.consider(judgement, True)
             return False
-        if entry.alternates or name in self.spoiled:
+        status, lapse = judgement.status, entry.lapse
+        if entry.alternates or status not in ("blocked", "error", "unknown", "zero"):
             return False
-        if latest.status in ("blocked", "error"):
-            entry.relapse = entry.relapse or _Relapse(latest, LOST_STREAK)
+        if lapse is None and status != "unknown":
+            first = self._zero_since.get(name, self._step)
+            follows_a_gap = name not in self._zero_since and entry.last_good < first - 1
+            lapse = entry.lapse = _Lapse(judgement, first, self._step, follows_a_gap)
             self.waiting.add(name)
-        if latest.status not in ("blocked", "error", "unknown", "zero"):
-            return False
-        if entry.relapse:
-            entry.relapse.streak += 1
-            return False
-        is_new, entry.retraced = not entry.retraced, True
-        return is_new
+        if lapse is None:
+            is_new, entry.was_retraced = not entry.was_retraced, True
+            return is_new
+        lapse.last, lapse.observations = self._step, lapse.observations + 1
+        if status != "unknown" and _is_better_placed(judgement, lapse.judgement):
+            lapse.judgement = judgement
+        is_rare = entry.longest_pause >= ZERO_STEPS and entry.state is not State.LOST
+        return (
+            lapse.observations % ZERO_STEPS == ZERO_STREAK and not lapse.judgement.is_placed and not is_rare
+        )
 
     def _is_queued(self, name: str) -> bool:
         """A parameter whose optimizer has not run yet may be cut on purpose."""
-        return name in (self._held or ()) and not self.entries[name].intended
+        return name in (self.held or ()) and not self.entries[name].was_meant_to_train
 
-    def _had_its_chance(self, name: str) -> bool:
-        return self.entries[name].best.status not in _DATA_DEPENDENT and not self._is_queued(name)
+    def _is_certain(self, name: str, entry: Entry, step: int) -> bool:
+        if entry.lapse:
+            is_old = not entry.lapse.is_zero or step >= entry.lapse.first + PATIENCE
+            return entry.state is State.LOST and is_old
+        had_its_chance = entry.best.status not in _DATA_DEPENDENT and not self._is_queued(name)
+        return had_its_chance or step >= entry.first_seen + PATIENCE - 1
 
-    def _unheld(self) -> list[str]:
-        reached = (name for name, entry in self.entries.items() if entry.best.fault is None)
-        unheld = (name for name in reached if name not in self.inputs)
-        return [] if self._held is None else [name for name in unheld if name not in self._held]
-
-    def _relapse_location(self, name: str) -> bool:
-        relapse = self.entries[name].relapse
-        return bool(relapse and _is_placed(relapse.judgement.fault))
-
-    def _first_placed(self, fault: Fault | None) -> Fault | None:
-        was_nonfinite = not all(map(math.isfinite, self._losses.values()))
-        return self._loss_fault if fault and was_nonfinite and _is_placed(self._loss_fault) else fault
-
-
-def _is_placed(fault: Fault | None) -> bool:
-    return fault is not None and fault.location is not None
+    def _excused(self, judgement: Judgement) -> Judgement:
+        """A network that is held constant and is in no optimizer, such as a target network, is meant so."""
+        fault, name = judgement.fault, judgement.parameter.name
+        if fault is None or judgement.status == "frozen" or name in (self.held or ()):
+            return judgement
+        is_held_constant = fault.kind in _HELD_CONSTANT and self.held is not None
+        # If every parameter is in evaluation mode, that mode says nothing about which should learn.
+        is_fixed = name in self.fixed and not self.fixed >= self.entries.keys()
+        if is_held_constant or (is_fixed and judgement.status in ("blocked", "unused", "zero", "unknown")):
+            return judgement._replace(fault=fault._replace(benign=True, hint=_IN_NO_OPTIMIZER))
+        return judgement
 
 
 def _is_better_placed(new: Judgement, old: Judgement) -> bool:
-    return _is_placed(new.fault) and not _is_placed(old.fault)
+    return new.is_placed and not old.is_placed

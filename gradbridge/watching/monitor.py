@@ -1,95 +1,108 @@
-"""What a backend's hooks talk to while a script is watched."""
+"""The monitor: numbers the steps of one backend, keeps the schedule, and hands what is seen to the record."""
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any, cast
 
 from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.contract.backend import Backend
+from gradbridge.contract.registry import registry
+from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, State
 from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
+from gradbridge.evidence.events import Handling, Update
 from gradbridge.evidence.observation import Observation
 from gradbridge.publishing import build_report
 from gradbridge.report import Finding, Report
 from gradbridge.toolkit.pause import paused
-from gradbridge.watching.ledger import Ledger
-from gradbridge.wording.catalogue import KINDS
+from gradbridge.watching.announcer import Announcer
+from gradbridge.watching.compiled import Call, CompiledCalls
+from gradbridge.watching.options import Options
+from gradbridge.watching.record import MAX_CAVEATS, Record
+from gradbridge.watching.schedule import FIRST_UPDATES, MAX_FUNCTIONS, MAX_UNREAD_PULSES, PATIENCE, Schedule
+from gradbridge.watching.summary import coverage, not_observed
 from gradbridge.wording.names import counted
-
-if TYPE_CHECKING:
-    from gradbridge.watching.watcher import Watcher
-
-# Primes, so that the checks meet every phase of an alternating schedule.
-EARLY_INTERVAL, LATE_INTERVAL, EARLY_STEPS = 7, 29, 200
-MAX_RETRACES = 20
-MAX_CAVEATS = 20
-# A parameter that is unused or zero for this many steps may still be waiting for the right batch.
-PATIENCE = 100
 
 
 class StopWatching(BaseException):
     """Ends the script after the traced steps. No `except Exception` in the script catches it."""
 
 
-class Monitor:
-    """One backend's share of a watched run. A step is one gradient call on the model's parameters.
-
-    The hooks trace while `tracing` is true, take only norms when `checking` is, and otherwise do nothing
-    but call `step`. They wrap their own work, never the user's, in `guard`. Names must stay the same
-    throughout the run, and differ between models.
-    """
-
-    def __init__(self, backend: Backend, watcher: Watcher) -> None:
-        self._backend, self._watcher = backend, watcher
-        self._ledger = Ledger()
+class RunMonitor(Monitor):
+    def __init__(self, backend: Backend, options: Options, announcer: Announcer) -> None:
+        self._backend, self._options, self._announcer = backend, options, announcer
+        self._schedule = Schedule(options.steps, options.trace_at)
+        self._record = Record(self._schedule, options.rerun)
+        self._compiled = CompiledCalls(self._record, self)
         self._lock = threading.RLock()
-        self._window = self._trace_until = watcher.steps
-        self._retraces = 0
-        self._undecided = False
-        self._observed = False
-        self._spoiled_since: int | None = None
-        self._breakdown: str | None = None
+        self._process = os.getpid()
+        self._unread: deque[Callable[[], None]] = deque()
+        """Reads the pulse of an earlier step."""
+        self._states: dict[object, Any] = {}
+        self._looks: list[Callable[[BaseException | None], Observation | None]] = []
+        self._updates_by: Counter[int] = Counter()
+        self._inspected_after: dict[int, int] = {}
+        self._mismatches: dict[tuple[str, ...], Finding] = {}
         self._caveats: dict[str, None] = {}
-        self.eager = watcher.eager
-        """Whether the user asks for compilation to be switched off, so that every finding has a line."""
-        self.steps = 0
-        """How many steps have ended."""
+        self._breakdown: str | None = None
+        self._has_news = self._is_replaying = self._is_complete = False
+        self.steps, self.eager, self.verify, self.silent = 0, options.eager, options.verify, False
         self.saw_call = False
-        self.silent = False
-        """Set it on every rank but the one that should print and save."""
 
     @property
     def paused(self) -> bool:
-        """Whether this thread is inside `diagnose`, or observing has broken down. Calls are ignored then."""
-        return bool(paused or self._breakdown)
+        return bool(paused or self._breakdown) or os.getpid() != self._process
 
     @property
     def tracing(self) -> bool:
-        """Whether the current step should be traced in full."""
-        return self.steps < self._trace_until and not self.paused
+        return self._schedule.traces(self.steps + 1) and not self.paused
+
+    @property
+    def sizing(self) -> bool:
+        return self._is_replaying or self._record.wants_sizes(self.steps + 1)
 
     @property
     def checking(self) -> bool:
-        """Whether the current step's gradient norms are wanted, traced or not."""
-        steps = self.steps
-        periodic = steps % (EARLY_INTERVAL if steps < EARLY_STEPS else LATE_INTERVAL) == 0
-        return (periodic or self._undecided or steps < self._trace_until) and not self.paused
+        return self._schedule.checks(self.steps + 1) and not self.paused
+
+    @property
+    def scheduled(self) -> bool:
+        return self._schedule.is_due(self.steps + 1)
 
     @property
     def waiting(self) -> Collection[str]:
-        """The parameters that no step has trained yet. Observe them on any step where that is cheap."""
         with self._lock:
-            return frozenset(self._ledger.waiting)
+            return frozenset(self._record.ledger.waiting)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self._record.ledger.held is not None
+
+    def state(self, make: Callable[[Monitor], State]) -> State:
+        with self._lock:
+            if make not in self._states:
+                self._states[make] = make(self)
+            return cast(State, self._states[make])
+
+    @contextmanager
+    def attempt(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log_fallback(f"{subject} is left out")
+            self.caveat(f"{subject} could not be examined: {describe_error(error)}")
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Turn a fault inside gradbridge into one warning, and stop observing."""
         try:
             yield
         except Exception as error:
@@ -99,133 +112,247 @@ class Monitor:
                     f"gradbridge stopped observing {self._backend.name} after {counted(self.steps, 'step')}, "
                     f"and training goes on: {describe_error(error)}"
                 )
-                self._watcher.warn(self._breakdown)
-
-    def observe(self, observation: Observation, *, requested: bool = True, scaled: bool = False) -> None:
-        """Record what a gradient call showed: its structure, its values or both.
-
-        `requested` says that the call named these parameters, as opposed to reaching whatever it could.
-        `scaled` says that a loss scaler is in use, which overflows now and then on purpose.
-        """
-        if self.paused:
-            return
-        with self._lock:
-            self._observed = True
-            traced = observation.graph is not None
-            if self._ledger.record(assess(observation), traced=traced, requested=requested, scaled=scaled):
-                self._retrace()
-            self._spoiled_since = (self._spoiled_since or self.steps + 1) if self._ledger.spoiled else None
-
-    def raised(self, observation: Observation, error: BaseException) -> None:
-        """The framework raised at a gradient call. Shows the diagnosis; the hook then re-raises `error`."""
-        if self.paused:
-            return
-        with self._lock:
-            assessment = assess(observation)
-            self._ledger.record_failure(assessment)
-            reason = f"the diagnosis of this {type(error).__name__}"
-            self._watcher.announce(self._report(assessment).findings, self, reason)
-
-    def optimizer(self, names: Collection[str], *, stepped: bool) -> None:
-        """An optimizer holds these parameters, and has just updated them if `stepped`."""
-        with self._lock:
-            if self._ledger.hold(names, stepped):
-                self._retrace()
-
-    def fixed(self, names: Collection[str]) -> None:
-        """The script shows that these are not meant to learn by gradient, so no optimizer need hold them."""
-        with self._lock:
-            self._ledger.fixed.update(names)
-
-    def inputs(self, names: Collection[str]) -> None:
-        """These are data whose gradient the script wants, as an attack does. They belong in no optimizer."""
-        with self._lock:
-            self._ledger.inputs.update(names)
-
-    def pass_over(self) -> None:
-        """A gradient call is no step, such as one inside a forward pass or a dry run."""
-        self.saw_call = True
+                self._announcer.warn(self._breakdown)
 
     def caveat(self, sentence: str) -> None:
-        """Have the summary say, once, what was not looked at."""
         with self._lock:
             if len(self._caveats) < MAX_CAVEATS:
                 self._caveats[sentence] = None
 
+    def pulse(self, pulse: LazyPulse) -> None:
+        if self.paused:
+            return
+        with self._lock:
+            self._unread.append(partial(self._read_pulse, self.steps + 1, pulse))
+            if not callable(pulse) or len(self._unread) > MAX_UNREAD_PULSES:
+                self._read_pulses()
+
+    def observe(self, observation: Observation, *, requested: bool = True, scaled: bool = False) -> None:
+        if self.paused:
+            return
+        with self._lock:
+            self._read_pulses()
+            step, record = self.steps + 1, self._record
+            self.add(
+                step, observation, record.assess(step, observation), record.updates.count, requested, scaled
+            )
+
+    def raised(self, observation: Observation, error: BaseException) -> None:
+        if self.paused:
+            return
+        with self._lock:
+            found, step = assess(observation), self.steps + 1
+            self._record.add_failure(step, found)
+            found.judgements = {name: judgement.dated(step) for name, judgement in found.judgements.items()}
+            self._announce(self._report(found).findings, f"the diagnosis of this {type(error).__name__}")
+
+    def step(self) -> None:
+        if not paused and os.getpid() == self._process:
+            self._end_steps(1)
+
+    def pass_over(self) -> None:
+        self.saw_call = True
+
+    @contextmanager
+    def compiled(self, call: Replayable) -> Iterator[None]:
+        if paused or os.getpid() != self._process:
+            yield
+            return
+        kept = None
+        with self._lock, self.guard(), self._replaying():
+            if not self._breakdown:
+                if self.wants_inputs(call):
+                    self._read_pulses()
+                kept = self._compiled.begin(call, self.steps + 1)
+        yield
+        with self._lock, self.guard():
+            if kept is not None and not self._breakdown:
+                is_due = self._compiled.end(kept, self.steps + 1)
+                self._unread.append(partial(self._read_call, kept))
+                if is_due or len(self._unread) > MAX_UNREAD_PULSES:
+                    self._read_pulses()
+                self._compiled.forget()
+        self._end_steps(call.steps)
+
+    def wants_inputs(self, call: Replayable) -> bool:
+        return not self.paused and self._compiled.wants(call, self.steps + 1)
+
+    def optimizer(self, names: Collection[str], *, stepped: bool) -> None:
+        with self._lock:
+            if self._record.ledger.hold(names, stepped):
+                self._schedule.retrace(self.steps)
+            if stepped and self._record.last_look >= self.steps:
+                self._schedule.undecided = self._record.is_undecided(self.steps)
+
+    def update(self, optimizer: Hashable, describe: Callable[[], Update]) -> None:
+        if self.paused:
+            return
+        with self._lock:
+            record, key = self._record, hash(optimizer)
+            record.updates.count += 1
+            # An optimizer for each parameter is rare, but one for each step must not fill the memory.
+            key = key if key in self._updates_by or len(self._updates_by) < 100 * MAX_FUNCTIONS else 0
+            self._updates_by[key] += 1
+            if self._updates_by[key] <= FIRST_UPDATES or self._inspected_after[key] < record.last_look:
+                self._inspected_after[key] = record.last_look
+                with self.attempt("An update"):
+                    record.updates.record(max(self.steps, 1), describe())
+                self._has_news = True
+            if not self.steps and record.updates.count == self._options.steps:
+                self._announce_certain()
+
+    def handled(self, handling: Handling) -> None:
+        if not self.paused:
+            with self._lock:
+                self._record.updates.handled(handling)
+
+    def fixed(self, names: Collection[str]) -> None:
+        with self._lock:
+            self._record.ledger.fixed.update(names)
+
+    def inputs(self, names: Collection[str]) -> None:
+        with self._lock:
+            self._record.ledger.inputs.update(names)
+
+    def at_end(self, look: Callable[[BaseException | None], Observation | None]) -> None:
+        self._looks.append(look)
+
     def compare_ranks(self, observation: Observation, exchange: Callable[[str], Sequence[str]]) -> None:
-        """Before a distributed backward pass, report at once if the ranks reach different parameters."""
         own = self._report(assess(observation))
         self._note_mismatches([Report.from_json(text) for text in exchange(own.to_json())])
 
     def compare_replicas(self, observations: Sequence[Observation]) -> None:
-        """As `compare_ranks`, for replicas that run in this process."""
         self._note_mismatches([self._report(assess(observation)) for observation in observations])
 
-    def step(self) -> None:
-        """End a step. Call it outside `guard`, where an exception may pass: `--stop` ends the script here."""
-        if paused:
+    def add(
+        self,
+        step: int,
+        observation: Observation,
+        found: Assessment,
+        updates: int,
+        requested: bool = True,
+        scaled: bool = False,
+    ) -> None:
+        sample = self._record.add(step, observation, found, updates, requested, scaled)
+        self._has_news = True
+        if sample is not None and not self.silent:
+            with paused:
+                list(registry().each_result("gradbridge_step", bool, sample=sample))
+
+    def finish(self, error: BaseException | None) -> None:
+        """Look once more, while the hooks are still on. `error` is what ended the script, if anything did."""
+        self._is_complete = error is None
+        if self.paused:
             return
-        with self._lock:
-            self.steps += 1
-            if (self._observed or self.steps == self._window) and not self._breakdown:
-                self._observed = False
-                with self.guard():
-                    self._review()
-        if self._watcher.stop and self.steps >= self._window:
-            raise StopWatching
+        with self._lock, self.guard():
+            self._read_pulses()
+            with self._replaying():
+                self._compiled.look_at_the_last()
+            for look in self._looks:
+                with self.attempt("The end of the run"):
+                    if observation := look(None if isinstance(error, StopWatching) else error):
+                        self._record.add_last_look(self.steps + 1, observation)
+
+    def release(self) -> None:
+        """Let go of the script's tensors."""
+        self._compiled = CompiledCalls(self._record, self)
+        self._unread.clear()
+        self._looks.clear()
+        self._states.clear()
 
     def report(self) -> Report | None:
         """The verdicts of the run so far, or None if it has had no gradient call."""
         with self._lock:
-            unobserved = self._unobserved()
-            if not self._ledger.entries and not self._ledger.mismatches and not unobserved:
+            record = self._record
+            report = self._report(record.final(self.steps, self._is_complete))
+            unobserved = not_observed(self._breakdown, self.steps, bool(report.parameters))
+            findings = by_severity([*self._mismatches.values(), *report.findings, *unobserved])
+            if not report.parameters and not findings:
                 return None
-            report = self._report(self._ledger.final())
-            findings = by_severity([*self._ledger.mismatches.values(), *report.findings, *unobserved])
-        is_judged = self.steps and not unobserved
-        summary = f"Judged over {counted(self.steps, 'step')}." if is_judged else None
-        is_spoiled = self._spoiled_since and any(
-            verdict.status == "nonfinite" for verdict in report.parameters
-        )
-        onset = f"NaN or Inf was first seen in step {self._spoiled_since}." if is_spoiled else None
-        caveats = tuple(dict.fromkeys(filter(None, [*report.caveats, *self._caveats, onset, summary])))
-        return replace(
-            report,
-            findings=findings,
-            caveats=caveats,
-            structural=report.structural and bool(report.parameters),
-        )
-
-    def _unobserved(self) -> list[Finding]:
-        why = self._breakdown
-        if why is None and self.steps and not self._ledger.entries:
-            why = f"It saw {counted(self.steps, 'gradient call')}, and could examine none."
-        kind = KINDS["not_observed"]
-        return [Finding("not_observed", kind.severity, kind.headline, kind.hint, detail=why)] if why else []
+            summary = () if unobserved else coverage(record, self.steps)
+            return replace(
+                report,
+                findings=findings,
+                caveats=tuple(dict.fromkeys([*report.caveats, *self._caveats, *summary])),
+                structural=report.structural and bool(report.parameters),
+                history=tuple(record.history.samples),
+            )
 
     def _report(self, assessment: Assessment) -> Report:
-        return build_report(self._backend, assessment, self._watcher.excuses)
+        return build_report(self._backend, assessment, self._options.excuses)
 
-    def _retrace(self) -> None:
-        if self.steps >= self._trace_until and self._retraces < MAX_RETRACES:
-            self._retraces += 1
-            self._trace_until = self.steps + 1 + self._watcher.steps
+    def _announce(self, findings: Sequence[Finding], occasion: str) -> None:
+        self._announcer.announce(findings, occasion, self.silent, save=self.steps == self._options.steps)
 
     def _note_mismatches(self, reports: Sequence[Report]) -> None:
-        merged = merge_ranks(reports, self._backend.hints, self._watcher.excuses)
+        merged = merge_ranks(reports, self._backend.hints, self._options.excuses)
         findings = [finding for finding in merged.findings if finding.kind == "rank_mismatch"]
         with self._lock:
-            self._ledger.mismatches.update({finding.parameters: finding for finding in findings})
-            self._watcher.announce(findings, self, f"in step {self.steps + 1}")
+            self._mismatches.update({finding.parameters: finding for finding in findings})
+            self._announce(findings, f"in step {self.steps + 1}")
 
-    def _review(self) -> None:
-        ledger = self._ledger
-        if self.steps == self._window < PATIENCE and ledger.awaits_a_turn:
-            self._window = self._trace_until = self.steps + 1
-        window_over = self.steps >= max(self._window, self._trace_until)
-        patience_over = window_over and self.steps >= PATIENCE
-        self._undecided = ledger.has_open_relapse or (bool(ledger.waiting) and not patience_over)
-        known = ledger.known(window_over, patience_over)
-        is_last = self._watcher.stop and self.steps >= self._window  # The closing summary comes next.
-        findings = self._report(known).findings if known and not is_last else ()
-        self._watcher.announce(findings, self, f"after {counted(self.steps, 'step')}")
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        was_replaying, self._is_replaying = self._is_replaying, True
+        try:
+            yield
+        finally:
+            self._is_replaying = was_replaying
+
+    def _read_pulses(self) -> None:
+        while self._unread:
+            with self.attempt("The pulse of a step"):
+                self._unread.popleft()()
+
+    def _read_pulse(self, step: int, pulse: LazyPulse) -> None:
+        episodes = self._record.episodes
+        had_episode = episodes.current is not None
+        self._record.add_pulse(step, pulse() if callable(pulse) else pulse, of_gradients=True)
+        if had_episode or episodes.current is not None:
+            self._schedule.undecided = self._record.is_undecided(step)
+
+    def _read_call(self, call: Call) -> None:
+        with self._replaying():
+            self._compiled.read(call)
+        if call.steps:
+            self._plan(call.steps[-1])
+
+    def _plan(self, step: int) -> None:
+        """Decide how closely to look at the steps after this one."""
+        record, schedule = self._record, self._schedule
+        if step == schedule.window < PATIENCE and record.ledger.awaits_a_turn:
+            schedule.window += 1
+        elif step <= schedule.window < PATIENCE and record.episodes.is_backing_off:
+            schedule.window = max(schedule.window, step + self._options.steps)
+        if (record.wants_a_trace and step >= schedule.window) or record.episodes.wants_a_trace:
+            record.wants_a_trace = False
+            schedule.retrace(step)
+        schedule.undecided = record.is_undecided(step)
+
+    def _end_steps(self, count: int) -> None:
+        with self._lock:
+            self.steps += count
+            schedule, record = self._schedule, self._record
+            if (
+                self._has_news or schedule.undecided or self.steps == schedule.window
+            ) and not self._breakdown:
+                with self.guard():
+                    self._plan(self.steps)
+            # A NaN in the last traced step may be a batch that the script skips.
+            is_open = (
+                record.episodes.is_undecided
+                and not self._breakdown
+                and self.steps < schedule.window + PATIENCE
+            )
+            if self._options.stop and schedule.may_stop(self.steps) and not is_open:
+                raise StopWatching
+            if (self._has_news or self.steps == schedule.window) and not self._breakdown:
+                self._announce_certain()
+
+    def _announce_certain(self) -> None:
+        self._has_news = False
+        with self.guard():
+            known = self._record.so_far(self.steps)
+            self._announce(
+                self._report(known).findings if known else (), f"after {counted(self.steps, 'step')}"
+            )

@@ -48,13 +48,17 @@ def test_a_fault_is_told_once_when_it_is_known_and_again_in_the_summary(capsys):
     [
         [CUT, GOOD] * 100,
         [without_a()] * 60 + [GOOD] + [without_a()] * 200,
-        [GOOD, spoiled(1), GOOD, GOOD, spoiled(1)],
         ([GOOD] * 40 + [CUT] * 4) * 5,
     ],
-    ids=["alternating", "rare expert", "skipped steps", "short cuts"],
+    ids=["alternating", "rare expert", "short cuts"],
 )
 def test_what_some_step_trains_is_healthy(steps, capsys):
     assert judged(steps) == []
+    assert "error[" not in capsys.readouterr().err
+
+
+def test_steps_that_the_script_skips_are_one_note(capsys):
+    assert judged([GOOD, spoiled(1), GOOD, GOOD, spoiled(1)]) == [("note", "backward", 1, ("a",))]
     assert "error[" not in capsys.readouterr().err
 
 
@@ -128,7 +132,7 @@ def test_memory_does_not_grow_with_the_steps():
         sizes = []
         for steps in (300, 3000):
             train([CUT] * steps)
-            sizes.append(len(pickle.dumps(SketchBackend.monitor._ledger)))
+            sizes.append(len(pickle.dumps(SketchBackend.monitor._record.ledger)))
     assert sizes[1] - sizes[0] < 10  # A count takes a byte more.
 
 

@@ -1,0 +1,77 @@
+"""How the weights change between the samples of a run, told from their fingerprints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gradbridge.evidence.weights import Weight
+
+# A weight that starts at zero has no size to compare its change with.
+_LEAST_SIZE = 0.01
+
+
+@dataclass
+class Motion:
+    first: Weight
+    latest: Weight
+    step: int
+    updates: int
+    """How many the run had made at the latest look."""
+    first_updates: int
+    looks: int = 1
+    has_moved: bool = False
+
+    @property
+    def is_still(self) -> bool:
+        return self.looks > 1 and not self.has_moved
+
+    @property
+    def changed_share(self) -> float:
+        """Of its values, since the first look."""
+        changed = self.first.glimpse != self.latest.glimpse
+        return float(changed.mean()) if changed.size else 1.0
+
+
+@dataclass
+class Changes:
+    """Between two looks, by name."""
+
+    sizes: dict[str, float]
+    """For each update, over the weight's norm."""
+    speeds: dict[str, float]
+    """As `sizes`, but also defined for weights that are zero."""
+    spoiled: list[str]
+
+
+class Motions(dict[str, Motion]):
+    def record(self, step: int, updates: int, weights: Mapping[str, Weight]) -> Changes:
+        import numpy as np
+
+        changes = Changes({}, {}, [])
+        for name, weight in weights.items():
+            motion = self.get(name)
+            if motion is None or motion.latest.glimpse.shape != weight.glimpse.shape:
+                self[name] = Motion(weight, weight, step, updates, updates)
+                continue
+            before = motion.latest
+            if math.isfinite(motion.first.norm) and not math.isfinite(weight.norm):
+                changes.spoiled.append(name)
+            moved = before.checksum != weight.checksum
+            if (moved or updates > motion.updates) and weight.glimpse.size and math.isfinite(weight.norm):
+                with np.errstate(all="ignore"):
+                    change = float(np.linalg.norm(np.subtract(weight.glimpse, before.glimpse, dtype=float)))
+                    size = float(np.linalg.norm(before.glimpse.astype(float)))
+                change /= updates - motion.updates or max(step - motion.step, 1)
+                changes.speeds[name] = change / max(size, _LEAST_SIZE * math.sqrt(weight.glimpse.size))
+                if size:
+                    changes.sizes[name] = change / size
+            motion.latest, motion.step, motion.updates = weight, step, updates
+            motion.looks, motion.has_moved = motion.looks + 1, motion.has_moved or moved
+        return changes
+
+    def are_unchanged(self, weights: Mapping[str, Weight]) -> bool:
+        return bool(weights) and all(
+            n in self and self[n].latest.checksum == w.checksum for n, w in weights.items()
+        )

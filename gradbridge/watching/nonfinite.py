@@ -1,0 +1,235 @@
+"""NaN and Inf over a run: when they began, where, and whether the run got over them.
+
+An episode is a row of steps that are not finite. It ends with a finite step, and was then a batch that the
+script or a loss scaler skipped. It stands if it spoils the weights, goes on, or ends the run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from gradbridge.analysis.assessment import Assessment, Judgement
+from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.evidence.location import Location
+from gradbridge.wording.names import counted
+
+# How many steps in a row make an episode stand. A loss scaler overflows on purpose until its scale fits.
+STREAK, SCALED_STREAK = 3, 30
+# A compiled step may return a NaN that is no loss and no weight. Its pulse is then of no use.
+MAX_FALSE_PULSES = 3
+
+_UNPLACED = "The place where it was born was not observed."
+_BY_UPDATE = "The gradients were finite, and the update left NaN or Inf in the weights."
+_UPDATE_HINT = (
+    "check the optimizer's settings and whatever else writes the weights. In float16, an epsilon "
+    "below 1e-7 is 0: keep the weights in float32."
+)
+_FROM_THE_START = "The weights hold NaN or Inf before the first update."
+
+
+@dataclass
+class Episode:
+    first: int
+    is_dated: bool
+    """Whether the step before `first` is known to have been finite."""
+    last: int = 0
+    is_confirmed: bool = False
+    """An observation has shown what a pulse said."""
+    is_scaled: bool = False
+    is_hopeless: bool = False
+    """No smaller loss scale would help: the scale is below 1, or the loss itself is NaN."""
+    has_spoiled_weights: bool = False
+    began_with_finite_gradients: bool = False
+    fault: Fault | None = None
+    is_settled: bool = False
+    """No later step can place it better."""
+    born_in: dict[str, Judgement] = field(default_factory=dict)
+    spread_to: dict[str, Judgement] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def stands(self) -> bool:
+        needed = SCALED_STREAK if self.is_scaled and not self.is_hopeless else STREAK
+        return self.has_spoiled_weights or self.length >= needed
+
+
+class Episodes:
+    def __init__(self, tracing: Callable[[int], str | None]) -> None:
+        self._tracing = tracing
+        """Gives the command that would place a fault in this step, if there is one."""
+        self.current: Episode | None = None
+        self._false_pulses = 0
+        self._first_skipped: Episode | None = None
+        self._skipped_steps = 0
+        self._last_finite = 0
+
+    @property
+    def trusts_pulses(self) -> bool:
+        return self._false_pulses < MAX_FALSE_PULSES
+
+    @property
+    def is_beyond_repair(self) -> bool:
+        return self.current is not None and self.current.has_spoiled_weights
+
+    @property
+    def is_backing_off(self) -> bool:
+        return self.current is not None and self.current.is_scaled and not self.current.stands
+
+    @property
+    def is_undecided(self) -> bool:
+        episode = self.current
+        if episode is None or episode.has_spoiled_weights:
+            return False
+        return not (episode.stands and episode.is_confirmed)
+
+    @property
+    def wants_a_trace(self) -> bool:
+        """Whether the NaN is born anew in each step, so that tracing the next one would place it."""
+        episode = self.current
+        if episode is None or episode.is_settled or episode.has_spoiled_weights:
+            return False
+        return episode.stands if episode.is_scaled else episode.length > 1
+
+    def wants_a_flow(self, traced: bool) -> bool:
+        episode = self.current
+        return episode is None or (
+            not episode.is_settled and (traced or episode.stands or not episode.is_scaled)
+        )
+
+    def pulse(self, step: int, finite: bool, scale: float | None, of_gradients: bool) -> None:
+        """`of_gradients` is false for a compiled step, whose pulse stays finite when it skips an update."""
+        if not finite and self.trusts_pulses:
+            self._extend(step, scale, False)
+        elif finite and (of_gradients or self.current is None or not self.current.is_confirmed):
+            self._end(step)
+
+    def observe(
+        self, step: int, found: Assessment, spoiled: Collection[str], scale: float | None, scaled: bool
+    ) -> None:
+        """`spoiled` are the weights that were finite and no longer are."""
+        sick = {name: j for name, j in found.judgements.items() if j.status == "nonfinite"}
+        if not (sick or found.loss_fault or spoiled):
+            if found.structural:
+                return
+            if self.current is not None and self.current.first == step:
+                self.current.began_with_finite_gradients = True
+            else:
+                self._end(step)
+            return
+        faults = [j.fault for j in sick.values() if j.fault] + (
+            [found.loss_fault] if found.loss_fault else []
+        )
+        fault = next((fault for fault in faults if fault.location and not fault.inherited), None)
+        fault = fault or next((fault for fault in faults if fault.location), faults[0] if faults else None)
+        is_read = bool(fault and fault.inherited == "parameter")
+        episode = self._extend(step, scale, scaled)
+        episode.is_confirmed = True
+        episode.is_hopeless |= any(map(math.isnan, found.losses.values()))
+        episode.losses = episode.losses or found.losses
+        if spoiled or is_read:
+            self._spoil(episode, step, faults_seen=bool(faults))
+            sick |= {name: found.judgements[name] for name in spoiled if name in found.judgements}
+        elif fault and not episode.is_settled:
+            self._place(episode, step, fault, sick)
+        episode.spread_to |= sick
+
+    def blame_update(self, location: Location | None) -> None:
+        """Give the line of the update to a NaN that an update wrote."""
+        episode = self.current
+        if episode and episode.fault and episode.fault.detail == _BY_UPDATE and not episode.fault.location:
+            episode.fault = episode.fault._replace(location=sourced(location))
+
+    def add_to(self, result: Assessment, ended: bool) -> None:
+        """Put what stands into the assessment. `ended` says that no step will follow."""
+        episode = self.current
+        if (
+            episode
+            and not episode.is_confirmed
+            and episode.began_with_finite_gradients
+            and episode.length == 1
+        ):
+            episode = None
+        # A script that has skipped such steps before has skipped this one too.
+        is_passing = episode is not None and (episode.is_scaled or self._first_skipped is not None)
+        if episode and (episode.stands or (ended and not is_passing)):
+            _state(episode, self._fault_of(episode), result)
+        elif ended and self._first_skipped:
+            steps = counted(self._skipped_steps + (episode.length if episode else 0), "step")
+            fault = self._fault_of(self._first_skipped)
+            skipped = f"This happened in {steps}, and the run went on with finite weights."
+            fault = fault._replace(benign=True, aside=skipped)
+            if names := list(self._first_skipped.born_in):
+                result.conclusions.append(Conclusion(fault, names, "note"))
+            else:
+                result.loss_fault = fault
+        elif ended and episode:
+            result.caveats = [*result.caveats, "The loss scaler was skipping steps when the watch ended."]
+
+    def _extend(self, step: int, scale: float | None, scaled: bool) -> Episode:
+        episode = self.current = self.current or Episode(step, self._last_finite >= step - 1)
+        episode.last = max(episode.last, step)
+        episode.is_scaled |= scaled or scale is not None
+        episode.is_hopeless |= scale is not None and scale < 1
+        return episode
+
+    def _end(self, step: int) -> None:
+        episode, self._last_finite = self.current, max(step, self._last_finite)
+        if episode is None or step < episode.last:
+            return
+        self.current = None
+        if episode.began_with_finite_gradients and not episode.is_confirmed:
+            self._false_pulses += 1
+        elif not episode.is_scaled:
+            self._first_skipped = self._first_skipped or episode
+            self._skipped_steps += episode.length
+
+    def _spoil(self, episode: Episode, step: int, faults_seen: bool) -> None:
+        was_spoiled, episode.has_spoiled_weights, episode.is_settled = episode.has_spoiled_weights, True, True
+        if was_spoiled or episode.fault is not None:
+            return
+        if step == 1:
+            episode.fault = Fault(
+                "forward", detail=_FROM_THE_START, hint="check how they are made or loaded."
+            )
+        elif episode.began_with_finite_gradients or (episode.first == step and episode.is_dated):
+            episode.fault = Fault("forward", detail=_BY_UPDATE, hint=_UPDATE_HINT)
+            if episode.first == step:
+                # A weight that the loss does not feel may have been spoiled at any time since the last look.
+                episode.first, episode.is_dated = step - 1, faults_seen
+
+    def _place(self, episode: Episode, step: int, fault: Fault, sick: dict[str, Judgement]) -> None:
+        # After the first step, a NaN in an input may be the run's own, carried over in some state.
+        is_origin = fault.location is not None and (step == episode.first or not fault.inherited)
+        if is_origin or episode.fault is None:
+            episode.fault = fault if is_origin else Fault(fault.kind)
+            episode.born_in = sick
+            # The first overflows of a loss scaler happen on lines that are not at fault.
+            episode.is_settled = is_origin and (episode.stands or not episode.is_scaled)
+
+    def _fault_of(self, episode: Episode) -> Fault:
+        fault = episode.fault or Fault("forward")
+        if fault.location is None and fault.detail not in (_BY_UPDATE, _FROM_THE_START):
+            command = self._tracing(episode.first)
+            hint = command and f"to get the line, repeat the run with the same seeds: `{command}`"
+            fault = fault._replace(detail=_UNPLACED, hint=hint, op=None)
+        return fault._replace(step=episode.first if episode.is_dated else None)
+
+
+def _state(episode: Episode, fault: Fault, result: Assessment) -> None:
+    """One finding for the parameters in whose gradient it was born, or else for the loss."""
+    reached = episode.spread_to | episode.born_in
+    for name, judgement in reached.items():
+        result.judgements[name] = judgement._replace(fault=fault)
+    result.unlisted = {*result.unlisted, *(reached.keys() - (episode.born_in or reached).keys())}
+    result.losses = episode.losses or result.losses
+    if not reached:
+        result.loss_fault = fault
+        result.losses = episode.losses
+    if not episode.is_dated:
+        result.caveats = [*result.caveats, f"NaN or Inf was first seen in step {episode.first}."]

@@ -1,0 +1,90 @@
+"""When a watch looks at a step, and how closely. Every such number is here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+DEFAULT_STEPS = 10
+# A parameter that is unused or zero for this many steps may still be waiting for the right batch.
+PATIENCE = 100
+# A run that is cut short after so many steps has shown whether it updates its weights.
+LONG_RUN = 300
+# The gaps between samples are primes, so that they meet every phase of an alternating schedule.
+EARLY_GAP, EARLY_STEPS, LATE_GAP = 7, 100, 29
+# A sample of a compiled step costs a replay.
+EARLY_REPLAY_GAP, EARLY_REPLAY_STEPS, LATE_REPLAY_GAP = 29, 300, 97
+MAX_RETRACES = 20
+# Steps that are checked out of turn: these, and one in every so many steps.
+FREE_CHECKS, STEPS_FOR_A_CHECK = 300, 50
+FIRST_UPDATES = 10
+"""How many updates of each optimizer are inspected. After them, those that follow a checked step are."""
+
+# The inputs of compiled calls are kept, so that the step in which a fault began can be run again.
+MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 64 << 20, 128
+LOOK_BACK = (32, 16, 8, 4, 2, 1)
+"""How many steps before a NaN are measured, to see whether an explosion led up to it."""
+MAX_SAMPLES_OF_A_CALL, MAX_FUNCTIONS = 24, 50
+# Samples that only the schedule asks for are left out while their replays have taken longer than this.
+FREE_REPLAY_SECONDS, REPLAY_SHARE = 10.0, 0.05
+MAX_UNREAD_PULSES = 128
+MAX_HISTORY = 64
+
+
+class Schedule:
+    def __init__(self, steps: int, trace_at: Collection[int] = ()) -> None:
+        self._first, self._trace_at = steps, frozenset(trace_at)
+        self.window = steps
+        """The last of the first traced steps. It grows while an optimizer awaits its turn."""
+        self.undecided = False
+        """Whether the next steps will settle something, so that each is worth a check."""
+        self._retraced = range(0)
+        self._retraces = self._extra_checks = 0
+
+    def is_due(self, step: int, replay: bool = False) -> bool:
+        """Whether the step is sampled whatever has been seen."""
+        if replay:
+            gap = EARLY_REPLAY_GAP if step <= EARLY_REPLAY_STEPS else LATE_REPLAY_GAP
+        else:
+            gap = EARLY_GAP if step <= EARLY_STEPS else LATE_GAP
+        return step <= self._first or step in self._trace_at or step % gap == 1
+
+    def traces(self, step: int) -> bool:
+        return step <= self.window or step in self._retraced or step in self._trace_at
+
+    def sizes(self, step: int) -> bool:
+        return step == 1 or step in self._retraced[:2] or step in self._trace_at
+
+    def checks(self, step: int, replay: bool = False) -> bool:
+        return self.is_due(step, replay) or self.traces(step) or (self.undecided and self.can_afford(step))
+
+    def can_afford(self, step: int) -> bool:
+        return self._extra_checks < FREE_CHECKS + step // STEPS_FOR_A_CHECK
+
+    def count_check(self, step: int) -> None:
+        self._extra_checks += not self.is_due(step) and not self.traces(step)
+
+    def retrace(self, after: int) -> None:
+        """Trace the next steps, as something was seen that a trace could explain."""
+        if after + 1 not in self._retraced and self._retraces < MAX_RETRACES:
+            self._retraces += 1
+            self._retraced = range(after + 1, after + 1 + self._first)
+
+    def is_tracing_over(self, step: int) -> bool:
+        return step >= self.window and step + 1 not in self._retraced
+
+    def is_asked_for(self, steps: range) -> bool:
+        return any(step in steps for step in self._trace_at)
+
+    def may_stop(self, step: int) -> bool:
+        return step >= max([self.window, *self._trace_at])
+
+    def samples_among(self, steps: range) -> list[int]:
+        """A bounded choice from the steps of one compiled call, however long its loop is."""
+        asked = [step for step in self._trace_at if step in steps]
+        early = [step for step in steps[: self.window + PATIENCE] if self.checks(step, replay=True)]
+        if len(steps) <= LATE_REPLAY_GAP:
+            # A later step of a call can only be reached by replaying those before it.
+            urgent = [step for step in early if self.undecided or self.traces(step)]
+            return urgent or list(steps[: bool(early)])
+        gap = max(EARLY_REPLAY_GAP, len(steps) // MAX_SAMPLES_OF_A_CALL | 1)
+        return sorted({*asked, *early, *steps[::-gap]})

@@ -1,0 +1,52 @@
+"""Saying what a watch looked at, and what it did not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradbridge.report import Finding
+from gradbridge.watching.record import Record
+from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.names import counted
+
+
+def not_observed(breakdown: str | None, steps: int, has_verdicts: bool) -> list[Finding]:
+    why = breakdown
+    if why is None and steps and not has_verdicts:
+        why = f"It saw {counted(steps, 'gradient call')}, and could examine none."
+    kind = KINDS["not_observed"]
+    return [Finding("not_observed", kind.severity, kind.headline, kind.hint, detail=why)] if why else []
+
+
+def coverage(record: Record, steps: int) -> Iterator[str]:
+    """Which questions were answered, and for which steps."""
+    if not steps:
+        return
+    updates = record.updates.count
+    yield f"Judged over {counted(steps, 'step')}" + (
+        f" and {counted(updates, 'update')}." if updates else "."
+    )
+    if not record.samples:
+        return
+    saw_weights = any(motion.looks > 1 for motion in record.motions.values())
+    is_applied = updates or any(motion.has_moved for motion in record.motions.values())
+    questions = (
+        "arrives"
+        if not saw_weights
+        else "arrives, is usable and is applied"
+        if is_applied
+        else "arrives and is usable"
+    )
+    sampled = (
+        "every step"
+        if record.samples >= steps
+        else f"{record.samples:,} of them, up to step {record.last_sample:,}"
+    )
+    has_pulses = record.pulses >= steps > record.samples and record.episodes.trusts_pulses
+    yield f"Whether the gradient {questions} was checked in {sampled}."
+    if has_pulses:
+        yield "Every step was checked for NaN and Inf."
+    if not saw_weights:
+        yield "The weights were not compared, so whether it is usable and applied was not checked."
+    elif not is_applied:
+        yield "No update was seen, and the weights did not change."
