@@ -17,6 +17,7 @@ from gradbridge.errors import (
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradient
 from gradbridge.gradients.dense import densify, ragged_mask, to_ragged
+from gradbridge.gradients.tools import all_finite, clip_by_global_norm, coalesce, global_norm
 from gradbridge.gradients.training import NamedGradients, value_and_grad
 from gradbridge.report import Finding, Link, Report, Sample, Step, Verdict
 from gradbridge.saved.files import load_reports
@@ -44,9 +45,13 @@ __all__ = [
     "UsageError",
     "Verdict",
     "Watcher",
+    "all_finite",
+    "clip_by_global_norm",
+    "coalesce",
     "connectivity",
     "densify",
     "diagnose",
+    "global_norm",
     "hookimpl",
     "load_reports",
     "ragged_mask",
@@ -57,6 +62,8 @@ __all__ = [
     "watch",
 ]
 
-# A tracer that rewrites Python source, as AutoGraph does, calls a function with this mark as it is.
-for _function in (connectivity, densify, diagnose, ragged_mask, to_ragged, value_and_grad):
-    vars(_function)["autograph_info__"] = None
+# A tracer that rewrites Python source calls a function with this mark as it is. No backend could set it:
+# such a tracer gets to the first call before any plugin is loaded.
+for _function in (*map(globals().get, __all__), NamedGradients.pairs, NamedGradients.tree):
+    if isinstance(_function, type(densify)):
+        vars(_function)["autograph_info__"] = None

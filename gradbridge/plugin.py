@@ -1,5 +1,6 @@
 """Everything that a plugin may use, beside the names in `gradbridge` itself."""
 
+from gradbridge.contract.arithmetic import Arithmetic
 from gradbridge.contract.backend import Backend, Differentiation, Example, Experiment, Nudge, Run
 from gradbridge.contract.custom_rules import (
     Application,
@@ -53,6 +54,7 @@ __all__ = [
     "TOTAL",
     "Action",
     "Application",
+    "Arithmetic",
     "Backend",
     "CustomRule",
     "Cut",

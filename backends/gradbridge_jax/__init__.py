@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradbridge.plugin import Backend, DenseRequest, hookimpl
+from gradbridge.plugin import Arithmetic, Backend, DenseRequest, hookimpl, is_instance
 from gradbridge_jax import recognition
 from gradbridge_jax.backend import JaxBackend
+from gradbridge_keras.parameters import is_variable_on
 
 
 @hookimpl
 def gradbridge_backend() -> Backend:
     return JaxBackend()
+
+
+@hookimpl
+def gradbridge_arithmetic(gradient: Any) -> Arithmetic | None:
+    if not (
+        recognition.is_array(gradient)
+        or is_instance(gradient, "jax.experimental.sparse", "BCOO", "BCSR")
+        or is_variable_on("jax", gradient)
+    ):
+        return None
+    from gradbridge_jax.arithmetic import ARITHMETIC
+
+    return ARITHMETIC
 
 
 @hookimpl

@@ -23,6 +23,10 @@ def engine_of(value: Any) -> str | None:
     return str(sys.modules["keras"].backend.backend()) if is_layer(value) or is_variable(value) else None
 
 
+def is_variable_on(engine: str, value: Any) -> bool:
+    return is_variable(value) and engine_of(value) == engine
+
+
 def named_weights(path: str, value: Any) -> list[tuple[str, Any]]:
     """The weights of a layer, or a lone variable, found at `path` in the user's containers."""
     if is_layer(value):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gradbridge.plugin import Backend, DenseRequest, hookimpl
+from gradbridge.plugin import Arithmetic, Backend, DenseRequest, hookimpl
+from gradbridge_keras.parameters import is_variable_on
 from gradbridge_tensorflow.backend import TensorFlowBackend
 from gradbridge_tensorflow.recognition import is_tensor_like
 
@@ -15,6 +16,15 @@ __all__ = ["map_rows"]
 @hookimpl
 def gradbridge_backend() -> Backend:
     return TensorFlowBackend()
+
+
+@hookimpl
+def gradbridge_arithmetic(gradient: Any) -> Arithmetic | None:
+    if not (is_tensor_like(gradient) or is_variable_on("tensorflow", gradient)):
+        return None
+    from gradbridge_tensorflow.arithmetic import ARITHMETIC
+
+    return ARITHMETIC
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
@@ -57,6 +57,13 @@ class TensorFlowBackend(Backend):
 
     def is_variable(self, value: Any) -> bool:
         return gradbridge_keras.is_variable(value) or is_instance(value, "tensorflow", "Variable")
+
+    def own_name(self, variable: Any) -> str | None:
+        return (super().own_name(variable) or "").removesuffix(":0")
+
+    def static_shape(self, value: Any) -> Sequence[int | None]:
+        shape = getattr(value, "shape", ())
+        return list(shape) if getattr(shape, "rank", 0) is not None else ()
 
     def zeros_like(self, value: Any) -> Any:
         from gradbridge_tensorflow.dense import zeros_like

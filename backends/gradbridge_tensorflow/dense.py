@@ -62,11 +62,16 @@ def _reserve(request: DenseRequest, shape: Sequence[int | None] | None, dtype: A
         request.reserve(shape, dtype.size)
 
 
-def _from_slices(gradient: Any, request: DenseRequest) -> Any:
+def flat_slices(gradient: Any) -> tuple[Any, Any]:
+    """The values and the indices of IndexedSlices, which may be nested."""
     values, indices = gradient.values, gradient.indices
     while isinstance(values, tf.IndexedSlices):  # The inner slices say which of the outer ones hold anything.
         values, indices = values.values, tf.gather(indices, values.indices)
-    values, indices = tf.convert_to_tensor(values), tf.convert_to_tensor(indices)
+    return tf.convert_to_tensor(values), tf.convert_to_tensor(indices)
+
+
+def _from_slices(gradient: Any, request: DenseRequest) -> Any:
+    values, indices = flat_slices(gradient)
     declared = tf.TensorShape(request.like.shape).as_list() if hasattr(request.like, "shape") else None
     if gradient.dense_shape is None and (not declared or declared[0] is None):
         raise request.error(_NO_SHAPE)

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradbridge.plugin import Backend, DenseRequest, hookimpl, is_instance
+from gradbridge.plugin import Arithmetic, Backend, DenseRequest, hookimpl, is_instance
+from gradbridge_keras.parameters import is_variable_on
 from gradbridge_torch.backend import TorchBackend
 
 
 @hookimpl
 def gradbridge_backend() -> Backend:
     return TorchBackend()
+
+
+@hookimpl
+def gradbridge_arithmetic(gradient: Any) -> Arithmetic | None:
+    if not (is_instance(gradient, "torch", "Tensor") or is_variable_on("torch", gradient)):
+        return None
+    from gradbridge_torch.arithmetic import ARITHMETIC
+
+    return ARITHMETIC
 
 
 @hookimpl

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any
@@ -68,6 +68,11 @@ class TorchBackend(Backend):
 
     def is_variable(self, value: Any) -> bool:
         return is_instance(value, "torch", "nn.Parameter") or gradbridge_keras.is_variable(value)
+
+    def static_shape(self, value: Any) -> Sequence[int | None]:
+        from gradbridge_torch.dense import padded_shape
+
+        return padded_shape(value) if getattr(value, "is_nested", False) else super().static_shape(value)
 
     def zeros_like(self, value: Any) -> Any:
         from gradbridge_torch import dense, parameters

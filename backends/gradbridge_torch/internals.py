@@ -105,7 +105,15 @@ def row_shapes(nested: Any) -> list[list[int]]:
 
 
 def norms(tensors: list[Any], order: float, **options: Any) -> list[Any]:
+    if in_transform():
+        return [torch.linalg.vector_norm(tensor, order, **options) for tensor in tensors]
     return list(torch._foreach_norm(tensors, order, **options))
+
+
+def products(tensors: list[Any], factor: Any) -> list[Any]:
+    if in_transform():
+        return [tensor * factor for tensor in tensors]
+    return list(torch._foreach_mul(tensors, factor))
 
 
 def is_mutating_operator(func: Any) -> bool:

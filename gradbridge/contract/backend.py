@@ -180,6 +180,16 @@ class Backend(ABC):
         """Whether an owned value is a variable, which tells (gradient, variable) from two gradients."""
         return False
 
+    def own_name(self, variable: Any) -> str | None:
+        """The name that an owned variable carries itself, for the errors of `densify`."""
+        names = (getattr(variable, attribute, None) for attribute in ("path", "name"))
+        return next((name for name in names if isinstance(name, str)), None)
+
+    def static_shape(self, value: Any) -> Sequence[int | None]:
+        """As much of an owned value's dense shape as is known without computing, for `max_bytes`."""
+        shape = getattr(value, "shape", ())
+        return [n if isinstance(n, int) else None for n in shape] if isinstance(shape, Sequence) else ()
+
     def zeros_like(self, value: Any) -> Any:
         """Dense zeros with the shape, dtype and device of an owned value."""
         import numpy as np

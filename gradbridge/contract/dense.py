@@ -16,7 +16,7 @@ class DenseRequest:
     """What a densifier needs to know about the gradient in hand."""
 
     name: str
-    """The parameter's name, or the gradient's path in the nesting. Empty for a lone gradient."""
+    """The parameter's name, or the gradient's path in the nesting. Empty if it has neither."""
     like: Any
     """The parameter, or None if it was not given."""
     max_bytes: float | None
@@ -36,14 +36,10 @@ class DenseRequest:
 
     def error(self, reason: str) -> DensifyError:
         """An exception that names the parameter, to be raised by the densifier."""
-        name = self.name or own_name(self.like)
-        return DensifyError(f"Cannot densify the gradient{f' of {name!r}' if name else ''}: {reason}.")
+        return DensifyError(
+            f"Cannot densify the gradient{f' of {self.name!r}' if self.name else ''}: {reason}."
+        )
 
     def densify(self, member: Any, key: object = "", like: Any = None) -> Any:
         """Densify a member of a container type of your own."""
         return self._recurse(member, replace(self, name=join_name(self.name, key).rstrip("."), like=like))
-
-
-def own_name(variable: Any) -> str:
-    names = (getattr(variable, attribute, None) for attribute in ("path", "name"))
-    return next((name.removesuffix(":0") for name in names if isinstance(name, str)), "")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from gradbridge.contract.arithmetic import Arithmetic
     from gradbridge.contract.backend import Backend
     from gradbridge.contract.dense import DenseRequest
     from gradbridge.evidence.graph import Graph
@@ -29,6 +30,14 @@ def gradbridge_densify(gradient: Any, request: DenseRequest) -> Any:
 
     Called for each value that is not a plain dict, list or tuple. The plugin registered last is asked
     first, and the first answer wins. Call `request.reserve` before you allocate.
+    """
+
+
+@hookspec(firstresult=True)
+def gradbridge_arithmetic(gradient: Any) -> Arithmetic | None:
+    """Return what can coalesce, measure and clip values of this type, or None if the type is not yours.
+
+    Return the same object each time. A type that has only a densifier is made dense for that work.
     """
 
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from gradbridge.contract.dense import DenseRequest, own_name
+from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.registry import registry
-from gradbridge.errors import UsageError, describe_type
+from gradbridge.errors import DensifyError, GradbridgeError, UsageError, describe_error, describe_type
 from gradbridge.toolkit.nesting import container_items, join_name, rebuilt
 from gradbridge.toolkit.recognition import is_instance
 
 DEFAULT_MAX_BYTES = 16 * 2**30
+
+
+class Pair(NamedTuple):
+    """A gradient and its parameter. The type tells them from two gradients, where parameters are arrays."""
+
+    gradient: Any
+    variable: Any
 
 
 def densify(
@@ -37,7 +44,13 @@ def densify(
         raise UsageError(
             f"max_bytes={max_bytes!r} is not a size. Pass a number of bytes, or None for no limit."
         )
-    return _dense(grads, DenseRequest("", like, max_bytes, to == "numpy", missing == "zeros", (), _dense))
+    name = _own_name(like) if like is not None else ""
+    try:
+        return _dense(
+            grads, DenseRequest(name, like, max_bytes, to == "numpy", missing == "zeros", (), _dense)
+        )
+    except RecursionError:
+        raise DensifyError("Cannot densify the gradients: they are nested too deeply.") from None
 
 
 def ragged_mask(ragged: Any) -> Any:
@@ -61,12 +74,22 @@ def to_ragged(dense: Any, like: Any) -> Any:
 
 
 def _dense(value: Any, request: DenseRequest) -> Any:
+    if type(value) in (dict, list, tuple):
+        return _dense_container(value, request)
+    try:
+        return _dense_value(value, request)
+    except (GradbridgeError, RecursionError, MemoryError):
+        raise
+    except Exception as error:  # Most often a dtype for which the framework has no kernel.
+        dtype = f" of dtype {value.dtype}" if hasattr(value, "dtype") else ""
+        raise request.error(f"this {describe_type(value)}{dtype} gives {describe_error(error)}") from error
+
+
+def _dense_value(value: Any, request: DenseRequest) -> Any:
     if value is None:
         if request.like is None or not request._fill:
             return None
         result = _zeros(request)
-    elif type(value) in (dict, list, tuple):
-        return _dense_container(value, request)
     elif (result := registry().manager.hook.gradbridge_densify(gradient=value, request=request)) is None:
         if container_items(value) is not None:
             return _dense_container(value, request)
@@ -95,9 +118,8 @@ def _zeros(request: DenseRequest) -> Any:
     backend = registry().owner(like)
     if backend is None and not hasattr(like, "shape") and not _is_number(like):
         return None  # Such as a function among the leaves of a model.
-    shape = getattr(like, "shape", ()) if not getattr(like, "is_nested", False) else ()
-    if isinstance(shape, Sequence) or hasattr(shape, "as_list"):
-        request.reserve([size if isinstance(size, int) else None for size in shape], _itemsize(like))
+    shape = backend.static_shape(like) if backend else getattr(like, "shape", ())
+    request.reserve(shape, _itemsize(like))
     if backend is not None:
         return backend.zeros_like(like)
     return np.zeros(np.shape(like), getattr(like, "dtype", None))
@@ -111,7 +133,14 @@ def _itemsize(like: Any) -> int:
     return size if isinstance(size, int) else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
-def _is_pair(value: Any) -> bool:
+def _own_name(variable: Any) -> str:
+    backend = None if type(variable) in (dict, list, tuple) else registry().owner(variable)
+    return (backend and backend.is_variable(variable) and backend.own_name(variable)) or ""
+
+
+def is_pair(value: Any) -> bool:
+    if isinstance(value, Pair):
+        return True
     if not isinstance(value, tuple) or len(value) != 2:
         return False
     backend = registry().owner(value[1])
@@ -122,10 +151,10 @@ def _dense_container(container: Any, request: DenseRequest) -> Any:
     if id(container) in request._enclosing:
         raise UsageError(f"The {describe_type(container)} at {request.name!r} holds itself.")
     request = replace(request, _enclosing=(*request._enclosing, id(container)))
-    if _is_pair(container):
+    if is_pair(container):
         gradient, variable = container
         fill = request._fill and request.like is not None
-        paired = replace(request, name=own_name(variable) or request.name, like=variable, _fill=fill)
+        paired = replace(request, name=_own_name(variable) or request.name, like=variable, _fill=fill)
         return rebuilt(container, [_dense(gradient, paired), variable])
     items = list(container_items(container) or ())
     likes = _matching(container, [key for key, _ in items], request)

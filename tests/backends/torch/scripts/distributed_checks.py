@@ -8,7 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradbridge
@@ -102,6 +102,25 @@ def check_absent_rank(model):
     assert_true_gradients(model)
 
 
+def check_tools_across_shards():
+    mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(15.0).reshape(5, 3)
+    grads = [
+        distribute_tensor(whole, mesh, [Shard(0)]),  # Three rows and two.
+        distribute_tensor(whole[:1], mesh, [Shard(0)]),  # Nothing on rank 1.
+        distribute_tensor(whole, mesh, [Replicate()]),
+        DTensor.from_local(whole * (3 if RANK else -2), mesh, [Partial()]),
+        whole,
+    ]
+    expected = [whole, whole[:1], whole, whole, whole]
+    clipped, norm = gradbridge.clip_by_global_norm(grads, 1.0)
+    torch.testing.assert_close(norm, torch.cat(expected).norm())
+    torch.testing.assert_close(gradbridge.densify(clipped), [each / norm for each in expected])
+    assert clipped[0].placements == grads[0].placements and gradbridge.all_finite(grads)
+    if RANK == 1:
+        grads[0].to_local()[0, 0] = math.inf
+    assert not gradbridge.all_finite(grads) and gradbridge.global_norm(grads) == math.inf
+
+
 def findings_of_example(source):
     """The process group is open already, and stays so."""
     namespace = {}
@@ -117,6 +136,7 @@ for make in (ddp, fsdp):
     check_absent_rank(make())
 assert_true_gradients(ddp(sparse=True))
 check_tensor_parallel()
+check_tools_across_shards()
 assert list(map(findings_of_example, EXAMPLES["rank_mismatch"])) == [["rank_mismatch"], []]
 distributed.barrier()
 distributed.destroy_process_group()
