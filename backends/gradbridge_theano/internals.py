@@ -19,6 +19,7 @@ _SKIPPED_REWRITES = (
     *("inplace", "fusion", "BlasOpt", "scan", "cxx_only", "numba", "jax"),
     *("specialize_device", "AbstractConvCheck"),
 )
+_BACKWARD_FUNCTIONS = ("access_term_cache", "access_grad_cache")
 _OVERRIDES = ("pullback_overrides", "lop_overrides", "grad_overrides")
 
 
@@ -57,6 +58,7 @@ class Library:
         self.Apply = self._import("graph.basic").Apply
         self.Variable = self._import("graph.basic").Variable
         self.SharedVariable = self._import("compile.sharedvalue").SharedVariable
+        self.SharedTensor = self._import("tensor.sharedvar").TensorSharedVariable
         self.Function = self._import("compile").Function
         self.locator = Locator(name, "gradbridge_theano")
         self._grad = inspect.unwrap(self._import("gradient").grad)
@@ -174,6 +176,16 @@ def drawn_by_mrg(variable: Any) -> str | None:
     """The distribution of Theano's MRG stream whose code made a variable. It has no op for each."""
     frames = (frame for stack in trace_of(variable) or () for frame in stack)
     return next((function for file, _, function, _ in frames if file.endswith("rng_mrg.py")), None)
+
+
+def is_made_by_grad(variable: Any) -> bool:
+    stacks = variable.owner and trace_of(variable)
+    return bool(stacks) and any(frame[2] in _BACKWARD_FUNCTIONS for frame in stacks[0])
+
+
+def input_value(function: Any, position: int) -> Any:
+    """The default of a compiled function's input, or the state that it keeps there."""
+    return function.input_storage[position].storage[0]
 
 
 def default_update_of(variable: Any) -> Any:

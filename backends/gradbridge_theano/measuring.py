@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradbridge.plugin import Gradient, host_norm
+import numpy as np
+
+from gradbridge.plugin import Gradient, Health, Size, Weight, host_norm
 
 
 def summary(gradient: Any) -> Gradient:
@@ -13,3 +15,33 @@ def summary(gradient: Any) -> Gradient:
     summed = gradient.tocsr(copy=True) if gradient.format != "csc" else gradient.copy()
     summed.sum_duplicates()
     return Gradient(host_norm(summed.data), "sparse", summed.nnz < gradient.nnz)
+
+
+def health_of(value: Any) -> Health:
+    if hasattr(value, "nnz"):
+        return Health.of(value.data) if value.nnz else Health.ZERO
+    is_numbers = (
+        isinstance(value, (np.ndarray, np.generic, float)) and np.asarray(value).dtype.kind in "biufc"
+    )
+    return Health.of(value) if is_numbers else Health.FINE
+
+
+def size_of(gradient: Any) -> Size | None:
+    return None if hasattr(gradient, "nnz") else Size.of(gradient)
+
+
+def weight_of(value: Any) -> Weight:
+    return Weight.of(_stored(value))
+
+
+def is_finite(value: Any) -> bool:
+    array = np.asarray(_stored(value))
+    return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())
+
+
+def bytes_of(value: Any) -> int:
+    return int(getattr(_stored(value), "nbytes", 0))
+
+
+def _stored(value: Any) -> Any:
+    return value.data if hasattr(value, "nnz") else value

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.plugin import Failure, Flow, Graph, Health
+from gradbridge.plugin import Failure, Flow, FlowBuilder, Graph, Health, Location, Size, joint_health
 from gradbridge_theano.evaluation.interpreter import Failed, Kernel, PlainRows
 from gradbridge_theano.evaluation.scan import run_loop
 from gradbridge_theano.evaluation.tape import SILENT, Cell, Entry, Tape
 from gradbridge_theano.internals import body_of, is_transparent
+from gradbridge_theano.measuring import health_of, size_of
 from gradbridge_theano.recognition import is_constant
 from gradbridge_theano.tracing import operations
 from gradbridge_theano.tracing.places import Places
@@ -79,35 +79,46 @@ class _RecordedRows(NamedTuple):
         return whole
 
 
+class _Arrival(NamedTuple):
+    health: Health | None = None
+    size: Size | None = None
+
+    @classmethod
+    def of(cls, gradient: Any) -> _Arrival:
+        return cls(health_of(gradient), size_of(gradient)) if _is_numbers(gradient) else cls()
+
+
 class _Seen(NamedTuple):
     entry: Entry
     values: list[Health]
-    arrived: list[Health | None]
+    arrived: list[_Arrival]
     sent: list[Health | None]
 
 
 def observed_flow(tape: UnrollingTape) -> Flow:
     tape.forward()
     seen = [
-        _Seen(entry, [_health(cell.value) for cell in entry.outputs], _healths(arrived), _healths(sent))
+        _Seen(
+            entry,
+            [health_of(cell.value) for cell in entry.outputs],
+            list(map(_Arrival.of, arrived)),
+            [health_of(gradient) if _is_numbers(gradient) else None for gradient in sent],
+        )
         for entry, arrived, sent in tape.backward()
     ]
-    builder = _FlowBuilder(tape)
+    unrolled = _Unrolled(tape)
     for each in reversed(seen):
-        builder.add(each)
-    return builder.finished()
+        unrolled.add(each)
+    return unrolled.finished()
 
 
-class _FlowBuilder:
+class _Unrolled:
     def __init__(self, tape: Tape) -> None:
-        self._tape, self._graph = tape, Graph()
+        self._tape, self._graph, self._flow = tape, Graph(), FlowBuilder()
         self._nodes: dict[Cell, int] = {}
         self._data = {
             cell for leaf, cell in tape.cells.items() if not is_constant(leaf) or np.size(leaf.data) > 1
         }
-        self._values: dict[int, Health] = {}
-        self._cotangents: dict[int, Health] = {}
-        self._contributions: dict[tuple[int, int], Health] = {}
 
     def add(self, seen: _Seen) -> None:
         entry, graph = seen.entry, self._graph
@@ -115,24 +126,26 @@ class _FlowBuilder:
         sources = {index: self._node(entry.inputs[index]) for index in read}
         output = entry.node.outputs[0]
         name, location = operations.name_of(entry.node.op, output), entry.places.of(output)
-        node = self._add(name, location, _combined(seen.values), _combined(seen.arrived))
-        if role := operations.role_of(entry.node.op):
+        is_single = len(entry.outputs) == 1
+        joint = _Arrival(joint_health(each.health for each in seen.arrived))
+        node = self._add(name, location, joint_health(seen.values), seen.arrived[0] if is_single else joint)
+        if role := operations.role_of(entry.node):
             graph.roles[node] = role
+        for index in () if entry.pullback else operations.derivatives_read(entry.node):
+            graph.roles[sources[index]] = "derivative"
         for index, source in sources.items():
-            if (sent := seen.sent[index]) is None:
+            if seen.sent[index] is None:
                 graph.cut(source, node, "non_differentiable")
             else:
                 graph.connect(source, node)
-                earlier = self._contributions.get((node, source), sent)
-                self._contributions[node, source] = Health.joint([earlier, sent])
-        if len(entry.outputs) == 1:
+                self._flow.sent(node, source, seen.sent[index])
+        if is_single:
             self._nodes[entry.outputs[0]] = node
             return
         for cell, value, arrived in zip(entry.outputs, seen.values, seen.arrived, strict=True):
             part = self._nodes[cell] = self._add(name, location, value, arrived)
             graph.connect(node, part)
-            if arrived is not None:
-                self._contributions[part, node] = arrived
+            self._flow.sent(part, node, arrived.health)
 
     def finished(self) -> Flow:
         cells, objective = self._tape.cells, self._tape.objective
@@ -140,41 +153,21 @@ class _FlowBuilder:
         for name, variable in objective.variables.items():
             if variable in cells:
                 self._graph.parameters[name] = self._node(cells[variable])
-        return Flow(self._graph, self._values, self._cotangents, self._contributions)
+        return self._flow.flow(self._graph)
 
     def _node(self, cell: Cell) -> int:
         if cell not in self._nodes:
-            self._nodes[cell] = self._add("input", None, _health(cell.value), _healths([cell.gradient])[0])
+            self._nodes[cell] = self._add("input", None, health_of(cell.value), _Arrival.of(cell.gradient))
             if cell in self._data:
                 self._graph.roles[self._nodes[cell]] = "input"
         return self._nodes[cell]
 
-    def _add(self, name: str, location: Any, value: Health | None, arrived: Health | None) -> int:
+    def _add(self, name: str, location: Location | None, value: Health | None, arrived: _Arrival) -> int:
         node = self._graph.add(name, location)
-        if value is not None:
-            self._values[node] = value
-        if arrived is not None:
-            self._cotangents[node] = arrived
+        self._flow.value(node, value)
+        self._flow.arrived(node, *arrived)
         return node
 
 
 def _is_numbers(gradient: Any) -> bool:
     return gradient is not None and gradient is not SILENT and not isinstance(gradient, Failure)
-
-
-def _health(value: Any) -> Health:
-    if hasattr(value, "nnz"):
-        return Health.of(value.data) if value.nnz else Health.ZERO
-    is_numbers = (
-        isinstance(value, (np.ndarray, np.generic, float)) and np.asarray(value).dtype.kind in "biufc"
-    )
-    return Health.of(value) if is_numbers else Health.FINE
-
-
-def _healths(gradients: Sequence[Any]) -> list[Health | None]:
-    return [_health(gradient) if _is_numbers(gradient) else None for gradient in gradients]
-
-
-def _combined(parts: Sequence[Health | None]) -> Health | None:
-    known = [part for part in parts if part is not None]
-    return Health.joint(known) if known else None

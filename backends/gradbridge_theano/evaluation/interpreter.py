@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from gradbridge_theano.tracing.rules import signature_of, stand_in
 from gradbridge_theano.tracing.traversal import ordered
 
 Kernel = Callable[[list[Any]], list[Any]]
+_MAX_PROGRAMS = 1024
 
 
 class Failed(NamedTuple):
@@ -49,6 +50,12 @@ class Interpreter:
         self.library = library
         self._rewrite = rewrite
         self._kernels: dict[Hashable, tuple[Kernel, Any]] = {}
+        self._programs: dict[Hashable, Program] = {}
+
+    @cached_property
+    def rewriting(self) -> Interpreter:
+        """One that first applies those rewrites of the default mode that can change a value."""
+        return Interpreter(self.library, rewrite=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -57,10 +64,16 @@ class Interpreter:
 
     def program(self, inputs: Sequence[Any], outputs: Sequence[Any], *, is_wrapped: bool = False) -> Program:
         """`is_wrapped` says that it is the body of an OpFromGraph."""
-        if self._rewrite:
-            inputs, outputs = self.library.rewritten(inputs, outputs, is_wrapped=is_wrapped)
-        order = ordered(outputs, inputs)
-        return Program(inputs, outputs, order.leaves, [(node, self._kernel(node)) for node in order.nodes])
+        key = (*inputs, None, *outputs)
+        if key not in self._programs:
+            if len(self._programs) >= _MAX_PROGRAMS:
+                self._programs.clear()
+            if self._rewrite:
+                inputs, outputs = self.library.rewritten(inputs, outputs, is_wrapped=is_wrapped)
+            order = ordered(outputs, inputs)
+            steps = [(node, self._kernel(node)) for node in order.nodes]
+            self._programs[key] = Program(inputs, outputs, order.leaves, steps)
+        return self._programs[key]
 
     def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
         """The program's outputs, each of which may be `Failed`."""

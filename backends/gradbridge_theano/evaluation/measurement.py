@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.plugin import Failure, Flow, Gradient, Gradients, log_fallback
+from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Silence, log_fallback
 from gradbridge_theano.evaluation.flow import UnrollingTape, observed_flow
 from gradbridge_theano.evaluation.interpreter import Failed, Interpreter, NeedsCompilerError
 from gradbridge_theano.evaluation.tape import SILENT, Tape
@@ -37,6 +37,8 @@ class Measurement:
 
     def __init__(self, interpreter: Interpreter, rules: Rules, objective: Objective, values: Values) -> None:
         self.caveats: list[str] = []
+        self.silence: dict[str, Silence] = {}
+        """Filled by `gradients`."""
         self._interpreter, self._objective, self._values = interpreter, objective, values
         self._setting = interpreter, rules, objective, values
         self._tape = Tape(*self._setting)
@@ -81,7 +83,7 @@ class Measurement:
         for name, variable in self._objective.trainable.items():
             gradient = cells[variable].gradient if variable in cells else None
             if gradient is not None and gradient is not SILENT:
-                found[name] = gradient if isinstance(gradient, Failure) else summary(gradient)
+                found[name] = gradient if isinstance(gradient, Failure) else self._read(name, gradient)
         cells.clear()
         suspects = [n for n, g in found.items() if isinstance(g, Gradient) and not 0 < g.norm < math.inf]
         failures = [n for n, g in found.items() if isinstance(g, Failure) and g.cause == "backward_failed"]
@@ -99,7 +101,8 @@ class Measurement:
         if not names:
             return {}
         try:
-            gradients = self._symbolic_gradients(names)
+            cache, key = self._objective.gradients, tuple(names)
+            gradients = cache[key] = cache.get(key) or self._symbolic_gradients(names)
             # Some rewrites of the loss apply only beside its gradient, as they do in training.
             values = self._stable([*self._costs.values(), *gradients.values()])
         except Exception:
@@ -108,7 +111,14 @@ class Measurement:
         losses = dict(zip(self._costs, map(_number, values), strict=False))
         if all(map(math.isfinite, losses.values())):
             self.losses = losses
-        return dict(zip(gradients, map(summary, values[len(losses) :]), strict=True))
+        return {
+            name: self._read(name, each) for name, each in zip(gradients, values[len(losses) :], strict=True)
+        }
+
+    def _read(self, name: str, gradient: Any) -> Gradient:
+        if isinstance(gradient, np.ndarray) and gradient.ndim and gradient.size:
+            self.silence[name] = Silence.of(gradient)
+        return summary(gradient)
 
     def _symbolic_gradients(self, names: Sequence[str]) -> dict[str, Any]:
         objective = self._objective
@@ -121,7 +131,7 @@ class Measurement:
         return {name: each for name, each in pairs if not is_null(each) and not is_disconnected(each)}
 
     def _stable(self, outputs: Sequence[Any]) -> list[Any]:
-        return Interpreter(self._library, rewrite=True).evaluate(outputs, self._values)
+        return self._interpreter.rewriting.evaluate(outputs, self._values)
 
     def _with_place(self, failed: Failed) -> Exception:
         place = failed.node and Places(self._library).of(failed.node.outputs[0])

@@ -62,7 +62,6 @@ class Tape:
         self.entries: list[Entry] = []
         self.interpreter, self.objective = interpreter, objective
         self._rules = rules
-        self._programs: dict[object, Program] = {}
         self._parameters = set(objective.trainable.values())
         self.cells = {
             variable: Cell(value, variable in self._parameters) for variable, value in values.items()
@@ -138,15 +137,12 @@ class Tape:
         return sent
 
     def _evaluate(self, rule: Rule, wanted: list[int], entry: Entry, arrived: list[Any]) -> list[Any]:
-        key = (id(rule), *wanted)
-        if key not in self._programs:
-            gradients = [rule.edges[index].gradient for index in wanted]
-            self._programs[key] = self.interpreter.program(rule.arguments, gradients)
+        program = self.interpreter.program(rule.arguments, [rule.edges[index].gradient for index in wanted])
         arguments = [cell.value for cell in (*entry.inputs, *entry.outputs)]
         for gradient, cell in zip(arrived, entry.outputs, strict=True):
             if gradient is not None:
                 arguments.append(_cotangent(rule.arguments[len(arguments)], gradient, cell.value))
-        return self.interpreter.run(self._programs[key], arguments)
+        return self.interpreter.run(program, arguments)
 
 
 def _cotangent(variable: Any, gradient: Any, value: Any) -> Any:

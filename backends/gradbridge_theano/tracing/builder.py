@@ -109,10 +109,11 @@ class Builder:
         by_library = location is None or location.library is not None
         read = (1, 2) if operations.is_support_check(node, by_library) else operations.read_positions(node)
         active = tuple(i for i in read if sources[i] in self._active and is_numeric(node.inputs[i]))
+        self.graph.roles.update({sources[i]: "derivative" for i in operations.derivatives_read(node)})
         results = []
         for output in outputs:
             target = self.graph.add(
-                operations.name_of(node.op, output), location, (), operations.role_of(node.op)
+                operations.name_of(node.op, output), location, (), operations.role_of(node)
             )
             results.append(target)
             if is_generator(output) or operations.is_layout(output):

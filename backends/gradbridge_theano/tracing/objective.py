@@ -25,6 +25,10 @@ class Objective:
     """The `known_grads` of a watched call. Any other term starts with a gradient of one."""
     held: Mapping[Any, Location | None] = field(default_factory=dict)
     """The `consider_constant` of a watched call, with the place of that call."""
+    location: Location | None = None
+    """The watched call."""
+    gradients: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict, init=False)
+    """The symbolic gradients that measurements have needed so far, by the names asked for."""
 
     @property
     def outputs(self) -> list[Any]:

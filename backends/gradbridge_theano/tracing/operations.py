@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.plugin import CutCause, Role
-from gradbridge_theano.internals import drawn_by_mrg, wrapped_function
+from gradbridge_theano.internals import drawn_by_mrg, is_made_by_grad, wrapped_function
 from gradbridge_theano.recognition import LIBRARIES, is_a, is_constant, is_continuous, is_numeric, package_of
 
 _NAMES = {
@@ -32,6 +32,7 @@ _NAMES = {
 _ROLES: dict[Role, tuple[str, ...]] = {
     "sum": ("Add", "Sub"),
     "stack": ("MakeVector",),
+    "activation": ("Clip", "Tanh", "Sigmoid", "ScalarSigmoid", "Softplus", "ScalarSoftplus"),
     "quotient": ("TrueDiv",),
     "reduce": ("Sum", "Mean"),
     "scale": (
@@ -40,6 +41,7 @@ _ROLES: dict[Role, tuple[str, ...]] = {
     ),
 }
 _SAMPLERS = ("RandomVariable", "RNGConsumerOp", "mrg_uniform_base", "MultinomialFromUniform")
+_ORDERINGS = ("GT", "GE", "LT", "LE")
 _STOPS = ("DisconnectedGrad", "ZeroGrad", "ConsiderConstant")
 
 
@@ -88,9 +90,35 @@ def name_of(op: Any, output: Any) -> str:
     return _NAMES.get(kind) or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", kind.removesuffix("Op")).lower()
 
 
-def role_of(op: Any) -> Role | None:
-    core = core_of(op)
+def role_of(node: Any) -> Role | None:
+    core = core_of(node.op)
+    if _is_rectifier(core, node.inputs):
+        return "activation"
     return next((role for role, names in _ROLES.items() if is_a(core, *names)), None)
+
+
+def _is_rectifier(core: Any, inputs: Sequence[Any]) -> bool:
+    """maximum(x, 0), switch(x > 0, x, 0), x * (x > 0), or x + abs(x) as in Theano's own relu."""
+    if is_a(core, "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum"):
+        return any(_constant_value(each) is not None for each in inputs)
+    if is_a(core, "Switch"):
+        return any(_is_applied(inputs[0], each, *_ORDERINGS) for each in inputs[1:])
+    if len(inputs) != 2 or not is_a(core, "Add", "Mul"):
+        return False
+    inner = ("Abs",) if is_a(core, "Add") else _ORDERINGS
+    return _is_applied(inputs[0], inputs[1], *inner) or _is_applied(inputs[1], inputs[0], *inner)
+
+
+def _is_applied(result: Any, argument: Any, *ops: str) -> bool:
+    return (
+        result.owner is not None and is_a(core_of(result.owner.op), *ops) and argument in result.owner.inputs
+    )
+
+
+def derivatives_read(node: Any) -> list[int]:
+    """The positions at which the forward pass goes on from the result of a call of `grad`."""
+    found = [index for index in read_positions(node) if is_made_by_grad(node.inputs[index])]
+    return [] if found and is_made_by_grad(node.outputs[0]) else found
 
 
 def read_positions(node: Any) -> Sequence[int]:

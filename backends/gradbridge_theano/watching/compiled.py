@@ -1,143 +1,71 @@
-"""The calls of a compiled function that computes watched gradients.
-
-The function itself is left exactly as the script compiled it. Its gradients are measured by replaying
-the call on the side: once at first, and again whenever a cheap look at its results shows a change.
-"""
+"""The calls of a compiled function that computes watched gradients."""
 
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from gradbridge.plugin import Gradient, Monitor, Observation, describe_error, leaves, log_fallback
-from gradbridge_theano.evaluation.interpreter import Interpreter
-from gradbridge_theano.evaluation.measurement import Measurement
-from gradbridge_theano.internals import body_of
-from gradbridge_theano.losses import converted
-from gradbridge_theano.parameters import stored_value
+from gradbridge.plugin import Observation, Pulse, Replayable, Update
+from gradbridge_theano.measuring import bytes_of, is_finite
+from gradbridge_theano.parameters import Values, stored_value
 from gradbridge_theano.recognition import is_shared
-from gradbridge_theano.tracing.builder import Builder
-from gradbridge_theano.tracing.objective import Objective
-from gradbridge_theano.tracing.operations import core_of, name_of
-from gradbridge_theano.tracing.rules import Rules
-from gradbridge_theano.tracing.traversal import ordered
-
-# Enough for the monitor to tell a lasting NaN from a passing one.
-_REPLAYS_OF_NAN = 4
-
-
-class Signature(NamedTuple):
-    """What a function was compiled from."""
-
-    inputs: Sequence[Any]
-    givens: Mapping[Any, Any]
-    updated: Collection[Any]
+from gradbridge_theano.watching.formulas import formula_of
+from gradbridge_theano.watching.marks import gradient_names, is_cost
+from gradbridge_theano.watching.replay import Replay
+from gradbridge_theano.watching.signature import Signature, output_at
+from gradbridge_theano.watching.updates import Optimizer
 
 
 class CompiledStep:
-    def __init__(self, rules: Rules, objectives: Sequence[Objective], signature: Signature) -> None:
-        self._rules, self._objectives, self._signature = rules, objectives, signature
-        outputs = [output for objective in objectives for output in objective.outputs]
-        order = ordered([*outputs, *signature.givens.values()])
-        self._state = [leaf for leaf in order.leaves if is_shared(leaf) and leaf in signature.updated]
-        self._parameters = {n: v for objective in objectives for n, v in objective.trainable.items()}
-        self._obstacle = _obstacle(rules, order.nodes, signature)
-        self._calls = self._replayed_at = self._nan_replays = 0
-        self._stalled_before: set[str] = set()
-        self._trained: set[str] = set()
-        self.zeros: set[str] = set()
-        """The parameters that have had nothing but zeros. A rare batch may train them on any call."""
+    """What all calls of one function share."""
+
+    def __init__(self, signature: Signature, replay: Replay, optimizer: Optimizer) -> None:
+        self.signature, self.replay, self.optimizer = signature, replay, optimizer
+        self.parameters = {v: n for objective in replay.objectives for n, v in objective.variables.items()}
+        outputs = signature.outputs.items()
+        self.costs = [key for key, output in outputs if is_cost(output)]
+        # Any other output may be NaN in a healthy run, as a precision of 0 / 0 is.
+        self._results = [key for key, output in outputs if formula_of(output, gradient_names)]
+        self._written = list(optimizer.variables.values()) or optimizer.buffers
         self.is_new = True
+        self.has_started = self.has_been_finite = False
+        places = [objective.location for objective in replay.objectives]
+        self.is_sampled = any(place and place.library for place in places) and not any(
+            map(is_shared, self.parameters)
+        )
+        """Whether a library chooses the points at which to evaluate it, as a sampler does."""
 
-    def snapshot(self) -> dict[Any, Any]:
-        """What the call is about to overwrite."""
-        self._calls += 1
-        return {} if self._obstacle else {each: copy.deepcopy(stored_value(each)) for each in self._state}
-
-    def review(self, monitor: Monitor, before: dict[Any, Any], args: Any, options: Any, result: Any) -> None:
-        is_due = self.is_new or (not self._obstacle and self._has_changed(monitor, before, result))
-        self.is_new = False
-        if not is_due:
-            return
-        self._replayed_at = self._calls
-        if not self._obstacle:
-            try:
-                self._replay(monitor, self._values(before, args, options))
-            except Exception as error:
-                log_fallback("a compiled function is no longer replayed")
-                self._obstacle = f"evaluating it without a compiler raises {describe_error(error)}"
-        if self._obstacle:
-            self.zeros.clear()
-            caveat = f"Zeros and NaNs were not checked in a compiled function, since {self._obstacle}."
-            monitor.observe(Observation([], caveats=[caveat]))
-
-    def _has_changed(self, monitor: Monitor, before: dict[Any, Any], result: Any) -> bool:
-        stalled = {
-            name
-            for name, variable in self._parameters.items()
-            if isinstance(before.get(variable), np.ndarray)
-            and np.array_equal(before[variable], stored_value(variable))
-        }
-        is_news = bool(stalled - self._stalled_before or (self.zeros & self._stalled_before) - stalled)
-        self._stalled_before |= stalled
-        written = [*(leaf for _, leaf in leaves(result)), *map(stored_value, self._signature.updated)]
-        if not all(map(_is_finite, written)):
-            self._nan_replays += 1
-            return self._nan_replays <= _REPLAYS_OF_NAN
-        has_recovered, self._nan_replays = self._nan_replays > 0, 0
-        # Weight decay moves a parameter whose gradient is zero, so those are replayed ever more rarely.
-        is_overdue = bool(self.zeros) and (monitor.tracing or self._calls >= 1.5 * self._replayed_at)
-        return is_news or has_recovered or is_overdue
-
-    def _values(
-        self, before: dict[Any, Any], args: Sequence[Any], options: Mapping[str, Any]
-    ) -> dict[Any, Any]:
-        values = dict(before)
-        for position, each in enumerate(self._signature.inputs):
-            variable = getattr(each, "variable", each)
-            given = (
-                args[position]
-                if position < len(args)
-                else options.get(each.name, getattr(each, "value", None))
-            )
-            values[variable] = converted(variable, given)
-        givens = self._signature.givens
-        computed = Interpreter(self._rules.library).evaluate(list(givens.values()), values)
-        return values | dict(zip(givens, computed, strict=True))
-
-    def _replay(self, monitor: Monitor, values: dict[Any, Any]) -> None:
-        library = self._rules.library
-        for objective in self._objectives:
-            measurement = Measurement(Interpreter(library), self._rules, objective, values)
-            gradients = measurement.gradients()
-            for name, gradient in (gradients or {}).items():
-                if isinstance(gradient, Gradient):
-                    (self._trained if gradient.norm else self.zeros).add(name)
-                    self._nan_replays = max(self._nan_replays, not math.isfinite(gradient.norm))
-            parameters = objective.parameters(library, values)
-            graph = Builder(self._rules, objective, measured=True).graph
-            losses, caveats = measurement.losses, measurement.caveats
-            monitor.observe(Observation(parameters, graph, losses, gradients, measurement.flow, caveats))
-        self.zeros -= self._trained
+    def pulse(self, result: Any) -> Pulse:
+        losses = [output_at(result, key) for key in self.costs]
+        gradients = (output_at(result, key) for key in self._results)
+        finite = all(map(is_finite, (*losses, *gradients, *map(stored_value, self._written))))
+        return Pulse(finite, float(np.real(losses[0]).item()) if len(losses) == 1 else None)
 
 
-def _obstacle(rules: Rules, nodes: Sequence[Any], signature: Signature) -> str | None:
-    """Why a call cannot be replayed."""
-    if any(variable.owner is not None for variable in signature.givens):
-        return "its givens replace a computed variable"
-    pending = list(nodes)
-    for node in pending:
-        if rules.is_user_code(node.op):
-            return f"that would run your op {name_of(node.op, node.outputs[0])} a second time"
-        if body := body_of(core_of(node.op)):
-            pending += ordered(body.outputs, body.inputs).nodes
-    return None
+class Call(Replayable):
+    def __init__(self, step: CompiledStep, arguments: Values, changing: Collection[Any]) -> None:
+        self.function = self._step = step
+        self._arguments = arguments
+        self._changing = {each for each in step.replay.state if each in step.parameters or each in changing}
+        self.updates = int(bool(step.optimizer.variables))
+        self.size = sum(map(bytes_of, (*arguments.values(), *map(stored_value, self._changing))))
+        self.results: list[Any] = []
+        """Holds the function's result until the pulse is taken."""
 
+    def save(self) -> object:
+        # The script may fill the same array with the next batch.
+        arguments = {variable: copy.copy(value) for variable, value in self._arguments.items()}
+        return arguments | self._step.replay.state_now(self._changing)
 
-def _is_finite(value: Any) -> bool:
-    array = value.data if hasattr(value, "nnz") else value
-    return not isinstance(array, np.ndarray) or array.dtype.kind != "f" or bool(np.isfinite(array).all())
+    def measure(self, saved: Any, wanted: Sequence[int]) -> Iterable[Observation]:
+        replay = self._step.replay
+        return replay.observe({**self._arguments, **replay.state_now()} if saved is None else saved)
+
+    def pulse(self) -> Pulse | None:
+        return self._step.pulse(self.results.pop()) if self.results else None
+
+    def describe_updates(self) -> Iterable[Update]:
+        return [self._step.optimizer.describe(self._arguments)] if self.updates else []

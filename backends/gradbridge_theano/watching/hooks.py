@@ -20,16 +20,20 @@ def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
     observer = Observer(library, monitor)
     with ExitStack() as stack:
         stack.enter_context(library.keeping_traces(all_threads=True))
-        stack.enter_context(intercept(library.Function, "__call__", observer.call, all_threads=True))
-        stack.enter_context(
-            intercept(library.SharedVariable, "set_value", observer.set_value, all_threads=True)
-        )
+        for owner, name, around in (
+            (library.Function, "__call__", observer.call),
+            (library.Function, "copy", observer.copy),
+            (library.SharedVariable, "set_value", observer.set_value),
+            (library.SharedTensor, "__add__", observer.add),
+            (library.SharedTensor, "__sub__", observer.add),
+        ):
+            stack.enter_context(intercept(owner, name, around, all_threads=True))
         stack.enter_context(_everywhere(library.module.grad, observer.grad))
         stack.enter_context(_everywhere(library.module.function, observer.function))
         for name in _DERIVATIVES:
             if function := getattr(library.module.gradient, name, None):
                 stack.enter_context(_everywhere(function, observer.derivative))
-        stack.callback(observer.close)
+        monitor.at_end(observer.last_look)
         yield
 
 

@@ -3,58 +3,57 @@
 from __future__ import annotations
 
 import inspect
-import os
 import threading
-import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from gradbridge.plugin import (
-    TOTAL,
-    Monitor,
-    Observation,
-    call_from,
-    describe_error,
-    leaves,
-    log_fallback,
-)
-from gradbridge_theano.internals import Library, body_of
+from gradbridge.plugin import TOTAL, Monitor, Observation, call_from
+from gradbridge_theano.internals import Library
+from gradbridge_theano.measuring import is_finite
+from gradbridge_theano.parameters import Values
 from gradbridge_theano.recognition import is_numeric, is_shared, library_of
 from gradbridge_theano.stacks import calling_frame, package_of_frame
 from gradbridge_theano.tracing.builder import Builder
 from gradbridge_theano.tracing.objective import Objective
 from gradbridge_theano.tracing.rules import Rules
-from gradbridge_theano.tracing.traversal import ordered
-from gradbridge_theano.watching.compiled import CompiledStep, Signature
+from gradbridge_theano.watching.compiled import Call, CompiledStep
+from gradbridge_theano.watching.marks import Marks, gradient_names, gradients_in_bodies, is_cost, up_to_marks
 from gradbridge_theano.watching.names import Names
-from gradbridge_theano.watching.updates import Training
+from gradbridge_theano.watching.replay import Replay, own_work, quietly, weights_of
+from gradbridge_theano.watching.signature import Signature, output_at
+from gradbridge_theano.watching.updates import Optimizer, Training
 
-# A tag survives cloning, so a function that computes a copy of a gradient is still counted. It holds the
-# names of the parameters whose gradient the variable is.
-_MARK = "gradbridge_gradient"
+Original = Callable[..., Any]
 _STRUCTURE_ONLY = "Zeros and NaNs were not checked in Jacobians, Hessians and gradients for computed values."
+
+
+class _Function(NamedTuple):
+    signature: Signature
+    optimizer: Optimizer
+    step: CompiledStep | None
+    is_derivative: bool
+    """It computes a Jacobian or the like, and no gradient. Its calls are steps without values."""
 
 
 class Observer:
     def __init__(self, library: Library, monitor: Monitor) -> None:
         self._library, self._monitor = library, monitor
-        self._names = Names(library)
-        self._process = os.getpid()
-        self._gradients: weakref.WeakKeyDictionary[Any, list[Objective]] = weakref.WeakKeyDictionary()
-        self._steps: weakref.WeakKeyDictionary[Any, CompiledStep | None] = weakref.WeakKeyDictionary()
-        """By the maker of each function, since PyTensor's functions allow no weak references."""
-        self._derivatives: weakref.WeakKeyDictionary[Any, list[Objective]] = weakref.WeakKeyDictionary()
-        """Results that train nothing by themselves. They are judged only where a function has no others."""
-        self._training = Training(monitor, self._names.known)
+        self._names, self._marks = Names(library), Marks()
+        self._training = Training(library, monitor, self._names.known)
+        self._functions: WeakKeyDictionary[Any, _Function] = WeakKeyDictionary()
+        """By the maker of each, since PyTensor's functions allow no weak references."""
+        self._bad_forward: tuple[Replay, Values] | None = None
+        """The latest call, if its loss was not finite and it was no step."""
         self._lock = threading.RLock()
 
-    def grad(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def grad(self, original: Original, *args: Any, **options: Any) -> Any:
         frame = calling_frame()
-        if self._monitor.paused or self._is_internal(frame):
+        if not self._is_listening or self._is_internal(frame):
             return call_from(frame, original, args, options)
         self._monitor.pass_over()
         try:
@@ -62,83 +61,159 @@ class Observer:
         except Exception as error:
             with self._aside("A call of grad that raised"):
                 arguments = _bound(original, args, options)
-                if objective := self._objective(arguments, _listed(arguments.get("wrt")), frame):
+                if objective := self._objective(arguments, _listed(arguments.get("wrt"))):
                     self._monitor.raised(self._structure(objective, failed=True), error)
             raise
         with self._aside("A call of grad"):
-            arguments = _bound(original, args, options)
-            pairs = list(zip(_listed(arguments["wrt"]), _listed(result), strict=True))
-            _mark(gradient for _, gradient in pairs)
-            # The gradient for a computed value, as in a gradient penalty, trains nothing by itself.
-            if roots := [pair for pair in pairs if pair[0].owner is None]:
-                self._note_gradients(arguments, roots, frame)
-            else:
-                self._note_derivatives(arguments, _listed(result), frame)
+            self._note_gradients(_bound(original, args, options), _listed(result))
         return result
 
-    def derivative(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def derivative(self, original: Original, *args: Any, **options: Any) -> Any:
         """A Jacobian or the like. The calls of `grad` that it is made of are the library's own."""
         frame = calling_frame()
         result = call_from(frame, original, args, options)
-        if not self._monitor.paused and not self._is_internal(frame):
+        if self._is_listening and not self._is_internal(frame):
             self._monitor.pass_over()
             with self._aside("A Jacobian or Hessian"):
-                _mark(_listed(result))
                 arguments = _bound(original, args, options)
                 ends = next(arguments[name] for name in ("expression", "cost", "f") if name in arguments)
-                self._note_derivatives({**arguments, "cost": ends}, _listed(result), frame)
+                objective = self._objective({**arguments, "cost": ends}, _listed(arguments["wrt"]))
+                self._marks.add_derivatives(objective, _listed(result))
         return result
 
-    def function(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def add(self, original: Original, variable: Any, other: Any) -> Any:
+        """A graph does not know its readers, so only this shows an update that no function is given."""
+        result = original(variable, other)
+        if variable in self._names.known and library_of(result) and self._is_listening:
+            with self._aside("An update"):
+                self._training.built(variable, result)
+        return result
+
+    def function(self, original: Original, *args: Any, **options: Any) -> Any:
         # Updates may be a zip, which compiling would use up.
-        arguments = {name: _reusable(value) for name, value in options.items()}
-        passed = {n: iter(arguments[n]) if isinstance(v, Iterator) else v for n, v in options.items()}
-        function = call_from(calling_frame(), original, args, passed)
-        if not self._monitor.paused:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **options}
+        kept = {key: list(value) if isinstance(value, Iterator) else value for key, value in given.items()}
+
+        def arguments(*, fresh: bool) -> tuple[list[Any], dict[str, Any]]:
+            values = {k: iter(v) if fresh and v is not given[k] else v for k, v in kept.items()}
+            return [values[index] for index in range(len(args))], {name: values[name] for name in options}
+
+        function = call_from(calling_frame(), original, *arguments(fresh=True))
+        if self._is_listening:
             with self._aside("A compiled function"):
-                self._note_function(function, _bound(original, args, arguments))
+                bound = _bound(original, *arguments(fresh=False))
+                self._note_function(function, Signature.of(self._library, function, bound))
         return function
 
-    def call(self, original: Callable[..., Any], function: Any, *args: Any, **options: Any) -> Any:
-        monitor = self._monitor
-        # A sampler's forked workers are not this run's steps.
-        if function.maker not in self._steps or os.getpid() != self._process:
-            return original(function, *args, **options)
-        step, before = self._steps[function.maker], None
-        if step is not None and (step.is_new or step.zeros or monitor.checking) and not monitor.paused:
+    def copy(self, original: Original, function: Any, *args: Any, **options: Any) -> Any:
+        twin = call_from(calling_frame(), original, (function, *args), options)
+        if self._is_listening and (known := self._functions.get(function.maker)):
+            with self._aside("A copy of a compiled function"):
+                bound = _bound(original, (function, *args), options)
+                signature = known.signature.swapped(bound.get("swap") or {})
+                self._note_function(
+                    twin, signature._replace(updates={}) if bound.get("delete_updates") else signature
+                )
+        return twin
+
+    def call(self, original: Original, function: Any, *args: Any, **options: Any) -> Any:
+        known = self._functions.get(function.maker)
+        run = partial(original, function, *args, **options)
+        if known is None or not self._is_listening:
+            return run()
+        arguments = partial(known.signature.arguments, function, args, options)
+        if known.step is None:
+            return self._plain_call(known, run, arguments)
+        if known.step.is_sampled:
+            return self._trial(known.step, run, arguments)
+        return self._step(known.step, run, arguments)
+
+    def set_value(self, original: Original, variable: Any, new_value: Any, *args: Any, **options: Any) -> Any:
+        if self._is_listening:
+            with self._lock, self._monitor.attempt("A call of set_value"):
+                self._training.assigned(variable, new_value)
+        return original(variable, new_value, *args, **options)
+
+    def last_look(self, error: BaseException | None) -> Observation | None:
+        with self._lock, quietly():
+            self._training.close()
+            shared = {name: variable for variable, name in self._names.known.items() if is_shared(variable)}
+            trainable = Objective({}, Objective({}, shared).trainable)
+            parameters, weights = trainable.parameters(self._library, {}), weights_of(trainable.variables, {})
+            if self._bad_forward is None:
+                return Observation(parameters, weights=weights) if weights else None
+            replay, known = self._bad_forward
+            seen = replay.observe(known)[0]
+            return replace(seen, graph=None, gradients=None, silence=None, weights=weights or None)
+
+    def _step(self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
+        call = None
+        with self._lock, self._monitor.attempt("A step"):
+            self._begin(step)
+            call = Call(step, arguments(), self._training.changing)
+        if call is None:
+            return run()
+        with self._monitor.compiled(call):
+            call.results.append(result := run())
+        return result
+
+    def _trial(self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
+        """A sampler tries points outside the support on purpose, and rejects those that diverge.
+
+        So a NaN counts only at its starting point, the first with a finite loss, until it finds a sound one.
+        """
+        monitor, result = self._monitor, run()
+        if not step.has_been_finite or monitor.tracing or (monitor.checking and monitor.waiting):
             with self._aside("A step"):
-                if step.is_new:
-                    self._training.report()
-                before = step.snapshot()
-        result = original(function, *args, **options)
-        if step is not None and before is not None:
-            with self._aside("A step"):
-                step.review(monitor, before, args, options, result)
+                self._begin(step)
+                pulse = step.pulse(result)
+                step.has_been_finite |= pulse.finite
+                is_inside = pulse.loss is None or is_finite(pulse.loss)
+                known = {**arguments(), **step.replay.state_now()}
+                if pulse.finite or (is_inside and not step.has_started):
+                    step.has_started = True
+                    monitor.pulse(pulse)
+                    for observation in step.replay.observe(known):
+                        monitor.observe(observation)
+                elif not step.has_started:
+                    self._bad_forward = step.replay, known
         monitor.step()
         return result
 
-    def set_value(self, original: Callable[..., Any], variable: Any, *args: Any, **options: Any) -> Any:
-        """A script may apply some gradients itself. Setting a value before training is no sign of that."""
-        if self._monitor.steps and os.getpid() == self._process:
-            with self._lock, self._monitor.guard():
-                self._training.assign(variable)
-        return original(variable, *args, **options)
+    def _begin(self, step: CompiledStep) -> None:
+        self._bad_forward = None
+        self._training.before_step(step.optimizer, step.is_new)
+        step.is_new = False
 
-    def close(self) -> None:
-        with self._lock, self._monitor.guard():
-            self._training.close()
+    def _plain_call(self, known: _Function, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
+        with self._lock, self._monitor.attempt("A compiled function"):
+            self._training.before_call(known.optimizer, arguments)
+        result = run()
+        with self._lock, self._monitor.attempt("A compiled function"):
+            self._training.after_call(known.optimizer)
+            for key, output in known.signature.outputs.items():
+                if is_cost(output) and (variables := self._marks.costs.get(output)):
+                    self._training.evaluated()
+                    if is_finite(output_at(result, key)):
+                        self._bad_forward = None
+                    elif self._bad_forward is None:
+                        replay = self._replay([Objective({TOTAL: output}, variables)], known.signature)
+                        self._bad_forward = (
+                            replay,
+                            {**arguments(), **replay.state_now(self._training.changing)},
+                        )
+        if known.is_derivative:
+            self._monitor.step()
+        return result
+
+    @property
+    def _is_listening(self) -> bool:
+        return not (own_work or self._monitor.paused)
 
     @contextmanager
-    def _aside(self, what: str) -> Iterator[None]:
-        """Our own work on one call. It shows no warnings, and its failure costs only that call."""
-        if os.getpid() != self._process:  # Another thread may have held the lock when the process forked.
-            self._lock = threading.RLock()
-        with self._lock, _without_warnings():
-            try:
-                yield
-            except Exception as error:
-                log_fallback(f"{what.lower()} is not examined")
-                self._monitor.caveat(f"{what} could not be examined: {describe_error(error)}")
+    def _aside(self, subject: str) -> Iterator[None]:
+        with self._lock, quietly(), self._monitor.attempt(subject):
+            yield
 
     def _is_internal(self, frame: FrameType | None) -> bool:
         """Whether the library calls `grad`, or an op's rule does while the library differentiates it."""
@@ -150,111 +225,57 @@ class Observer:
             frame = frame.f_back
         return False
 
-    def _objective(
-        self, arguments: Mapping[str, Any], wrt: Sequence[Any], frame: FrameType | None
-    ) -> Objective | None:
+    def _objective(self, arguments: Mapping[str, Any], wrt: Sequence[Any]) -> Objective | None:
         costs = [cost for cost in _listed(arguments.get("cost")) if cost is not None]
         known = dict(arguments.get("known_grads") or {})
         ends = list(dict.fromkeys([*costs, *known]))
         if not ends or not wrt or not all(library_of(each) and is_numeric(each) for each in (*ends, *wrt)):
             return None  # The library's own error says what is wrong with these.
         terms = {TOTAL: ends[0]} if len(ends) == 1 else {f"output {n}": end for n, end in enumerate(ends)}
-        held = dict.fromkeys(arguments.get("consider_constant") or (), self._library.locator.here())
-        return Objective(terms, self._names.of(wrt, frame), known, held)
+        here = self._library.locator.here()
+        held = dict.fromkeys(arguments.get("consider_constant") or (), here)
+        return Objective(terms, self._names.of(wrt), known, held, here)
 
-    def _structure(self, objective: Objective, failed: bool) -> Observation:
-        structure = Builder(Rules(self._library, spare_user_code=not failed), objective, measured=not failed)
-        return Observation(
-            objective.parameters(self._library, {}), structure.graph, caveats=structure.caveats()
-        )
+    def _structure(self, objective: Objective, *, failed: bool = False) -> Observation:
+        builder = Builder(Rules(self._library, spare_user_code=not failed), objective, measured=not failed)
+        parameters = objective.parameters(self._library, {})
+        return Observation(parameters, builder.graph, caveats=builder.caveats(), location=objective.location)
 
-    def _note_gradients(
-        self, arguments: Mapping[str, Any], pairs: Sequence[tuple[Any, Any]], frame: FrameType | None
-    ) -> None:
-        """A function that computes any of these is measured for all, so one that it drops is noticed."""
-        if objective := self._objective(arguments, [variable for variable, _ in pairs], frame):
-            self._monitor.observe(self._structure(objective, failed=False))
-            for variable, gradient in pairs:
-                if gradient is not None:
-                    _mark([gradient], self._names.known[variable])
-                    self._gradients.setdefault(gradient, []).append(objective)
+    def _replay(self, objectives: Sequence[Objective], signature: Signature) -> Replay:
+        return Replay(self._library, objectives, signature, verify=self._monitor.verify)
 
-    def _note_derivatives(
-        self, arguments: Mapping[str, Any], results: Sequence[Any], frame: FrameType | None
-    ) -> None:
-        if objective := self._objective(arguments, _listed(arguments["wrt"]), frame):
-            for result in filter(library_of, results):
-                self._derivatives.setdefault(result, []).append(objective)
+    def _note_gradients(self, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
+        wrt = _listed(arguments["wrt"])
+        # The gradient for a computed value, as in a gradient penalty, trains nothing by itself.
+        roots = {
+            variable: each for variable, each in zip(wrt, results, strict=True) if variable.owner is None
+        }
+        objective = self._objective(arguments, list(roots) or wrt)
+        self._marks.add_derivatives(None if roots else objective, results)
+        if roots and objective:
+            self._marks.add_gradients(objective, {n: roots[v] for n, v in objective.variables.items()})
+            self._training.asked(objective.variables)
+            weights = weights_of(objective.trainable, {}) or None
+            self._monitor.observe(replace(self._structure(objective), weights=weights))
 
-    def _note_function(self, function: Any, arguments: Mapping[str, Any]) -> None:
-        inputs, givens = arguments["inputs"], dict(arguments.get("givens") or {})
-        updated = [each.variable for each in function.maker.inputs if each.update is not None]
-        updated = list(filter(is_shared, updated))
-        self._training.update(updated)
-        results = [
-            *(getattr(output, "variable", output) for _, output in leaves(arguments.get("outputs"))),
-            *dict(arguments.get("updates") or {}).values(),
-            *(getattr(each, "update", None) for each in inputs if not library_of(each)),
-        ]
-        gradients = [variable for variable in _computed(results) if hasattr(variable.tag, _MARK)]
-        if not gradients:
-            return
-        self._steps[function.maker] = None
-        objectives = _merged([own for each in gradients for own in self._gradients.get(each, ())])
-        computed = {name for each in gradients for name in getattr(each.tag, _MARK)}
-        for objective in objectives:
-            self._training.differentiate(objective.variables, computed)
-        if objectives:
-            givens = {key: self._symbolic(value) for key, value in givens.items()}
-            signature = Signature(inputs, givens, updated)
-            self._steps[function.maker] = CompiledStep(Rules(self._library), objectives, signature)
-        elif not computed:
-            for objective in _merged([own for each in gradients for own in self._derivatives.get(each, ())]):
-                self._monitor.observe(self._structure(objective, failed=False), requested=False)
+    def _note_function(self, function: Any, signature: Signature) -> None:
+        marks = self._marks
+        variables = up_to_marks([*signature.outputs.values(), *signature.updates.values()])
+        gradients = [each for each in variables if gradient_names(each) is not None]
+        inner = list(gradients_in_bodies(variables))
+        optimizer = self._training.compiled(signature, [*variables, *inner])
+        step = None
+        if any(map(gradient_names, (*gradients, *inner))):
+            # PyMC, for one, compiles a copy of the gradient in which other values stand for the variables.
+            substitutions = marks.substitutions([*gradients, *filter(is_cost, variables)])
+            replayed = signature._replace(givens=[*signature.givens, substitutions])
+            step = CompiledStep(signature, self._replay(marks.objectives(gradients), replayed), optimizer)
+        else:
+            for objective in marks.derivatives([*gradients, *inner]):
+                self._monitor.observe(self._structure(objective), requested=False)
                 self._monitor.inputs(objective.variables)
                 self._monitor.caveat(_STRUCTURE_ONLY)
-
-    def _symbolic(self, value: Any) -> Any:
-        return value if library_of(value) else self._library.module.shared(value)
-
-
-class _InThread:
-    """Stands in for the pattern of a warning filter."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, message: str) -> bool:
-        return threading.get_ident() == self._thread
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """`catch_warnings` would silence other threads too, and make the script's own warnings show again."""
-    filters: Any = warnings.filters
-    entry = ("ignore", _InThread(), Warning, None, 0)
-    filters.insert(0, entry)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # Another thread has reset the filters.
-            filters.remove(entry)
-
-
-def _mark(gradients: Iterable[Any], *names: str) -> None:
-    for gradient in filter(library_of, gradients):
-        setattr(gradient.tag, _MARK, (*getattr(gradient.tag, _MARK, ()), *names))
-
-
-def _computed(results: Iterable[Any]) -> Iterator[Any]:
-    """The variables on the way to `results`, also those inside a scan."""
-    orders = [ordered(filter(library_of, results))]
-    for order in orders:
-        yield from order.leaves
-        for node in order.nodes:
-            yield from node.outputs
-            if body := body_of(node.op):
-                orders.append(ordered(body.outputs, body.inputs))
+        self._functions[function.maker] = _Function(signature, optimizer, step, bool(gradients or inner))
 
 
 def _bound(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -265,16 +286,3 @@ def _bound(function: Callable[..., Any], args: Sequence[Any], options: Mapping[s
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
-
-
-def _reusable(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterator) else value
-
-
-def _merged(objectives: Sequence[Objective]) -> list[Objective]:
-    """One for each cost, though scripts often call `grad` once for each parameter."""
-    merged: dict[object, tuple[Objective, dict[str, Any]]] = {}
-    for objective in {id(each): each for each in objectives}.values():
-        key = (*objective.outputs, None, *objective.held)
-        merged.setdefault(key, (objective, {}))[1].update(objective.variables)
-    return [replace(objective, variables=variables) for objective, variables in merged.values()]

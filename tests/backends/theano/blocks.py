@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.sparse
 
-from gradbridge.testing import Blocks
+from gradbridge.testing import Blocks, Route
 from tests.backends.theano.helpers import Double, DoubleWithRule
-from tests.backends.theano.installed import NAME, gradient, library, stream, tt
+from tests.backends.theano.installed import NAME, gradient, library, sigmoid, stream, tt
 
 _UNREWRITTEN = library.Mode("py", None)
 
@@ -38,6 +38,73 @@ def sparse_rows(indices, rows, shape):
     return scipy.sparse.coo_matrix((rows.ravel(), coordinates), shape)
 
 
+def differentiated(training):
+    """The parameters, the batch, the loss, and the gradient of each parameter that is to be updated."""
+    params = {key: library.shared(w.astype(training.dtype), name=key) for key, w in training.weights.items()}
+    batch = tt.TensorType(training.dtype, [False] * training.batches[0].ndim)("batch")
+    loss = training.loss(params, batch)
+    grads = library.grad(loss, list(params.values()), disconnected_inputs="ignore")
+    pairs = zip(params.values(), grads[::-1] if training.mistake == "swapped" else grads, strict=True)
+    return params, batch, loss, {p: g for p, g in pairs if p.name not in training.unheld}
+
+
+def with_updates(training):
+    params, batch, loss, grads = differentiated(training)
+    rate = np.dtype(training.dtype).type(training.rate)
+    updates = [(p, p - rate * g) for p, g in grads.items()]  # dropped # swapped # update
+    outputs = [loss, *grads.values()] if training.mistake == "dropped" else loss
+    step = compiled([batch], outputs, [] if training.mistake == "dropped" else updates)
+    for values in training.batches:
+        step(values.astype(training.dtype))
+    return {key: p.get_value() for key, p in params.items()}
+
+
+def in_two_functions(training):
+    """One function adds the gradients to buffers, and another applies them."""
+    params, batch, loss, grads = differentiated(training)
+    rate, mistake = np.dtype(training.dtype).type(training.rate), training.mistake
+    buffers = {p: library.shared(np.zeros_like(p.get_value())) for p in grads}
+    compute = compiled([batch], loss, [(buffers[p], buffers[p] + g) for p, g in grads.items()])
+    updates = [
+        (p, p - rate * buffers[p]) for p in grads
+    ]  # no_gradient_call # never_cleared # swapped # update
+    apply = library.function([], updates=updates, mode=_UNREWRITTEN)  # never_steps
+    for values in training.batches:
+        if mistake != "no_gradient_call":
+            compute(values.astype(training.dtype))
+        if mistake not in ("never_steps", "cleared"):
+            apply()
+        for buffer in buffers.values() if mistake not in ("never_steps", "never_cleared") else ():
+            buffer.set_value(np.zeros_like(buffer.get_value()))  # cleared
+        if mistake == "cleared":
+            apply()
+    return {key: p.get_value() for key, p in params.items()}
+
+
+def by_hand(training):
+    params, batch, loss, grads = differentiated(training)
+    compute, rate = compiled([batch], [loss, *grads.values()]), np.dtype(training.dtype).type(training.rate)
+    for values in training.batches:
+        for p, g in zip(grads, compute(values.astype(training.dtype))[1:], strict=True):
+            p.set_value(p.get_value() - rate * g)  # update
+    return {key: p.get_value() for key, p in params.items()}
+
+
+def compiled(inputs, outputs, updates=()):
+    return library.function(inputs, outputs, _UNREWRITTEN, list(updates), on_unused_input="ignore")
+
+
+ROUTES = [
+    Route("updates", with_updates, ("dropped", "swapped"), half="float16", holds=True),
+    Route(
+        "two functions",
+        in_two_functions,
+        ("never_steps", "no_gradient_call", "cleared", "never_cleared", "swapped"),
+        holds=True,
+    ),
+    Route("set_value", by_hand, half="float16"),
+]
+
 BLOCKS = Blocks(
     backend=NAME,
     parameter=library.shared,
@@ -61,4 +128,7 @@ BLOCKS = Blocks(
     stateful=stateful,
     sparse_rows=sparse_rows,
     trains=True,
+    routes=ROUTES,
+    sigmoid=lambda x: sigmoid(x),
+    derivative=lambda function, x: library.grad(function(x), x),
 )

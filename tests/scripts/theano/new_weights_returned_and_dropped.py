@@ -1,0 +1,14 @@
+"""The new weights are outputs of the function, and nothing stores them."""
+
+# kind: not_updated
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+rng = np.random.default_rng(0)
+data = rng.uniform(1, 2, (8, 3))
+w, x = pytensor.shared(np.ones(3), name="w"), pt.dmatrix("x")
+loss = ((x @ w - 1) ** 2).mean()
+new_w = w - 0.01 * pytensor.grad(loss, w)  # culprit
+step = pytensor.function([x], [loss, new_w], mode="FAST_COMPILE")
+print([float(step(data)[0]) for _ in range(120)][::119])
