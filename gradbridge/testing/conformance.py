@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +11,10 @@ import numpy as np
 
 import gradbridge
 from gradbridge.evidence.vocabulary import CutCause
-from gradbridge.report import Finding, Report, Verdict
+from gradbridge.report import Report
 from gradbridge.testing.blocks import Blocks, Operation
+from gradbridge.testing.expecting import is_blamed_on, raises, require
+from gradbridge.testing.stories import stories
 
 _START = {"a": [1.25, 1.75, 2.25], "b": [0.5, 0.25, 0.75], "c": [0.125, 0.375, 0.625]}
 Loss = Callable[[Any], Any]
@@ -37,38 +37,17 @@ class Check:
             return
         try:
             self.run()
-        except Exception:
+        except AssertionError:
             return
         raise AssertionError(f"{self.name} passes, but is listed as a known gap: {self.known_gap}")
 
 
 def conformance_checks(blocks: Blocks) -> list[Check]:
     """The checks for everything that `blocks` claims, the basic contract first."""
-    checks = dict(_Suite(blocks).checks())
+    checks = dict([*_Suite(blocks).checks(), *stories(blocks)])
     if unknown := set(blocks.known_gaps) - set(checks):
         raise gradbridge.UsageError(f"known_gaps names {sorted(unknown)}, but the checks are {list(checks)}.")
     return [Check(name, run, blocks.known_gaps.get(name)) for name, run in checks.items()]
-
-
-def is_blamed_on(subject: Verdict | Finding, block: Operation) -> bool:
-    """Whether a verdict or finding names a line of a block's function."""
-    code = block.__code__
-    lines = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
-    return subject.location is not None and subject.location[:2] in lines
-
-
-def _require(condition: object, expected: str, found: object) -> None:
-    if not condition:
-        raise AssertionError(f"expected {expected}, but got:\n{found}")
-
-
-@contextmanager
-def _raises(kind: type[BaseException], expected: str) -> Iterator[None]:
-    try:
-        yield
-    except kind:
-        return
-    raise AssertionError(f"expected {expected}, but nothing was raised")
 
 
 class _UserFault(Exception):
@@ -107,8 +86,8 @@ class _Suite:
     def healthy(self) -> None:
         params = self._params("ab")
         report = self._diagnose(self._product, params)
-        _require(report.ok and report.backend == self.blocks.backend, "a healthy report", report)
-        _require(
+        require(report.ok and report.backend == self.blocks.backend, "a healthy report", report)
+        require(
             np.isclose(report.loss["total"], np.tanh(np.multiply(_START["a"], _START["b"])).sum()),
             "the loss",
             report,
@@ -116,12 +95,12 @@ class _Suite:
         real = self.blocks.gradients(self._product, self._params("ab"))
         for name, parameter in params.items():
             verdict = report[name]
-            _require((verdict.shape, verdict.dtype) == ((3,), "float32"), "shape (3,) and float32", verdict)
+            require((verdict.shape, verdict.dtype) == ((3,), "float32"), "shape (3,) and float32", verdict)
             norm = verdict.gradient.norm if verdict.gradient else np.nan
-            _require(
+            require(
                 np.isclose(norm, np.linalg.norm(real[name]), rtol=1e-4), f"the norm of {real[name]}", verdict
             )
-            _require(np.array_equal(self.blocks.value(parameter), _START[name]), "unchanged parameters", name)
+            require(np.array_equal(self.blocks.value(parameter), _START[name]), "unchanged parameters", name)
 
     def unused(self) -> None:
         def loss(p: Any) -> Any:
@@ -131,7 +110,7 @@ class _Suite:
         report = self._diagnose(loss, self._params("abc"))
         self._expect(report, a="ok", c="unused/never_read")
         # A symbolic graph cannot tell a discarded result from none.
-        _require(report["b"].status == "unused" and not report.ok, "b to be unused", report)
+        require(report["b"].status == "unused" and not report.ok, "b to be unused", report)
 
     def named_terms(self) -> None:
         def loss(p: Any) -> Any:
@@ -140,13 +119,13 @@ class _Suite:
         links = gradbridge.connectivity(self.blocks.wrap(loss), self._params("ab"), **self.blocks.options)
         found = {term: [row[name].status for name in "ab"] for term, row in links.items()}
         expected = {"total": ["ok", "ok"], "fit": ["ok", "ok"], "decay": ["ok", "unused"]}
-        _require(found == expected, str(expected), found)
+        require(found == expected, str(expected), found)
         losses = self._diagnose(loss, self._params("ab")).loss
-        _require(np.isclose(losses["total"], losses["fit"] + losses["decay"]), "the sum of the terms", losses)
+        require(np.isclose(losses["total"], losses["fit"] + losses["decay"]), "the sum of the terms", losses)
 
     def bad_losses(self) -> None:
         for loss in (lambda p: p["a"] * p["b"], lambda p: None):
-            with _raises(gradbridge.UsageError, "a UsageError for a loss that is no scalar"):
+            with raises(gradbridge.UsageError, "a UsageError for a loss that is no scalar"):
                 self._diagnose(loss, self._params("ab"))
 
     def user_errors(self) -> None:
@@ -154,7 +133,7 @@ class _Suite:
             self._product(p)
             raise _UserFault
 
-        with _raises(_UserFault, "the loss's own exception"):
+        with raises(_UserFault, "the loss's own exception"):
             gradbridge.diagnose(loss, self._params("ab"), **self.blocks.options)
         self.healthy()
 
@@ -163,7 +142,7 @@ class _Suite:
         report = self._through(cut, lambda p: p["a"] + p["c"], "abc")
         self._expect(report, cut, a=f"blocked/{cause}", c=f"blocked/{cause}", b="ok")
         found = [(finding.kind, set(finding.parameters)) for finding in report.findings]
-        _require(found == [(cause, {"a", "c"})] and not report.ok, "one finding for a and c", report)
+        require(found == [(cause, {"a", "c"})] and not report.ok, "one finding for a and c", report)
 
     def dead_term(self, cut: Operation) -> None:
         report = self._diagnose(
@@ -174,19 +153,19 @@ class _Suite:
 
     def straight_through(self, stop: Operation) -> None:
         report = self._through(lambda a: a + stop(self.blocks.tanh(a) - a), lambda p: p["a"])
-        _require(report.ok, "no alarm", report)
+        require(report.ok, "no alarm", report)
         self._expect_finding(report, "partial_cut", stop)
 
     def zero(self, relu: Operation) -> None:
         report = self._through(lambda a: relu(a) + 1.0, lambda p: -1.0 * p["a"])
         self._expect(report, relu, a="zero/zeroed", b="ok")
-        _require(not report.ok, "an alarm", report)
+        require(not report.ok, "an alarm", report)
 
     def zero_initialised_factor(self, _: Operation) -> None:
         params = {**self._params("a"), "b": self.blocks.parameter(np.zeros(3, np.float32))}
         report = self._diagnose(self._product, params)
         self._expect(report, a="zero/zeroed", b="ok")
-        _require(report.ok, "only a note", report)
+        require(report.ok, "only a note", report)
 
     def nonfinite_backward(self, sqrt: Operation) -> None:
         report = self._through(sqrt, lambda p: p["a"] - min(_START["a"]))
@@ -217,9 +196,9 @@ class _Suite:
 
         self._diagnose(loss, params)
         gradbridge.connectivity(self.blocks.wrap(loss), params, **self.blocks.options)
-        with _raises(KeyboardInterrupt, "the interrupt"):
+        with raises(KeyboardInterrupt, "the interrupt"):
             gradbridge.diagnose(interrupted, params, **self.blocks.options)
-        _require(np.array_equal(read(), before), f"the state to stay {before}", read())
+        require(np.array_equal(read(), before), f"the state to stay {before}", read())
 
     def densify(self, make: Callable[[Any, Any, tuple[int, int]], Any]) -> None:
         indices, rows = np.array([3, 0, 3]), np.arange(1, 7, dtype=np.float32).reshape(3, 2)
@@ -228,10 +207,10 @@ class _Suite:
         grads = {"table": make(indices, rows, (5, 2)), "absent": None}
         dense = gradbridge.densify(grads, to="numpy")
         same = np.array_equal(dense["table"], expected) and dense["table"].dtype == np.float32
-        _require(same and dense["absent"] is None, f"repeated rows to be summed: {expected}", dense)
+        require(same and dense["absent"] is None, f"repeated rows to be summed: {expected}", dense)
         native = gradbridge.densify(grads["table"])
-        _require(gradbridge.densify(native) is native, "a dense input to be returned as it is", native)
-        with _raises(gradbridge.DensifyError, "a refusal above max_bytes"):
+        require(gradbridge.densify(native) is native, "a dense input to be returned as it is", native)
+        with raises(gradbridge.DensifyError, "a refusal above max_bytes"):
             gradbridge.densify(grads, max_bytes=expected.nbytes - 1)
 
     def value_and_grad(self) -> None:
@@ -242,10 +221,10 @@ class _Suite:
         real = self.blocks.gradients(self._product, self._params("ab"))
         found = gradbridge.densify(dict(call(self._params("abc"), missing="zeros")[1]), to="numpy")
         for name, expected in {**real, "c": np.zeros(3)}.items():
-            _require(np.allclose(found[name], expected, atol=1e-6), f"{name} to get {expected}", found)
+            require(np.allclose(found[name], expected, atol=1e-6), f"{name} to get {expected}", found)
         absent = call(self._params("abc"), missing="none")[1]["c"]
-        _require(absent is None, "None for an unused parameter", absent)
-        with _raises(gradbridge.GradientError, "a GradientError for an unused parameter"):
+        require(absent is None, "None for an unused parameter", absent)
+        with raises(gradbridge.GradientError, "a GradientError for an unused parameter"):
             call(self._params("abc"))
 
     def _params(self, names: str) -> dict[str, Any]:
@@ -257,7 +236,7 @@ class _Suite:
     def _diagnose(self, loss: Loss, params: Any) -> Report:
         report = gradbridge.diagnose(self.blocks.wrap(loss), params, **self.blocks.options)
         text = report.to_json()
-        _require(Report.from_json(text).to_json() == text, "a report that survives saving", text)
+        require(Report.from_json(text).to_json() == text, "a report that survives saving", text)
         return report
 
     def _through(self, block: Operation, before: Loss, names: str = "ab") -> Report:
@@ -269,18 +248,18 @@ class _Suite:
     def _frozen(self, parameter: Any, cause: str) -> None:
         report = self._diagnose(self._product, {**self._params("ab"), "c": parameter})
         self._expect(report, a="ok", b="ok", c=f"frozen/{cause}")
-        _require(report.ok, "only a note", report)
+        require(report.ok, "only a note", report)
 
     def _expect(self, report: Report, culprit: Operation | None = None, **verdicts: str) -> None:
         for name, expected in verdicts.items():
             verdict = report[name]
             found = f"{verdict.status}/{verdict.cause}" if verdict.cause else verdict.status
-            _require(found == expected, f"{name} to be {expected}", report)
+            require(found == expected, f"{name} to be {expected}", report)
             if culprit is not None and expected != "ok":
-                _require(is_blamed_on(verdict, culprit), f"{name} to be blamed on {culprit.__code__}", report)
+                require(is_blamed_on(verdict, culprit), f"{name} to be blamed on {culprit.__code__}", report)
 
     def _expect_finding(self, report: Report, kind: str, culprit: Operation) -> None:
         found = [finding for finding in report.findings if finding.kind == kind]
-        _require(
+        require(
             len(found) == 1 and is_blamed_on(found[0], culprit), f"one {kind} at {culprit.__code__}", report
         )

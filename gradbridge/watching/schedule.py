@@ -10,9 +10,9 @@ PATIENCE = 100
 # A run that is cut short after so many steps has shown whether it updates its weights.
 LONG_RUN = 300
 # The gaps between samples are primes, so that they meet every phase of an alternating schedule.
-EARLY_GAP, EARLY_STEPS, LATE_GAP = 7, 100, 29
-# A sample of a compiled step costs a replay.
-EARLY_REPLAY_GAP, EARLY_REPLAY_STEPS, LATE_REPLAY_GAP = 29, 300, 97
+EARLY_GAP, EARLY_STEPS, LATE_GAP = 7, 50, 29
+# A sample of a compiled step costs a replay, so in a long run these lie further apart.
+REPLAY_GAP = 97
 MAX_RETRACES = 20
 # Steps that are checked out of turn: these, and one in every so many steps.
 FREE_CHECKS, STEPS_FOR_A_CHECK = 300, 50
@@ -42,10 +42,7 @@ class Schedule:
 
     def is_due(self, step: int, replay: bool = False) -> bool:
         """Whether the step is sampled whatever has been seen."""
-        if replay:
-            gap = EARLY_REPLAY_GAP if step <= EARLY_REPLAY_STEPS else LATE_REPLAY_GAP
-        else:
-            gap = EARLY_GAP if step <= EARLY_STEPS else LATE_GAP
+        gap = EARLY_GAP if step <= EARLY_STEPS else REPLAY_GAP if replay and step > LONG_RUN else LATE_GAP
         return step <= self._first or step in self._trace_at or step % gap == 1
 
     def traces(self, step: int) -> bool:
@@ -82,9 +79,9 @@ class Schedule:
         """A bounded choice from the steps of one compiled call, however long its loop is."""
         asked = [step for step in self._trace_at if step in steps]
         early = [step for step in steps[: self.window + PATIENCE] if self.checks(step, replay=True)]
-        if len(steps) <= LATE_REPLAY_GAP:
+        if len(steps) <= REPLAY_GAP:
             # A later step of a call can only be reached by replaying those before it.
             urgent = [step for step in early if self.undecided or self.traces(step)]
             return urgent or list(steps[: bool(early)])
-        gap = max(EARLY_REPLAY_GAP, len(steps) // MAX_SAMPLES_OF_A_CALL | 1)
+        gap = max(LATE_GAP, len(steps) // MAX_SAMPLES_OF_A_CALL | 1)
         return sorted({*asked, *early, *steps[::-gap]})

@@ -1,0 +1,31 @@
+"""What the kit's checks and stories assert with."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradbridge.report import Finding, Verdict
+from gradbridge.testing.blocks import Operation
+
+
+def is_blamed_on(subject: Verdict | Finding, block: Operation) -> bool:
+    """Whether a verdict or finding names a line of a block's function."""
+    code = block.__code__
+    lines = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
+    return subject.location is not None and subject.location[:2] in lines
+
+
+def require(condition: object, expected: str, found: object) -> None:
+    if not condition:
+        raise AssertionError(f"expected {expected}, but got:\n{found}")
+
+
+@contextmanager
+def raises(kind: type[BaseException], expected: str) -> Iterator[None]:
+    try:
+        yield
+    except kind:
+        return
+    raise AssertionError(f"expected {expected}, but nothing was raised")
