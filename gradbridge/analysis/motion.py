@@ -10,6 +10,7 @@ from gradbridge.evidence.weights import Weight
 
 # A weight that starts at zero has no size to compare its change with.
 _LEAST_SIZE = 0.01
+_LONG_REST = 20
 
 
 @dataclass
@@ -22,6 +23,8 @@ class Motion:
     first_updates: int
     looks: int = 1
     has_moved: bool = False
+    has_woken: bool = False
+    """It first moved after many looks at rest, which weight decay does not explain."""
 
     @property
     def is_still(self) -> bool:
@@ -67,6 +70,7 @@ class Motions(dict[str, Motion]):
                 changes.speeds[name] = change / max(size, _LEAST_SIZE * math.sqrt(weight.glimpse.size))
                 if size:
                     changes.sizes[name] = change / size
+            motion.has_woken |= moved and not motion.has_moved and motion.looks > _LONG_REST
             motion.latest, motion.step, motion.updates = weight, step, updates
             motion.looks, motion.has_moved = motion.looks + 1, motion.has_moved or moved
         return changes

@@ -86,7 +86,8 @@ class Record:
     ) -> Sample | None:
         """`updates` is how many came before this step."""
         changes = self.add_weights(step, observation, updates)
-        self.last_look = step
+        if observation.weights or not found.structural:  # A symbolic gradient call comes before its step.
+            self.last_look = step
         self.schedule.count_check(step)
         self._is_opaque |= observation.graph is not None and observation.graph.blind is not None
         self._add_caveats(found)
@@ -203,6 +204,9 @@ class Record:
             )
             if self.trends.is_at_minimum(judgement.fault, last_norm, entry.largest_norm, others_learn):
                 return entry.best
+        has_woken = name in self.motions and self.motions[name].has_woken
+        if entry.state is State.WAITING and judgement.status == "zero" and has_woken:
+            return judgement._replace(fault=None)  # A rare batch has trained it between two samples.
         return judgement
 
     def _conclude(

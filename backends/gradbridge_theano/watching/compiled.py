@@ -30,6 +30,8 @@ class CompiledStep:
         # Any other output may be NaN in a healthy run, as a precision of 0 / 0 is.
         self._results = [key for key, output in outputs if formula_of(output, gradient_names)]
         self._written = list(optimizer.variables.values()) or optimizer.buffers
+        is_mutable = any(getattr(each, "mutable", False) for each in signature.inputs)
+        self.keeps_inputs = not is_mutable and set(replay.state).isdisjoint(signature.updates)
         self.is_new = True
         self.has_started = self.has_been_finite = False
         places = [objective.location for objective in replay.objectives]
@@ -50,6 +52,7 @@ class Call(Replayable):
         self.function = self._step = step
         self._arguments = arguments
         self._changing = {each for each in step.replay.state if each in step.parameters or each in changing}
+        self.keeps_inputs = step.keeps_inputs
         self.updates = int(bool(step.optimizer.variables))
         self.size = sum(map(bytes_of, (*arguments.values(), *map(stored_value, self._changing))))
         self.results: list[Any] = []

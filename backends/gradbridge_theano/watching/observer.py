@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from gradbridge.plugin import TOTAL, Monitor, Observation, call_from
 from gradbridge_theano.internals import Library
 from gradbridge_theano.measuring import is_finite
-from gradbridge_theano.parameters import Values
+from gradbridge_theano.parameters import Values, is_trainable
 from gradbridge_theano.recognition import is_numeric, is_shared, library_of
 from gradbridge_theano.stacks import calling_frame, package_of_frame
 from gradbridge_theano.tracing.builder import Builder
@@ -49,6 +49,7 @@ class Observer:
         """By the maker of each, since PyTensor's functions allow no weak references."""
         self._bad_forward: tuple[Replay, Values] | None = None
         """The latest call, if its loss was not finite and it was no step."""
+        self._first_weights: Observation | None = None
         self._lock = threading.RLock()
 
     def grad(self, original: Original, *args: Any, **options: Any) -> Any:
@@ -134,17 +135,23 @@ class Observer:
                 self._training.assigned(variable, new_value)
         return original(variable, new_value, *args, **options)
 
+    def first_look(self, error: BaseException | None) -> Observation | None:
+        """In a run that has had no step, the weights at which the loss was first evaluated."""
+        return None if self._monitor.steps else self._first_weights
+
     def last_look(self, error: BaseException | None) -> Observation | None:
         with self._lock, quietly():
             self._training.close()
-            shared = {name: variable for variable, name in self._names.known.items() if is_shared(variable)}
-            trainable = Objective({}, Objective({}, shared).trainable)
-            parameters, weights = trainable.parameters(self._library, {}), weights_of(trainable.variables, {})
+            now = self._weights()
             if self._bad_forward is None:
-                return Observation(parameters, weights=weights) if weights else None
+                return now if now.weights else None
             replay, known = self._bad_forward
             seen = replay.observe(known)[0]
-            return replace(seen, graph=None, gradients=None, silence=None, weights=weights or None)
+            return replace(seen, graph=None, gradients=None, silence=None, weights=now.weights)
+
+    def _weights(self) -> Observation:
+        named = {name: v for v, name in self._names.known.items() if is_shared(v) and is_trainable(v)}
+        return Observation(Objective({}, named).parameters(self._library, {}), weights=weights_of(named, {}))
 
     def _step(self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
         call = None
@@ -194,6 +201,8 @@ class Observer:
             for key, output in known.signature.outputs.items():
                 if is_cost(output) and (variables := self._marks.costs.get(output)):
                     self._training.evaluated()
+                    if not self._monitor.steps and self._first_weights is None:
+                        self._first_weights = self._weights()
                     if is_finite(output_at(result, key)):
                         self._bad_forward = None
                     elif self._bad_forward is None:
@@ -255,8 +264,7 @@ class Observer:
         if roots and objective:
             self._marks.add_gradients(objective, {n: roots[v] for n, v in objective.variables.items()})
             self._training.asked(objective.variables)
-            weights = weights_of(objective.trainable, {}) or None
-            self._monitor.observe(replace(self._structure(objective), weights=weights))
+            self._monitor.observe(self._structure(objective))
 
     def _note_function(self, function: Any, signature: Signature) -> None:
         marks = self._marks

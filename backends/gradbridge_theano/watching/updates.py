@@ -177,8 +177,9 @@ class Training:
 
     def before_call(self, optimizer: Optimizer, arguments: Callable[[], Values]) -> None:
         """A function that computes no gradient may apply or clear a stored one."""
-        if optimizer.formulas or (optimizer.variables and self._monitor.steps):
+        if optimizer.formulas:
             self._monitor.optimizer(list(optimizer.formulas), stepped=True)
+        if optimizer.formulas or (optimizer.variables and self._monitor.steps):
             self._monitor.update(optimizer, lambda: optimizer.describe_stored(arguments()))
         for formula in optimizer.formulas.values():
             if buffer := self._buffers.get(formula.carrier):
@@ -228,7 +229,9 @@ class Training:
 
     def _report_dropped(self) -> list[str]:
         """A model whose new values were built, and whose loss is evaluated in a loop, is meant to learn."""
-        written = {name for variable, name in self._names.items() if variable in self.changing}
+        # Without any step, weights that were loaded are a sign that the model is only evaluated.
+        means = (self._updated, self._assigned) if self._monitor.steps else (self.changing,)
+        written = {name for v, name in self._names.items() if any(v in each for each in means)}
         idle = {name for model in self._models if model.isdisjoint(written) for name in model}
         dropped = [name for name in self._unapplied if name in idle]
         if not dropped or self._evaluations < _EVALUATIONS_OF_A_LOOP:

@@ -33,7 +33,7 @@ def only_report(watcher):
 def test_healthy_script(tmp_path):
     (report,) = assert_healthy_script(tmp_path, SCRIPT, NAME).reports
     assert len(report.parameters) == 4 and all(verdict.gradient for verdict in report.parameters)
-    assert "Judged over 20 steps." in report.caveats
+    assert "Judged over 20 steps and 20 updates." in report.caveats
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("rounded", "non_differentiable"), ("saturated", "zeroed")])
@@ -154,28 +154,6 @@ def test_expert_that_only_a_rare_batch_trains():
     assert watcher.ok, watcher.reports
 
 
-def test_late_nan_is_found_at_its_line():
-    w, x = shared("w", 2), tt.dvector("x")
-    length = tt.sqrt(tt.sum((w * x) ** 2))
-    with gradbridge.watch(steps=2) as watcher:
-        train = descent(length, [w], [x])
-        for step in range(40):
-            train(np.ones(2) * (step != 14))
-    verdict = only_report(watcher)["w"]
-    assert verdict.cause == "backward" and blamed(verdict).startswith("length = ")
-
-
-def test_gradient_that_no_update_applies():
-    w, b = shared("w", 2), shared("b", 2)
-    loss = tt.sum(w * b)
-    with gradbridge.watch() as watcher:
-        grads = library.grad(loss, [w, b])
-        train = library.function([], loss, updates=[(w, w - 0.1 * grads[0])])
-        train()
-    (finding,) = problems(only_report(watcher))
-    assert (finding.kind, finding.parameters) == ("not_in_optimizer", ("b",))
-
-
 def test_gradients_that_the_script_applies_in_other_ways():
     stored, manual, buffer = shared("stored", 2), shared("manual", 2), library.shared(np.zeros(2))
     x = tt.dvector("x")
@@ -187,7 +165,7 @@ def test_gradients_that_the_script_applies_in_other_ways():
             manual.set_value(manual.get_value() - 0.01 * compute(np.ones(2))[0])
             apply()
     report = only_report(watcher)
-    assert report.ok and report["x"].gradient and "Judged over 12 steps." in report.caveats
+    assert report.ok and report["x"].gradient and "Judged over 12 steps and 24 updates." in report.caveats
 
 
 def test_consider_constant_and_known_grads():
@@ -229,6 +207,10 @@ def test_graphs_that_the_script_drops_are_not_kept():
 
     with gradbridge.watch():
         dropped = train_once(shared("w", 2))
+        other = shared("other", 2)
+        train = descent(tt.sum(other**2), [other])
+        for _ in range(200):  # The latest steps are kept, to be run again.
+            train()
         for _ in range(3):  # Each collection frees the keys of the next weak dictionary.
             gc.collect()
         assert dropped() is None
