@@ -71,6 +71,29 @@ def custom_function(eqn: Any) -> Any:
     return (params["subfuns"][0] if "subfuns" in params else params["call_jaxpr"].jaxpr).debug_info
 
 
+def backward_function(eqn: Any) -> Any:
+    """As `custom_function`, for its backward or jvp rule."""
+    return _rule_parts(eqn)[-1].debug_info
+
+
+def functions_of_rule(eqn: Any) -> list[Any]:
+    """The Python functions that a custom rule's equation still holds."""
+    callbacks = [each.params["callback"] for each in _own_equations(eqn) if "callback" in each.params]
+    return [
+        *(part.f for part in _rule_parts(eqn)),
+        *(getattr(each, "callback_func", None) for each in callbacks),
+    ]
+
+
+def _own_equations(eqn: Any) -> Sequence[Any]:
+    return eqn.params["call_jaxpr"].jaxpr.eqns if "call_jaxpr" in eqn.params else ()  # type: ignore[no-any-return]
+
+
+def _rule_parts(eqn: Any) -> Sequence[Any]:
+    params = eqn.params
+    return params.get("subfuns") or [params["bwd"] if "bwd" in params else params["jvp_jaxpr_fun"]]
+
+
 def callback_file(eqn: Any) -> str | None:
     """Where the function that a callback runs was written."""
     function = inspect.unwrap(eqn.params["callback"].callback_func)

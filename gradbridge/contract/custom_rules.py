@@ -60,7 +60,9 @@ class Application(ABC):
     """
 
     values: Sequence[Any]
-    """One array for each of `CustomRule.inputs`. Those of half precision come as float32."""
+    """One array for each of `CustomRule.inputs`. Those of half precision come as float32.
+
+    If getting them runs the user's code, make this a property: it is first read inside `isolated`."""
     is_half: bool = False
     """Whether any input had half precision."""
     holders: Sequence[object] = ()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from gradbridge.contract.custom_rules import Verifier
 from gradbridge.evidence.events import Handling, Pulse, Update
 from gradbridge.evidence.observation import Observation
 
@@ -75,6 +76,8 @@ class Monitor(ABC):
     """Whether the user asks for compilation to be switched off, so that every finding has a line."""
     verify: bool
     """Whether the user allows hand-written rules to be run again."""
+    verifier: Verifier
+    """Takes the hand-written rules that the loss passes through, with or without `verify`."""
     silent: bool
     """Set it on every rank but the one that should print and save."""
 

@@ -54,7 +54,9 @@ def diagnose(
     """
     problem = Problem.checked(loss, params, args, feed, session, has_aux)
     excuses = checked_excuses(ignore, allow)
-    report, graph = examine(registry().choose(problem, backend), problem, excuses, optimizer, verify)
+    report, graph = examine(
+        registry().choose(problem, backend), problem, excuses, optimizer, verify, sized=True
+    )
     return publish(report, graph, excuses)
 
 
@@ -76,7 +78,12 @@ def connectivity(
 
 
 def examine(
-    backend: Backend, problem: Problem, excuses: Excuses, optimizer: Any = None, verify: bool = False
+    backend: Backend,
+    problem: Problem,
+    excuses: Excuses,
+    optimizer: Any = None,
+    verify: bool = False,
+    sized: bool = False,
 ) -> tuple[Report, Graph | None]:
     """The report of all ranks before plugins see it, and the graph if there is only one."""
     with _opened(backend, problem) as (experiment, generators):
@@ -84,7 +91,7 @@ def examine(
         reports, graphs = [], []
         verifier = Verifier(verify, "verify=True")
         for replica in experiment.replicas():
-            assessment, graph = _Examination(replica, generators).assessment(verifier)
+            assessment, graph = _Examination(replica, generators).assessment(verifier, sized)
             # The loss may have built layers and its optimizer.
             if (held := _held_names(experiment, optimizer)) is not None:
                 assessment.unheld = [
@@ -160,7 +167,7 @@ class _Examination:
         self.experiment, self.generators = experiment, generators
         self.caveats: list[str] = []
 
-    def assessment(self, verifier: Verifier) -> tuple[Assessment, Graph]:
+    def assessment(self, verifier: Verifier, sized: bool) -> tuple[Assessment, Graph]:
         experiment = self.experiment
         with experiment.listening_for_rules(verifier):
             run = experiment.run()
@@ -175,7 +182,9 @@ class _Examination:
                 graph.blind = HIDDEN_USE
         escapes = self._escapes(graph, losses, gradients)
         observation = Observation(experiment.parameters, graph, losses, gradients, self._flow)
-        assessment = assess(observation, escapes)
+        assessment = assess(observation, escapes, sized=sized)
+        if assessment.magnitudes:
+            assessment.conclusions += assessment.magnitudes.notes()
         assessment.caveats = [*experiment.caveats, *self.caveats]
         return assessment, graph
 

@@ -45,7 +45,7 @@ def slopes_along(line: Line, base: Any, steps: Any, eps: float) -> Slopes:
     errors = np.maximum(abs(coarse - middle) / 4, abs(middle - fine) / 2) + kinks + rounding
     for row in range(len(errors) - 1):  # Large steps pass smoothly over a ripple that small ones resolve.
         smaller, doubt = middle[row + 1 :], errors[row + 1 :]
-        apart = np.where(doubt < _USABLE * abs(smaller), abs(smaller - middle[row]) - 3 * doubt, 0)
+        apart = np.where(smaller != 0, np.nan_to_num(abs(smaller - middle[row]) - 2 * doubt), 0)
         errors[row] = np.maximum(errors[row], apart.max(0))
     shares = np.nan_to_num(errors / abs(middle), nan=np.inf, posinf=np.inf)
     best, each = shares.argmin(0), np.arange(len(base))

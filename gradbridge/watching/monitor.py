@@ -24,6 +24,7 @@ from gradbridge.evidence.observation import Observation
 from gradbridge.publishing import build_report
 from gradbridge.report import Finding, Report
 from gradbridge.toolkit.pause import paused
+from gradbridge.verifying.verifier import Verifier
 from gradbridge.watching.announcer import Announcer
 from gradbridge.watching.compiled import Call, CompiledCalls
 from gradbridge.watching.options import Options
@@ -57,6 +58,7 @@ class RunMonitor(Monitor):
         self._has_news = self._is_replaying = self._is_complete = False
         self.steps, self.eager, self.verify, self.silent = 0, options.eager, options.verify, False
         self.saw_call = False
+        self.verifier: Verifier = Verifier(options.verify)
 
     @property
     def paused(self) -> bool:
@@ -248,6 +250,7 @@ class RunMonitor(Monitor):
             self._read_pulses()
             with self._replaying():
                 self._compiled.look_at_the_last()
+            self.verifier.settle(max(self.steps, 1))
             for look in self._looks:
                 with self.attempt("The end of the run"):
                     if observation := look(None if isinstance(error, StopWatching) else error):
@@ -266,20 +269,27 @@ class RunMonitor(Monitor):
             record = self._record
             report = self._report(record.final(self.steps, self._is_complete))
             unobserved = not_observed(self._breakdown, self.steps, bool(report.parameters))
-            findings = by_severity([*self._mismatches.values(), *report.findings, *unobserved])
+            findings = by_severity(
+                [*self._mismatches.values(), *self._with_rules(report.findings), *unobserved]
+            )
             if not report.parameters and not findings:
                 return None
             summary = () if unobserved else coverage(record, self.steps)
             return replace(
                 report,
                 findings=findings,
-                caveats=tuple(dict.fromkeys([*report.caveats, *self._caveats, *summary])),
+                caveats=tuple(
+                    dict.fromkeys([*report.caveats, *self._caveats, *self.verifier.caveats(), *summary])
+                ),
                 structural=report.structural and bool(report.parameters),
                 history=tuple(record.history.samples),
             )
 
     def _report(self, assessment: Assessment) -> Report:
         return build_report(self._backend, assessment, self._options.excuses)
+
+    def _with_rules(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+        return by_severity(map(self._options.excuses.softened, self.verifier.merged(findings)))
 
     def _announce(self, findings: Sequence[Finding], occasion: str) -> None:
         self._announcer.announce(findings, occasion, self.silent, save=self.steps == self._options.steps)
@@ -332,6 +342,8 @@ class RunMonitor(Monitor):
     def _end_steps(self, count: int) -> None:
         with self._lock:
             self.steps += count
+            if self.verifier.settle(self.steps - count + 1):
+                self._has_news = True
             schedule, record = self._schedule, self._record
             if (
                 self._has_news or schedule.undecided or self.steps == schedule.window
@@ -354,5 +366,6 @@ class RunMonitor(Monitor):
         with self.guard():
             known = self._record.so_far(self.steps)
             self._announce(
-                self._report(known).findings if known else (), f"after {counted(self.steps, 'step')}"
+                self._with_rules(self._report(known).findings if known else ()),
+                f"after {counted(self.steps, 'step')}",
             )

@@ -20,12 +20,14 @@ from gradbridge.plugin import (
     Nudge,
     Problem,
     Run,
+    Verifier,
     describe_error,
     isolate_failures,
     log_fallback,
     swallowed,
 )
 from gradbridge_jax import internals, recognition
+from gradbridge_jax.custom_rules import offer_rules
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.program import Program
 from gradbridge_jax.losses import split
@@ -77,6 +79,9 @@ class JaxRun(Run):
             **found,
             **{name: suspects[name] for name in self.failed - certain.keys() if name in suspects},
         }
+
+    def offer_rules(self, verifier: Verifier) -> None:
+        offer_rules(verifier, self.program, lambda: self.values if self._has_data else ())
 
     def _measure(self, names: Sequence[str]) -> Gradients:
         losses, gradients = measure(self.program, self.values, names, self._compiled)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from types import CodeType
 from typing import Any, NamedTuple
@@ -19,6 +20,12 @@ _OPERATIONS = tuple(
 )
 # These only pass a call on to JAX, so an operation in them is the caller's own.
 _FORWARDERS = ("keras.src.ops", "keras.src.backend", "flax.nnx.variablelib")
+_MAKERS = r"jax._src.custom_derivatives|equinox._ad|flax.core.lift|flax.nnx.transforms.autodiff"
+_RULE_MAKERS = re.compile(_MAKERS)
+_RULE_PLUMBING = re.compile(
+    rf"{_MAKERS}|jax._src.(traceback_util|core|source_info_util|linear_util|interpreters)|equinox._module"
+    r"|flax.(linen.transforms|nnx.graph)|keras.src.(ops|backend).*core|gradbridge(_jax)?.(toolkit|tracing|watching)"
+)
 _PLUMBING = {"op", "meth", "call", "wrapper", "wrapped", "prop"}
 _FAMILIAR = {
     "convert_element_type": "astype",
@@ -79,8 +86,13 @@ class Places:
         """Whether differentiating an equation runs a custom rule that the user wrote."""
         if eqn.primitive.name not in CUSTOM_RULES:
             return False
-        file = internals.custom_function(eqn).func_filename
-        return file is None or self.locator.is_user_file(file)
+        files = [info(eqn).func_filename for info in (internals.custom_function, internals.backward_function)]
+        if files[0] is None or any(file and self.locator.is_user_file(file) for file in files):
+            return True
+        # A decorator such as jax.custom_gradient hides the user's function, so the caller has to tell.
+        callers = (code.co_filename for code, _ in internals.frames(eqn.source_info.traceback))
+        caller = next((file for file in callers if not _RULE_PLUMBING.search(file)), None)
+        return bool(_RULE_MAKERS.search(files[0]) and caller and self.locator.is_user_file(caller))
 
     def _read(self, traceback: Any) -> Place:
         op = call = None

@@ -1,0 +1,258 @@
+"""Finding the user's `custom_vjp` and `custom_jvp` rules in a program, and calling each alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from gradbridge.plugin import Application, CustomRule, Location, UnverifiableError, Verifier, below_decorators
+from gradbridge_jax import internals
+from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.program import (
+    CUSTOM_RULES,
+    ESCAPE,
+    Program,
+    apply,
+    bind,
+    called_body,
+    nested_equations,
+    opened,
+    read,
+    silenced,
+    variables,
+    with_copied_refs,
+)
+from gradbridge_jax.jaxprs.trees import is_inexact
+from gradbridge_jax.tracing.places import Place, Places
+from gradbridge_jax.tracing.rules import Rules
+
+_ITERATIONS = 2
+"""A rule in a scan is judged on its second iteration, since the first often starts from zeros."""
+
+
+class Use(NamedTuple):
+    eqn: Any
+    rule: CustomRule
+    live: Sequence[int]
+
+
+def offer_rules(verifier: Verifier, program: Program, inputs: Callable[[], Sequence[Any]]) -> None:
+    """`inputs` gives the values of the program's inputs, or nothing. It is called only to verify."""
+    uses = [use for use in uses_in(program) if verifier.wants(use.rule)]
+    found = cache(partial(_operands, program, inputs, {use.eqn for use in uses}))
+    holders = [function for use in uses for function in internals.functions_of_rule(use.eqn)]
+    for use in uses:
+        verifier.offer(use.rule, partial(_Application, use, found, holders) if verifier.enabled else None)
+
+
+def uses_in(program: Program) -> list[Use]:
+    """Those through which the loss passes a gradient to a parameter."""
+    finder = _Finder()
+    if not finder.holds_rules(program.eqns):
+        return []
+    ends = variables([*program.terms.values(), *program.outputs])
+    return finder.uses(program.eqns, set(program.inputs[: len(program.names)]), set(ends), Place())
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._places = Places()
+        self._rules = Rules(is_opaque=lambda eqn: self.holds_rules([eqn]))
+
+    def holds_rules(self, eqns: Sequence[Any]) -> bool:
+        return any(map(self._places.is_users_rule, nested_equations(eqns)))
+
+    def uses(self, eqns: Sequence[Any], live: set[Any], needed: set[Any], outer: Place) -> list[Use]:
+        """`live` variables pass a gradient on to a parameter, and `needed` ones get one from the loss."""
+        found: list[Use] = []
+        for eqn, passing in reversed(list(self._passing(eqns, live))):
+            if needed.isdisjoint(eqn.outvars):
+                continue
+            needed.update(eqn.invars[index] for index in passing)
+            if self._places.is_users_rule(eqn):
+                found.insert(0, Use(eqn, self._described(eqn, passing, outer), passing))
+            elif eqn.primitive.name not in CUSTOM_RULES and self.holds_rules([eqn]):
+                for body in jaxprs_in_params(eqn.params):
+                    pairs = zip(body.outvars, eqn.outvars, strict=False)
+                    ends = [own for own, out in pairs if out in needed or eqn.primitive.name == "scan"]
+                    place = self._places.of(eqn, outer)
+                    found[:0] = self.uses(
+                        body.eqns, self._live_in(eqn, body, live), set(variables(ends)), place
+                    )
+        return found
+
+    def _passing(self, eqns: Sequence[Any], live: set[Any]) -> Iterator[tuple[Any, list[int]]]:
+        """Each equation with the operands to which it passes gradient. Adds its results to `live`."""
+        for eqn in eqns:
+            given = [index for index, atom in enumerate(eqn.invars) if live.intersection(variables([atom]))]
+            if given and eqn.primitive is not ESCAPE:
+                answers = self._rules.ask(eqn, given)
+                live.update(eqn.outvars[index] for answer in answers.values() for index in answer.outputs)
+                yield eqn, [index for index in given if answers[index].outputs]
+
+    def _live_in(self, eqn: Any, body: Any, live: set[Any]) -> set[Any]:
+        pairs = zip(body.invars[::-1], eqn.invars[::-1], strict=False)
+        inner = {own for own, atom in pairs if live.intersection(variables([atom]))}
+        if eqn.primitive.name == "scan":
+            first, count = internals.scan_layout(eqn)
+            reached = set(inner)
+            list(self._passing(body.eqns, reached))
+            carries = zip(body.invars[first : first + count], body.outvars, strict=False)
+            inner.update(start for start, end in carries if reached.intersection(variables([end])))
+        return inner
+
+    def _described(self, eqn: Any, live: Sequence[int], outer: Place) -> CustomRule:
+        function, location = internals.custom_function(eqn), None
+        for info in (function, internals.backward_function(eqn)):
+            if info.func_filename and self._places.locator.is_user_file(info.func_filename):
+                location = below_decorators(Location(info.func_filename, info.func_lineno, info.func_name))
+        known = list(function.arg_names or ())[-len(eqn.invars) :] if location else []
+        names = [""] * (len(eqn.invars) - len(known)) + known
+        inputs = tuple(names[index] or f"argument {index + 1}" for index in live)
+        return CustomRule(function.func_name, location, self._places.of(eqn, outer).location, inputs)
+
+
+def _operands(
+    program: Program, inputs: Callable[[], Sequence[Any]], wanted: Collection[Any]
+) -> dict[Any, Any]:
+    """What the wanted equations get, from a run of the program."""
+    found: dict[Any, Any] = {}
+
+    def run(eqns: Sequence[Any], env: dict[Any, Any]) -> None:
+        last_reader = {var: eqn for eqn in eqns for var in variables(eqn.invars)}
+        for eqn in eqns:
+            if eqn.primitive is ESCAPE or (quiet := silenced(eqn)) is None:
+                continue
+            operands = read(env, eqn.invars)
+            if eqn in wanted:
+                found[eqn] = operands
+            elif any(inner in wanted for inner in nested_equations([eqn])):
+                descend(eqn, with_copied_refs(operands))
+            env.update(zip(eqn.outvars, apply(quiet, operands), strict=True))
+            for var in variables(eqn.invars):
+                if last_reader[var] is eqn and eqns is program.eqns:
+                    env.pop(var, None)
+
+    def call(body: Any, operands: Sequence[Any]) -> list[Any]:
+        jaxpr, constants = opened(body)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+        run(jaxpr.eqns, env)
+        return read(env, jaxpr.outvars)
+
+    def descend(eqn: Any, operands: list[Any]) -> None:
+        params = eqn.params
+        if body := called_body(eqn):
+            call(body, operands)
+        elif eqn.primitive.name == "cond":
+            call(params["branches"][np.clip(int(operands[0]), 0, len(params["branches"]) - 1)], operands[1:])
+        elif eqn.primitive.name == "scan":
+            first, count = internals.scan_layout(eqn)
+            carries = operands[first : first + count]
+            for index in range(params["length"])[:: -1 if params["reverse"] else 1][:_ITERATIONS]:
+                members = [sequence[index] for sequence in operands[first + count :]]
+                carries = call(params["jaxpr"], [*operands[:first], *carries, *members])[:count]
+
+    if values := inputs():
+        run(program.eqns, dict(zip(program.inputs, with_copied_refs(values), strict=False)))
+    return found
+
+
+class _Application(Application):
+    def __init__(self, use: Use, found: Callable[[], dict[Any, Any]], holders: Sequence[object]) -> None:
+        self._eqn, self._live, self._found, self.holders = use.eqn, use.live, found, holders
+        self._avals = [use.eqn.invars[index].aval for index in use.live]
+        self._floats = [index for index, var in enumerate(use.eqn.outvars) if is_inexact(var.aval)]
+        self._results = [use.eqn.outvars[index].aval for index in self._floats]
+        self.is_half = any(aval.dtype.itemsize < 4 for aval in (*self._avals, *self._results))
+        self._staged: dict[object, Any] = {}
+
+    @cached_property
+    def values(self) -> Sequence[Any]:  # type: ignore[override]
+        if self._eqn not in self._found():
+            raise UnverifiableError("its inputs were not seen, as in a shard_map or a branch not taken")
+        return [_widened(np.asarray(self._found()[self._eqn][index]), np.float32) for index in self._live]
+
+    def forward(self, values: Sequence[Any]) -> list[Any]:
+        return self._run(self._forward, values, self._avals)
+
+    def backward(self, values: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
+        # JAX's cotangents are the conjugates of gradients.
+        arguments = [*values, *(each.conj() for each in upstream)]
+        return [each.conj() for each in self._run(self._backward, arguments, [*self._avals, *self._results])]
+
+    def isolated(self) -> AbstractContextManager[object]:
+        return unguarded()
+
+    def _forward(self, *values: Any) -> list[Any]:
+        operands = with_copied_refs(self._found()[self._eqn])
+        for index, value in zip(self._live, values, strict=True):
+            operands[index] = value
+        results = bind(silenced(self._eqn), operands)
+        return [results[index] for index in self._floats]
+
+    def _backward(self, *arguments: Any) -> Sequence[Any]:
+        count = len(self._live)
+        gradients: Sequence[Any] = jax.vjp(self._forward, *arguments[:count])[1](list(arguments[count:]))
+        return gradients
+
+    def _run(self, function: Callable[..., Any], arguments: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+        if (
+            all(given.dtype == aval.dtype for given, aval in zip(arguments, avals, strict=True))
+            and not self.is_half
+        ):
+            return list(map(np.asarray, function(*map(jnp.asarray, arguments))))
+        if function not in self._staged:
+            self._staged[function] = jax.make_jaxpr(function)(
+                *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
+            )
+        least = np.finfo(arguments[0].dtype).dtype
+        with jax.enable_x64(True):
+            return list(map(np.asarray, _run_widened(self._staged[function], arguments, least)))
+
+
+def _run_widened(closed: Any, arguments: Sequence[Any], least: Any) -> list[Any]:
+    """Evaluate a jaxpr with no float narrower than `least`."""
+    jaxpr, constants = opened(closed)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+    for eqn in jaxpr.eqns:
+        operands = [_widened(operand, least) for operand in read(env, eqn.invars)]
+        if body := called_body(eqn) or eqn.params.get("call_jaxpr"):
+            results = _run_widened(body, operands, least)
+        elif eqn.effects or "callback" in eqn.params or eqn.primitive.name in _UNWIDENED:
+            raise TypeError(f"{eqn.primitive} has a fixed precision.")
+        else:
+            params = {k: _wider(v, least) if isinstance(v, np.dtype) else v for k, v in eqn.params.items()}
+            results = bind(eqn.replace(params=params), operands)
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [_widened(result, least) for result in read(env, jaxpr.outvars)]
+
+
+_UNWIDENED = (
+    "scan",
+    "while",
+    "cond",
+    "bitcast_convert_type",
+    "pallas_call",
+    "ffi_call",
+    "custom_linear_solve",
+)
+
+
+def _wider(dtype: Any, least: Any) -> Any:
+    if not jax.dtypes.issubdtype(dtype, np.inexact):
+        return dtype
+    return np.promote_types(dtype if dtype.itemsize >= 4 else np.float32, least)
+
+
+def _widened(value: Any, least: Any) -> Any:
+    dtype = value.dtype if hasattr(value, "dtype") else jax.typeof(value).dtype
+    return (
+        np.asarray(value).astype(_wider(dtype, least)) if jax.dtypes.issubdtype(dtype, np.inexact) else value
+    )
