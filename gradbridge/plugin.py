@@ -18,7 +18,7 @@ from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type
 from gradbridge.evidence.events import Action, Handling, Pulse, Update
 from gradbridge.evidence.graph import Cut, Graph, Reason, Role, ancestors, descendants
-from gradbridge.evidence.location import Location
+from gradbridge.evidence.location import Location, site_of
 from gradbridge.evidence.measurements import (
     Failure,
     Gradient,
@@ -120,6 +120,7 @@ __all__ = [
     "name_uniquely",
     "replace_leaves",
     "script_variables",
+    "site_of",
     "swallowed",
     "unique_names",
     "users_definition",

@@ -48,7 +48,7 @@ class TorchBackend(Backend):
         from gradbridge_torch.watching import hooks
 
         if module == "keras":
-            return hooks.keras_watched()
+            return hooks.keras_watched(monitor)
         return hooks.watched(monitor) if module == "torch" else hooks.compiler_watched(monitor)
 
     def examples(self) -> Mapping[str, Example]:

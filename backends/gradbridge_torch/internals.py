@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -185,6 +186,68 @@ def allow_reentrant_checkpoints() -> AbstractContextManager[object]:
 
 def in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def sequence_number(function: Any = None) -> int:
+    """Autograd numbers the nodes of a thread as it makes them. With no node, the number of the next one."""
+    return int(torch._C._autograd._get_sequence_nr() if function is None else function._sequence_nr())
+
+
+def saved_by(function: Any) -> dict[str, Any]:
+    """What an autograd node keeps for its backward pass, by argument. It raises as that pass would.
+
+    What a checkpoint or another hook has packed is left out, since unpacking may run the script's code.
+    """
+    saved = {}
+    for name in _saved_names(function.__class__):
+        raw = getattr(function, f"_raw_saved_{name}", None)
+        if not isinstance(raw, tuple) and getattr(raw, "unpack_hook", None) is None:
+            saved[name] = getattr(function, f"_saved_{name}")
+    return saved
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_saved_") for name in dir(kind) if name.startswith("_saved_")]
+
+
+def intercept_hidden_packing(around: Around) -> AbstractContextManager[object]:
+    """Route the start of a block of saved-tensor hooks, in the releases where `saved_by` cannot see them."""
+    if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        return nullcontext()
+    return intercept(torch.autograd.graph.saved_tensors_hooks, "__enter__", around)
+
+
+def gradient_stamp(parameter: Any) -> tuple[int, int] | None:
+    """It changes whenever `.grad` does, except by way of `.data`."""
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+def is_inner_step(frame: FrameType | None) -> bool:
+    """From a hook of an optimizer: whether its `step` was called by another's, or by a subclass's."""
+    found = 0
+    while frame is not None:
+        found += (
+            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        frame = frame.f_back
+    return found > 1
+
+
+def scale_of(scaler: Any) -> Any:
+    """The tensor by which a GradScaler multiplies, or None before its first use."""
+    return getattr(scaler, "_scale", None)
+
+
+def unscaled_optimizers(scaler: Any) -> set[int]:
+    """The identities of those whose gradients a GradScaler has unscaled in this step."""
+    return {key for key, state in scaler._per_optimizer_states.items() if state["stage"].name != "READY"}
+
+
+def intercept_norm_clipping(around: Around) -> AbstractContextManager[object]:
+    """Route the second half of `clip_grad_norm_`, under whatever name the script has imported that."""
+    return intercept(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", around)
 
 
 def is_dry(tensor: Any) -> bool:

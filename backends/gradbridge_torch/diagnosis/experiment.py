@@ -33,10 +33,10 @@ from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import is_dtensor, summarise
 from gradbridge_torch.parameters import Inventory, tensors_held_by
 from gradbridge_torch.state import SavedState
-from gradbridge_torch.tracing.backward import FailureFinder, gradients_of, has_custom_functions
+from gradbridge_torch.tracing.backward import FailureFinder, MadeUpdate, gradients_of, has_custom_functions
 from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.calls import Arguments, Keywords
-from gradbridge_torch.tracing.flow import Probe
+from gradbridge_torch.tracing.flow import Probe, owners
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import Places
 from gradbridge_torch.tracing.recorder import Recorder
@@ -107,6 +107,7 @@ class _Experiment(Experiment):
         self._held: set[int] = set()
         self._thread = threading.get_ident()
         self.attachment: Attachment | None = None
+        self.updates: list[MadeUpdate] = []
         self.observed: Flow | None = None
         self.measured: list[str] = []
         """The parameters that got a gradient in the first run."""
@@ -156,6 +157,7 @@ class _Experiment(Experiment):
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == self._thread:
             self.state.save_optimizer(optimizer)
+            self.updates.append(MadeUpdate.now(optimizer, set(map(id, tensors_held_by(optimizer) or ()))))
 
     def before_adjustment(
         self, original: Callable[..., Any], holder: Any, /, *args: Any, **kwargs: Any
@@ -283,7 +285,7 @@ class _Run(Run):
     def _measure(self, wanted: Mapping[str, Any], keep: bool) -> Gradients:
         experiment, probe = self._experiment, self._recorder.builder.probe
         keep = keep or self._borrowed or not experiment.repeatable
-        with probe.backward(self._roots, self._recorder.safely) if probe else nullcontext():
+        with probe.backward(self._owners(), self._recorder.safely) if probe else nullcontext():
             try:
                 results = self._differentiate(wanted, keep)
             except Exception:
@@ -312,8 +314,12 @@ class _Run(Run):
         reentrant = self._recorder.reentrant or (self._borrowed and has_custom_functions(self._roots))
         return gradients_of(self._roots, tensors, keep=keep, reentrant=reentrant, narrow=narrow)
 
+    def _owners(self) -> dict[Any, int | None]:
+        return owners(self._recorder.builder.values.history, self._roots)
+
     def _isolate(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        finder = FailureFinder(self.graph, self._recorder.builder.values.history, self._roots)
+        history = self._recorder.builder.values.history
+        finder = FailureFinder(self.graph, history, self._owners(), self._experiment.updates)
         return finder.isolate(wanted, lambda group: self._differentiate(group, keep=True, narrow=True))
 
 

@@ -72,8 +72,8 @@ class Peers:
         self._leave(number)
         return texts
 
-    def wait(self, has_arrived: Callable[[int], bool]) -> None:
-        limit = timeout_seconds()
+    def wait(self, has_arrived: Callable[[int], bool], limit: float | None = None) -> None:
+        limit = limit or timeout_seconds()
         absent, pause, deadline = self.ranks, 1e-4, time.monotonic() + limit
         while absent := [rank for rank in absent if not has_arrived(rank)]:
             if time.monotonic() > deadline:

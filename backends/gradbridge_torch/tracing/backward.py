@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gradbridge.plugin import Failure, Graph, describe_error, intercept
+from gradbridge.plugin import Failure, Graph, Location, describe_error, intercept
 from gradbridge_torch import internals
-from gradbridge_torch.tracing.flow import owners
 from gradbridge_torch.tracing.history import History, functions_behind, leaf_of, leaves_behind, op_of
+from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.values import tensors_in
 
 _NO_RULE = re.compile(
     r"derivative for .* is not implemented|implement either the backward|no autograd formula"
 )
-_FREED = "a second time"
-_OVERWRITTEN = "modified by an inplace operation"
+_VIEWS = ("t", "transpose", "permute", "view", "as_strided", "expand", "unsqueeze", "squeeze", "slice")
+
+
+class MadeUpdate(NamedTuple):
+    """An optimizer's step, as far as it bears on a graph that was built before it."""
+
+    op: str
+    location: Location | None
+    moment: int
+    """The sequence number of the next autograd node."""
+    held: Collection[int]
+
+    @classmethod
+    def now(cls, optimizer: Any, held: Collection[int]) -> MadeUpdate:
+        return cls(f"{type(optimizer).__name__}.step", LOCATOR.here(), internals.sequence_number(), held)
+
+
+def is_freed(error: BaseException) -> bool:
+    return "a second time" in str(error)
+
+
+def is_overwritten(error: BaseException) -> bool:
+    return "modified by an inplace operation" in str(error)
 
 
 def gradients_of(
@@ -78,9 +99,11 @@ def has_custom_functions(roots: Sequence[Any]) -> bool:
 class FailureFinder:
     """Notices which autograd node raises, and says so in terms of the forward pass."""
 
-    def __init__(self, graph: Graph, history: History, roots: Sequence[Any]) -> None:
+    def __init__(
+        self, graph: Graph, history: History, owned: Mapping[Any, int | None], updates: Iterable[MadeUpdate]
+    ) -> None:
         self._graph, self._history = graph, history
-        self._owners = owners(history, roots)
+        self._owners, self._updates = owned, updates
         self._visible = {id(leaf_of(function)) for function in self._owners}
         self.running: Any = None
         """The autograd node that started last."""
@@ -138,11 +161,19 @@ class FailureFinder:
         if _NO_RULE.search(message):
             cuts = graph.cuts.get(node, ()) if node is not None else ()
             return Failure(cuts[0].cause if cuts else "no_gradient_rule", op, location)
-        if _OVERWRITTEN in message:
+        if is_overwritten(error) and (update := self._overwriting_update()):
+            line = f" on line {location.line}" if location else ""
+            detail = (
+                f"{update.op} changes a weight in place that {op}{line} has read, and whose old value the "
+                "backward pass of a later loss still needs."
+            )
+            hint = "make every backward pass before the first step, or run the forward pass again after it."
+            return Failure("backward_failed", update.op, update.location, detail, hint)
+        if is_overwritten(error):
             writer = self._writer(node)
             detail = f"The backward pass of {op} needs a tensor that was later changed in place{writer}."
             hint = "write the change out of place (x = x + y, inplace=False), or clone() the tensor first."
-        elif _FREED in message:
+        elif is_freed(error):
             detail = f"{op} belongs to an earlier step, whose backward pass has freed what it saved."
             hint = "detach() what is carried from one step to the next, or compute it anew in each step."
         else:
@@ -150,6 +181,17 @@ class FailureFinder:
                 "backward_failed", op, location, f"Its backward pass raises {describe_error(error)}"
             )
         return Failure("backward_failed", op, location, detail, hint)
+
+    def _overwriting_update(self) -> MadeUpdate | None:
+        """The step that has changed a parameter of the running node since that node was made."""
+        if self.running is None:
+            return None
+        inputs = [earlier for earlier, _ in self.running.next_functions if earlier is not None]
+        for function in inputs:
+            if op_of(function) in _VIEWS:
+                inputs += [earlier for earlier, _ in function.next_functions if earlier is not None]
+        read, made = {id(leaf_of(f)) for f in inputs}, internals.sequence_number(self.running)
+        return next((u for u in self._updates if u.moment > made and not read.isdisjoint(u.held)), None)
 
     def _place(self, node: int | None) -> Any:
         """A node that the trace did not see takes the place of the first line that used its result."""

@@ -86,12 +86,12 @@ class Probe:
 
     @contextmanager
     def backward(
-        self, roots: Sequence[Any], safely: Callable[..., Any], sizing: bool = True
+        self, owned: Mapping[Any, int | None], safely: Callable[..., Any], sizing: bool = True
     ) -> Iterator[None]:
-        """Observe a backward pass from `roots`."""
+        """Observe a backward pass through the autograd nodes that `owners` gave."""
         history = self._tensors.history
         self._in_turn(self._tables.begin_backward)
-        made_by = {function: node for function, node in owners(history, roots).items() if node is not None}
+        made_by = {function: node for function, node in owned.items() if node is not None}
         sources = {function: _sources(history, function) for function in made_by if function.next_functions}
         readers = Counter(source for each in sources.values() for source in each.values())
         handles, observe = [], self._observe

@@ -84,6 +84,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def created(self, parameter: Any) -> None:
         """A new parameter exists."""
 
+    def updated(self, call: Call, result: Any) -> None:
+        """A call has read something that comes from a stored gradient."""
+
     def follows_data(self) -> bool:
         """Whether operations on plain data belong in the graph."""
         return self.builder.probe is not None
@@ -115,7 +118,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 self.made(result, arguments)
             is_done = self.builder.add_if_plain(rule, arguments, result)
             if not is_done and (call := self._begin(rule, args, kwargs or {})):
-                call.record(result)
+                self._record(call, result)
         except Exception as error:
             self.failed(error)
         return result
@@ -136,8 +139,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
         result = func(*args, **kwargs)
         self.safely(self.made, result, (*args, *kwargs.values()))
         if call is not None:
-            self.safely(call.record, result)
+            self.safely(self._record, call, result)
         return result
+
+    def _record(self, call: Call, result: Any) -> None:
+        call.record(result)
+        if any(source.node == UPDATE for source in call.sources):
+            self.updated(call, result)
 
     def _begin(self, rule: Rule, args: Arguments, kwargs: Keywords) -> Call | None:
         """The call, if it belongs in the graph."""

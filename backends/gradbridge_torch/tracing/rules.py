@@ -41,59 +41,59 @@ class Rule(NamedTuple):
     """It may change other arguments too, as a fused optimizer does."""
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Autograd records these, and then sends back zeros or raises.
-FLAT = _names("round floor ceil trunc fix sign floor_divide heaviside bernoulli poisson normal")
-COPIES = _names("tensor new_tensor new as_tensor asarray deepcopy nested_tensor")
-DETACHING = _names("detach data detach_copy")
-NO_RULE_FOR_FIRST = _names("igamma igammac gammainc gammaincc zeta")
-NO_RULE = _names("unique unique_consecutive")
-OVERWRITING = _names("copy fill zero uniform normal bernoulli random exponential set")
-UPDATES_STATISTICS = _names("batch_norm instance_norm native_batch_norm")
-SHARES_MEMORY = _names("numpy array dlpack")
+FLAT = names("round floor ceil trunc fix sign floor_divide heaviside bernoulli poisson normal")
+COPIES = names("tensor new_tensor new as_tensor asarray deepcopy nested_tensor")
+DETACHING = names("detach data detach_copy")
+NO_RULE_FOR_FIRST = names("igamma igammac gammainc gammaincc zeta")
+NO_RULE = names("unique unique_consecutive")
+OVERWRITING = names("copy fill zero uniform normal bernoulli random exponential set")
+UPDATES_STATISTICS = names("batch_norm instance_norm native_batch_norm")
+SHARES_MEMORY = names("numpy array dlpack")
 
-_ESCAPES = SHARES_MEMORY | _names(
+_ESCAPES = SHARES_MEMORY | names(
     "item tolist float int index bool complex is_nonzero equal allclose contains"
 )
-_SHAPE_OF_FIRST = _names(
+_SHAPE_OF_FIRST = names(
     "zeros_like ones_like empty_like full_like rand_like randn_like randint_like "
     "new_zeros new_ones new_empty new_full new_empty_strided new_tensor new"
 )
-_SHAPE_OF_OTHERS = _names("to type_as view_as reshape_as expand_as resize_as")
-_PAIRED = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
-_TENSOR_PROPERTIES = _names("data T mT H mH real imag")
-_METADATA = _names(
+_SHAPE_OF_OTHERS = names("to type_as view_as reshape_as expand_as resize_as")
+_PAIRED = names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+_TENSOR_PROPERTIES = names("data T mT H mH real imag")
+_METADATA = names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage storage "
     "len repr format hash dir reduce_ex setstate is_contiguous is_floating_point is_complex get_device "
     "register_hook register_post_accumulate_grad_hook retain_grad is_inference result_type dlpack_device"
 )
-_COLLECTIVES = _names(
+_COLLECTIVES = names(
     "all_gather all_gather_single all_gather_into_tensor all_reduce all_to_all all_to_all_single broadcast "
     "gather reduce reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send recv isend irecv"
 )
 _ROLES: dict[Role, frozenset[str]] = {
-    "sum": _names("add sub subtract rsub"),
-    "stack": _names("stack"),
-    "scale": _names(
+    "sum": names("add sub subtract rsub"),
+    "stack": names("stack"),
+    "scale": names(
         "mul multiply neg negative positive to type type_as float double half bfloat16 cpu cuda clone "
         "contiguous view reshape flatten squeeze unsqueeze alias"
     ),
-    "quotient": _names("div divide true_divide"),
-    "reduce": _names("sum mean nansum nanmean"),
-    "broadcast": _names("expand expand_as broadcast_to repeat"),
-    "affine": _names(
+    "quotient": names("div divide true_divide"),
+    "reduce": names("sum mean nansum nanmean"),
+    "broadcast": names("expand expand_as broadcast_to repeat"),
+    "affine": names(
         "linear bilinear addmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
         "convolution layer_norm batch_norm group_norm instance_norm"
     ),
-    "activation": _names(
+    "activation": names(
         "relu relu6 threshold hardtanh clamp clip clamp_min clamp_max sigmoid tanh hardsigmoid hardswish "
         "softplus gelu silu mish elu selu celu hardshrink softshrink"
     ),
 }
-ROLES = {name: role for role, names in _ROLES.items() for name in names}
+ROLES = {name: role for role, ops in _ROLES.items() for name in ops}
 _OPERATORS = {
     "floordiv": "floor_divide",
     "truediv": "div",
@@ -101,7 +101,7 @@ _OPERATORS = {
     "radd": "add",
     "rmul": "mul",
 }
-_AUGMENTED = _names("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
+_AUGMENTED = names("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
 _SPECIAL = {
     "_set_grad_enabled": Kind.GRAD_MODE,
     "requires_grad_": Kind.SET_REQUIRES_GRAD,

@@ -4,46 +4,65 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from types import ModuleType
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress, islice, starmap, tee
 from typing import Any, NamedTuple
 
 import torch
 
 import gradbridge_keras
+from gradbridge import plugin
 from gradbridge_torch import internals
 from gradbridge_torch.tracing.places import LOCATOR
 
 _MAX_DEPTH = 2
-_MAX_MEMBERS = 1000
 
 
 class Census(NamedTuple):
     models: list[Any]
     """The modules that are no other module's child."""
     optimizers: list[Any]
-    scales_loss: bool
+    scalers: list[Any]
 
 
 def take_census() -> Census:
     """Look through all live objects, so that those made before the watch began are found too."""
-    keras_scaler = getattr(getattr(sys.modules.get("keras"), "optimizers", None), "LossScaleOptimizer", ())
-    wanted = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, keras_scaler)
-    objects = gc.get_objects()
-    # By type, since isinstance would wake lazy proxies.
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, wanted)}
-    found = [each for each in objects if type(each) in kinds]
+    wanted = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
+    found = _instances({kind for base in wanted for kind in _subclasses(base)})
     modules = [each for each in found if isinstance(each, torch.nn.Module) and internals.is_initialised(each)]
     children = {id(child) for module in modules for child in _children(module) if child is not module}
     return Census(
         [module for module in modules if id(module) not in children],
         [each for each in found if isinstance(each, torch.optim.Optimizer) and hasattr(each, "param_groups")],
-        any(
-            isinstance(each, keras_scaler) or (isinstance(each, torch.amp.GradScaler) and each.is_enabled())
-            for each in found
-        ),
+        [each for each in found if isinstance(each, torch.amp.GradScaler)],
     )
+
+
+def _subclasses(base: type) -> list[type]:
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return kinds
+
+
+def _instances(kinds: set[type]) -> list[Any]:
+    """By type, since isinstance would wake lazy proxies.
+
+    It is one call into C, so that no other thread runs while the list of all objects exists. A tuple that
+    such a thread is still filling must have no second owner.
+    """
+    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(kinds.__contains__, map(type, same))))
+
+
+def tensors_at_hand(spaces: Iterable[Mapping[str, Any]] = ()) -> list[Any]:
+    """The plain tensors that the user's running code and `spaces` hold, directly or in a dict."""
+    scopes = [
+        space for frame, own in LOCATOR.user_scopes(sys._getframe()) for space in (own, frame.f_globals)
+    ]
+    values = [value for space in (*scopes, *spaces) for value in list(space.values())]
+    values += [member for v in values if issubclass(type(v), dict) for member in islice(dict.values(v), 20)]
+    return list({id(value): value for value in values if type(value) is torch.Tensor}.values())
 
 
 def _children(module: Any) -> list[Any]:
@@ -52,24 +71,10 @@ def _children(module: Any) -> list[Any]:
 
 
 def script_variables() -> dict[int, tuple[str, Any]]:
-    """The modules and tensors that the user's running code can name, each with its shortest name."""
-    level = [(name, value) for scope in _user_scopes() for name, value in scope.items() if name[:1] != "_"]
-    found: dict[int, tuple[str, Any]] = {}
-    opened: set[int] = set()
-    for depth in range(_MAX_DEPTH + 1):
-        deeper: list[tuple[str, Any]] = []
-        for name, value in level:
-            if issubclass(type(value), (torch.nn.Module, torch.Tensor)):
-                found.setdefault(id(value), (name.removeprefix("self."), value))
-            if depth < _MAX_DEPTH and id(value) not in opened:
-                opened.add(id(value))
-                deeper += [
-                    (f"{name}.{key}", member)
-                    for key, member in islice(_members(value), _MAX_MEMBERS)
-                    if str(key)[:1] != "_"
-                ]
-        level = deeper
-    return found
+    """The modules and tensors that the user's running code can name, each with its best name."""
+    return plugin.script_variables(
+        LOCATOR, lambda value: issubclass(type(value), (torch.nn.Module, torch.Tensor)), depth=_MAX_DEPTH
+    )
 
 
 def stored_names(tensors: Sequence[Any]) -> dict[int, str]:
@@ -80,22 +85,3 @@ def stored_names(tensors: Sequence[Any]) -> dict[int, str]:
         {id(v): key for key, v in list(t.items()) if id(v) in wanted and isinstance(key, str)} for t in tables
     ]
     return max(names, key=len, default={})
-
-
-def _user_scopes() -> Iterator[dict[str, Any]]:
-    for frame, names in LOCATOR.user_scopes(sys._getframe()):
-        yield from (dict(frame.f_globals), names)
-
-
-def _members(value: Any) -> Iterator[tuple[object, Any]]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        return iter(dict.items(value))
-    if issubclass(kind, (list, tuple)):
-        return enumerate(value)
-    if issubclass(kind, (type, ModuleType)):
-        return iter(())
-    try:
-        return iter(dict(object.__getattribute__(value, "__dict__")).items())
-    except AttributeError:
-        return iter(())

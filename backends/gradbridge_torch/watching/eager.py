@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradbridge.plugin import Failure, Gradient, Gradients, Observation, Parameter, ancestors
+import torch
+
+from gradbridge.plugin import TOTAL, Failure, Gradient, Gradients, Observation, Parameter, ancestors
 from gradbridge_torch import internals
-from gradbridge_torch.measuring import is_dtensor, summarise
+from gradbridge_torch.measuring import summarise, weights_of
 from gradbridge_torch.parameters import describe
-from gradbridge_torch.tracing.backward import FailureFinder
+from gradbridge_torch.tracing.backward import FailureFinder, MadeUpdate
+from gradbridge_torch.tracing.flow import owners
 from gradbridge_torch.tracing.history import leaves_behind
+from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.watching.calls import GradientCall
+from gradbridge_torch.watching.lines import Lines
 from gradbridge_torch.watching.names import Roster
+from gradbridge_torch.watching.pulse import Arrivals, loss_of
 from gradbridge_torch.watching.recorder import ScriptRecorder
 
 
@@ -48,82 +55,86 @@ class EagerStep:
         self.tensors |= self.inputs
         self.leaves |= self.inputs
         self._finder: FailureFinder | None = None
-        self._accumulating: set[str] = set()
-        self._arrived: dict[str, Gradient | None] = {}
+        self._consumed: dict[str, Gradient | None] = {}
+        trainable = {name: t for name, t in self.tensors.items() if name not in self.inputs}
+        own = {name: self.inventory.tensors[name] for name in trainable}
+        self.weights = weights_of(
+            {name: t for name, t in own.items() if t.requires_grad and t is trainable[name]}
+        )
 
     @contextmanager
-    def hooked(self) -> Iterator[None]:
+    def hooked(self, sizing: bool, lines: Lines, updates: Iterable[MadeUpdate]) -> Iterator[None]:
         """Listen to the backward pass, without changing any gradient."""
         with ExitStack() as stack:
             for name, tensor in self.tensors.items() if self.call.stores else ():
-                # An old gradient hides whether a new one comes, and an optimizer in a hook clears that.
-                consumed = internals.has_post_accumulate_hooks(tensor)
-                if tensor.requires_grad and (consumed or tensor.grad is not None):
-                    self._accumulating.add(name)
-                    stack.enter_context(
-                        self.leaves[name].register_hook(partial(self._arrive, name, consumed))
-                    )
-            if self._recorder and self._recorder.builder.probe:
-                builder = self._recorder.builder
-                self._finder = FailureFinder(builder.graph, builder.values.history, self.call.roots)
+                # An optimizer in a hook clears the gradient.
+                if tensor.requires_grad and internals.has_post_accumulate_hooks(tensor):
+                    stack.enter_context(self.leaves[name].register_hook(partial(self._arrive, name)))
+            if recorder := self._recorder:
+                graph, history = recorder.builder.graph, recorder.builder.values.history
+                owned, relocate = owners(history, self.call.roots), recorder.relocator(self.inventory)
+                lines.learn(owned, lambda node: (graph.ops[node], relocate(graph.locations[node])))
+                self._finder = FailureFinder(graph, history, owned, updates)
                 stack.enter_context(self._finder.listening())
-                stack.enter_context(
-                    self._recorder.builder.probe.backward(self.call.roots, self._recorder.safely)
-                )
+                stack.enter_context(recorder.probe.backward(owned, recorder.safely, sizing))
             yield
 
-    def gradients(self, result: Any) -> dict[str, Gradient | None]:
-        """What the call gave. A parameter whose gradient cannot be found is left out."""
-        if not self.call.stores:
-            plain = (None if value is None else internals.unwrapped(value) for value in result)
-            returned = dict(zip(map(id, self.call.inputs or ()), plain, strict=False))
-            return summarise({name: returned.get(id(tensor)) for name, tensor in self.tensors.items()})
-        missed = self._accumulating - self._arrived.keys()
-        found = summarise({name: None if name in missed else t.grad for name, t in self.tensors.items()})
-        found |= {name: gradient for name, gradient in self._arrived.items() if gradient}
-        # FSDP2 keeps a gradient to itself until it reduces it.
+    def values(self, result: Any, arrivals: Arrivals) -> dict[str, Any]:
+        """The gradient that the call gave each tensor, or None."""
+        if self.call.stores:
+            return {name: None if arrivals.is_stale(t) else t.grad for name, t in self.tensors.items()}
+        plain = (None if value is None else internals.unwrapped(value) for value in result)
+        returned = dict(zip(map(id, self.call.inputs or ()), plain, strict=False))
+        return {name: returned.get(id(tensor)) for name, tensor in self.tensors.items()}
+
+    def gradients(self, values: Mapping[str, Any]) -> dict[str, Gradient | None]:
+        """FSDP2 keeps a gradient to itself until it reduces it. Its parameter is left out meanwhile."""
         return {
             name: gradient
-            for name, gradient in found.items()
+            for name, gradient in (summarise(values) | self._consumed).items()
             if gradient or self.leaves[name] is self.tensors[name] or not self.reaches(name)
         }
 
     def reaches(self, name: str) -> bool:
         return id(self.leaves[name]) in self.reached
 
-    def failure(self, error: BaseException) -> Observation | None:
+    def failure(
+        self, error: BaseException, untraced: Callable[[], tuple[FailureFinder, Failure]]
+    ) -> Observation | None:
         """The parameters that an exception of the call concerns, or None if it is about something else."""
         if not all(root.requires_grad for root in self.call.roots):
             return self.observation(dict.fromkeys(self._read_by_loss() or self.tensors))
         unreached = [name for name in self.tensors if not self.reaches(name)]
         if self.call.inputs is not None and unreached and "not have been used" in str(error):
             return self.observation(dict.fromkeys(unreached))
-        if self._finder is not None and self._finder.running is not None and self._recorder:
-            parts = self._finder.parted({name: self.leaves[name] for name in self.tensors})
-            failure = self._finder.explain(error)
-            failure = failure._replace(location=self._recorder.relocator(self.inventory)(failure.location))
-            return self.observation(
-                {name: failure for key, part in parts.items() if any(key) for name in part}
-            )
-        return None
+        finder, recorder = self._finder, self._recorder
+        if isinstance(error, torch.OutOfMemoryError):  # Scripts catch it, to find a batch size.
+            return None
+        if finder is None or recorder is None:
+            finder, failure = untraced()
+        elif finder.running is None:
+            return None
+        else:
+            failure = finder.explain(error)
+            failure = failure._replace(location=recorder.relocator(self.inventory)(failure.location))
+        reached = {name: self.leaves[name] for name in self.tensors if self.reaches(name)}
+        parts = finder.parted(reached)
+        return self.observation(
+            {name: failure for key, part in parts.items() if any(key) or not key for name in part}
+        )
 
     def observation(self, gradients: Gradients) -> Observation:
         """The step as the core wants it, for the parameters that `gradients` names."""
         names = self._meant_to_learn(gradients)
-        parameters = list(map(self._describe, names))
-        recorder = self._recorder
-        if recorder is None or recorder.builder.probe is None:
-            return Observation(parameters, None, self._losses(), gradients)
-        nodes = {name: recorder.node_of(self.leaves[name]) for name in names}
-        excerpt = recorder.excerpt(self._nodes, self._escapes, self.inventory)
-        graph = excerpt.graph(nodes, self._ends)
-        whole = recorder.builder.probe.flow(
-            {n: node for n, node in nodes.items() if node is not None}, gradients
-        )
+        loss, recorder = loss_of(self.call.roots), self._recorder
+        losses = None if loss is None else {TOTAL: float(loss.item())}
+        seen = Observation(list(map(self._describe, names)), None, losses, gradients, location=LOCATOR.here())
+        if recorder is None:
+            return seen
+        leaves = {name: self.leaves[name] for name in names}
+        graph, flow = recorder.excerpt(self._nodes, self._ends, self._escapes, leaves, self.inventory)
         caveats = [*internals.caveats(), *recorder.caveats()]
-        return Observation(
-            parameters, graph, self._losses(), gradients, lambda: excerpt.flow(graph, whole), caveats
-        )
+        return replace(seen, graph=graph, flow=partial(flow, gradients), caveats=caveats)
 
     def _describe(self, name: str) -> Parameter:
         parameter = describe(
@@ -154,12 +165,6 @@ class EagerStep:
         read = ancestors(self._ends.values(), builder.graph.sources)
         return [name for name in self.tensors if builder.values.known_leaf(self.leaves[name]) in read]
 
-    def _losses(self) -> dict[str, float] | None:
-        root, *others = map(internals.unwrapped, self.call.roots)
-        if others or root.is_nested or root.numel() != 1 or root.is_complex() or is_dtensor(root):
-            return None
-        return {"total": float(root.detach())}
-
-    def _arrive(self, name: str, measure: bool, gradient: Any) -> None:
+    def _arrive(self, name: str, gradient: Any) -> None:
         if gradient is not None:
-            self._arrived[name] = summarise({name: gradient})[name] if measure else None
+            self._consumed |= summarise({name: gradient})

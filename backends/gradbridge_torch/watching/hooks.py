@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+import gradbridge_keras
 from gradbridge.plugin import Monitor, call_from, intercept
-from gradbridge_keras.places import placed_definitions
+from gradbridge_keras.optimizers import calls_per_update, update_counter
 from gradbridge_torch import internals
+from gradbridge_torch.parameters import tensor_of
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.uncompiled import run_eagerly
 from gradbridge_torch.watching import calls
 from gradbridge_torch.watching.observer import Observer
 
 Original = Callable[..., Any]
-_observers: WeakKeyDictionary[Monitor, Observer] = WeakKeyDictionary()
 
 
 def _around(
@@ -53,10 +57,9 @@ def _call_as_script(function: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def watched(monitor: Monitor) -> Iterator[None]:
-    observer = _observers[monitor] = Observer(monitor)
+    observer = monitor.state(Observer)
     script = sys.modules["__main__"]
     with ExitStack() as stack:
-        stack.callback(_observers.pop, monitor)
         stack.callback(internals.reload_compiler_rules)
         around = internals.beyond_compiler(partial(_around, observer, calls.method_call))
         stack.enter_context(intercept(torch.Tensor, "backward", around, all_threads=True))
@@ -66,9 +69,12 @@ def watched(monitor: Monitor) -> Iterator[None]:
             around = internals.beyond_compiler(partial(_around, observer, read))
             for owner, attribute in [(torch.autograd, name), *((script, alias) for alias in aliases)]:
                 stack.enter_context(internals.intercept_builtin(owner, attribute, around, all_threads=True))
-        stack.enter_context(register_optimizer_step_post_hook(observer.optimizer_stepped))
-        internals.hide_from_compiler(torch.Tensor.backward)
-        internals.hide_from_compiler(Observer.optimizer_stepped)
+        stack.enter_context(register_optimizer_step_pre_hook(observer.before_update))
+        stack.enter_context(register_optimizer_step_post_hook(observer.after_update))
+        for function in (torch.Tensor.backward, Observer.before_update, Observer.after_update, Observer.note):
+            internals.hide_from_compiler(function)
+        _follow_construction(observer, stack)
+        monitor.at_end(observer.last_look)
         stack.callback(observer.close)
         if monitor.eager:
             stack.enter_context(run_eagerly(observer.untraced))
@@ -76,17 +82,69 @@ def watched(monitor: Monitor) -> Iterator[None]:
         yield
 
 
-def keras_watched() -> AbstractContextManager[object]:
-    return placed_definitions("torch", LOCATOR)
+def _follow_construction(observer: Observer, stack: ExitStack) -> None:
+    provenance = observer.roster.provenance
+
+    def constructing(record: Callable[[Any], object]) -> Original:
+        def construct(original: Original, made: Any, /, *args: Any, **kwargs: Any) -> None:
+            _call_as_script(original, made, *args, **kwargs)
+            observer.note(record, made)
+
+        return construct
+
+    def swap(original: Original, /, *tensors: Any, **kwargs: Any) -> Any:
+        for tensor in (*tensors, *kwargs.values()):  # It refuses tensors to which a weak reference exists.
+            observer.release(tensor)
+        return original(*tensors, **kwargs)
+
+    for owner, name, around in (
+        (torch.optim.Optimizer, "__init__", constructing(provenance.optimizer_made)),
+        (torch.amp.GradScaler, "__init__", constructing(observer.roster.scalers.known.add)),
+        (torch.utils, "swap_tensors", swap),
+    ):
+        stack.enter_context(intercept(owner, name, around, all_threads=True))
+    stack.enter_context(
+        register_module_parameter_registration_hook(partial(observer.note, provenance.registered))
+    )
+    stack.enter_context(register_module_module_registration_hook(partial(observer.note, provenance.attached)))
+
+
+class _KerasListener(gradbridge_keras.Listener):
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    @contextmanager
+    def updating(self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> Iterator[None]:
+        observer, held = self._observer, list(map(tensor_of, variables))
+        calls = calls_per_update(optimizer)
+        if not observer.is_listening or (calls > 1 and (int(update_counter(optimizer)) + 1) % calls):
+            yield
+            return
+
+        def rates() -> dict[int, float]:
+            rate = gradbridge_keras.learning_rate(optimizer)
+            return {} if rate is None else dict.fromkeys(map(id, held), float(rate))
+
+        observer.keras_updating(optimizer, held, gradients, rates)
+        yield
+        observer.keras_updated(optimizer, held)
+
+    def scaled(self, optimizer: Any, loss: Any, scaled_loss: Any) -> None:
+        self._observer.note(
+            self._observer.roster.scalers.mark, scaled_loss, gradbridge_keras.loss_scale(optimizer)
+        )
+
+
+def keras_watched(monitor: Monitor) -> AbstractContextManager[object]:
+    return gradbridge_keras.hooked(
+        "keras", "torch", monitor, LOCATOR, _KerasListener(monitor.state(Observer))
+    )
 
 
 @contextmanager
 def compiler_watched(monitor: Monitor) -> Iterator[None]:
     """Take the trace off while compiled code runs, so that it compiles to what it would alone."""
-    observer = _observers.get(monitor)
-    if observer is None:  # The compiler is imported only after PyTorch, whose hooks have failed then.
-        yield
-        return
+    observer = monitor.state(Observer)
 
     def switch(original: Original, callback: Any) -> Any:
         earlier = internals.switch_compiler(None)

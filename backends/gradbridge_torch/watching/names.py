@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakSet, ref
 
 import torch
 
-from gradbridge.plugin import unique_names
+from gradbridge.plugin import Action, Handling, Location, unique_names
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import exact_norms, stored_values
 from gradbridge_torch.parameters import Inventory, named_modules, tensors_held_by
 from gradbridge_torch.tracing.values import storage_of
 from gradbridge_torch.watching.census import script_variables, stored_names, take_census
+from gradbridge_torch.watching.provenance import Provenance
+from gradbridge_torch.watching.scaling import Scalers
 
 # A script that makes a new parameter in every step must not cost a search in every step.
 _MAX_SEARCHES, _MAX_STORE_SEARCHES = 50, 10
+_GAVE_UP = (
+    f"The script keeps making parameters. After {_MAX_SEARCHES} searches for their models, new ones were "
+    "not examined."
+)
 
 
 class Roster:
     """Models are held weakly, so that one which the script drops is freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, caveat: Callable[[str], None]) -> None:
+        self._caveat = caveat
+        self.provenance, self.scalers = Provenance(), Scalers()
+        self._known: dict[str, Any] = {}
         self.optimizers: WeakSet[Any] = WeakSet()
         self.called: WeakSet[Any] = WeakSet()
         """The modules that the script has called from outside any other."""
-        self.scales_loss = False
         self.has_trained = False
         """Whether the script is known to train parameters, and not only to study its inputs."""
         self._has_empty_optimizer = False
         self._first_norms: dict[str, float] = {}
         self._models: dict[str, ref[Any]] = {}
         self._loose: dict[str, Any] = {}
+        self._names_by_birth: dict[object, str] = {}
         self._searches = self._store_searches = 0
         self._threads: dict[int, int] = {}
         self._has_sought_aliases = False
@@ -42,7 +52,22 @@ class Roster:
     def inventory(self) -> Inventory:
         """The parameters as they are now. Scripts add, replace and freeze them as they go."""
         models = {prefix: model for prefix, held in self._models.items() if (model := held()) is not None}
-        return Inventory({**models, **self._loose})
+        inventory = Inventory({**models, **self._loose})
+        self._known = {name: tensor for name, tensor in inventory.tensors.items() if tensor.is_leaf}
+        self._threads = {
+            key: self._threads[key] for key in map(id, self._known.values()) if key in self._threads
+        }
+        return inventory
+
+    @property
+    def known(self) -> dict[str, Any]:
+        """The parameters at the last inventory, for the steps that take none."""
+        if not self._known:
+            self.inventory()
+        return self._known
+
+    def names_of(self, identities: Collection[int]) -> list[str]:
+        return [name for name, tensor in self.known.items() if id(tensor) in identities]
 
     def held(self) -> set[int] | None:
         """The identities of what the script's optimizers hold, or None if it has no optimizer."""
@@ -56,7 +81,6 @@ class Roster:
     def of_this_thread(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Reading a gradient while another thread clears it can crash the process."""
         own = threading.get_ident()
-        self._threads = {id(t): self._threads[id(t)] for t in tensors.values() if id(t) in self._threads}
         return {name: tensor for name, tensor in tensors.items() if self._threads.get(id(tensor), own) == own}
 
     def is_parameter(self, tensor: Any) -> bool:
@@ -135,15 +159,43 @@ class Roster:
             if id(leaf) not in known
             and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in held or not self._searches)
         }
-        if not (new or again) or self._searches >= _MAX_SEARCHES:
+        remade = [key for key, leaf in new.items() if held and key not in held and self._take_remade(leaf)]
+        if len(remade) == len(new) and not again:
+            return self.inventory() if remade else inventory
+        if self._searches >= _MAX_SEARCHES:
+            if new:
+                self._caveat(_GAVE_UP)
             return inventory
+        new = {key: leaf for key, leaf in new.items() if key not in remade}
         self._searches += 1
         self._search(new, known)
         return self.inventory()
 
+    def tell_stories(self, unheld: Collection[str], idle: Collection[str]) -> Iterator[Handling]:
+        """What became of the parameters that get gradient in no optimizer, and of the reverse."""
+        stories: dict[tuple[Action, Location | None], list[str]] = {}
+        for name in unheld:
+            if birth := self.provenance.birth_of(self.known[name]):
+                self._names_by_birth.setdefault(birth.key, name)
+            if story := self.provenance.story_of_unheld(self.known[name]):
+                stories.setdefault(story, []).append(name)
+        for name in idle:
+            birth = self.provenance.birth_of(self.known[name])
+            if birth and (birth.removed_at or (birth.label and name in self._loose)):
+                stories.setdefault(("replaced", birth.removed_at), []).append(name)
+        return (Handling(action, names, location) for (action, location), names in stories.items())
+
+    def _take_remade(self, leaf: Any) -> bool:
+        """A parameter that is made anew in each step keeps the name of its forerunner."""
+        birth = self.provenance.birth_of(leaf)
+        name = self._names_by_birth.get(birth.key) if birth and birth.is_repeated else None
+        if name is not None:
+            self._loose[name] = leaf
+        return name is not None
+
     def _search(self, new: dict[int, Any], known: Collection[int]) -> None:
         census = take_census()
-        self.scales_loss = census.scales_loss
+        self.scalers.known.update(census.scalers)
         for optimizer in census.optimizers:
             tensors = {id(tensor): tensor for tensor in tensors_held_by(optimizer) or ()}
             self._has_empty_optimizer |= not tensors
@@ -152,6 +204,8 @@ class Roster:
                 self.optimizers.add(optimizer)
                 new |= {key: tensor for key, tensor in tensors.items() if key not in known}
         held = self.held()
+        if held:
+            self.provenance.find_strays(census.models)
         models = self._owners(census.models, new)
         variables = script_variables()
         self._name_models(models, variables, held)
@@ -168,6 +222,7 @@ class Roster:
             for key, tensor in new.items()
             if key in (held or ())
             or (key in variables and (by_hand or isinstance(tensor, torch.nn.Parameter)))
+            or (held and self._own_name(tensor))
         ]
         for name, tensor in zip(self._names_of(loose, variables, "param"), loose, strict=True):
             self._loose[self._unused_name(name)] = tensor
@@ -175,12 +230,20 @@ class Roster:
     def _names_of(
         self, tensors: Sequence[Any], variables: dict[int, tuple[str, Any]], default: str = "input"
     ) -> list[str]:
-        nameless = [tensor for tensor in tensors if id(tensor) not in variables]
-        names = {key: name for key, (name, _) in variables.items()}
+        names = {id(tensor): name for tensor in tensors if (name := self._own_name(tensor))}
+        names |= {key: name for key, (name, _) in variables.items()}
+        nameless = [tensor for tensor in tensors if id(tensor) not in names]
         if nameless and self._store_searches < _MAX_STORE_SEARCHES:
             self._store_searches += 1
             names |= stored_names(nameless)
         return [names.get(id(t), "param" if isinstance(t, torch.nn.Parameter) else default) for t in tensors]
+
+    def _own_name(self, tensor: Any) -> str | None:
+        """For a parameter that no model owns: the attribute that stands for it, or the layer that it had."""
+        if stray := self.provenance.strays.get(id(tensor)):
+            return stray.name
+        birth = self.provenance.birth_of(tensor)
+        return (birth.label or ("param" if birth.is_repeated else None)) if birth else None
 
     def _owners(self, candidates: Sequence[Any], new: dict[int, Any]) -> list[Any]:
         """The fewest models that hold the new leaves, which are taken out of `new`."""
@@ -207,10 +270,16 @@ class Roster:
             prefix = (
                 "" if is_lone and model is trained[0] else self._unused_name(_variable_name(model, variables))
             )
-            self._models[prefix] = ref(model)
+            self._models[prefix] = ref(model, partial(_forget, ref(self)))
 
     def _unused_name(self, name: str) -> str:
         return unique_names([*filter(None, self._models), *self._loose, name])[-1]
+
+
+def _forget(roster: ref[Roster], model: object) -> None:
+    """The parameters of a model that the script has dropped must be freed with it."""
+    if (alive := roster()) is not None:
+        alive._known = {}
 
 
 def _variable_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:

@@ -2,148 +2,268 @@
 
 from __future__ import annotations
 
-import os
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from gradbridge.plugin import Monitor
+from gradbridge.plugin import TOTAL, Flow, Monitor, Observation
 from gradbridge_torch import internals
-from gradbridge_torch.parameters import Inventory, tensors_held_by
+from gradbridge_torch.measuring import weights_of
+from gradbridge_torch.parameters import describe, tensors_held_by
 from gradbridge_torch.tracing.history import leaves_behind
+from gradbridge_torch.tracing.places import LOCATOR
+from gradbridge_torch.transfers import is_capturing
+from gradbridge_torch.watching.by_hand import ByHand
 from gradbridge_torch.watching.calls import GradientCall
-from gradbridge_torch.watching.eager import EagerStep
+from gradbridge_torch.watching.ending import Ending
+from gradbridge_torch.watching.lines import Lines
+from gradbridge_torch.watching.live import flow_from
 from gradbridge_torch.watching.names import Roster
 from gradbridge_torch.watching.ranks import Ranks
 from gradbridge_torch.watching.recorder import ScriptRecorder
+from gradbridge_torch.watching.steps import Running, Steps
+from gradbridge_torch.watching.updates import Rates, Updates, rates_of
+
+_CAPTURED = "A gradient call was captured in a CUDA graph. The steps that replay it were not seen."
+# Accumulation may put the first updates beyond the traced steps. Their lines are wanted all the same.
+_UPDATES_WITH_LINES = 3
 
 
 class _Thread:
     """Each thread that makes gradient calls has a trace of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, monitor: Monitor, roster: Roster, lines: Lines, ending: Ending) -> None:
+        self.updates = Updates(monitor, roster)
+        self.steps = Steps(monitor, roster, lines, self.updates)
+        self.by_hand = ByHand(roster, self.updates)
+        self.ending = ending
         self.recorder: ScriptRecorder | None = None
         self.compiled_call: FrameType | None = None
         self.in_call = False
-        self.observed = False
-        self.unreached: list[Any] = []
+
+    def detach(self) -> None:
+        self.updates.detach()
+        self.ending.detach()
+
+    def close(self) -> None:
+        self.detach()
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.close()
 
     def __del__(self) -> None:
         # A function mode that outlived its thread would be freed while Python shuts down.
-        if self.recorder is not None:
-            self.recorder.detach()
+        self.close()
 
 
 class Observer:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
-        self._threads = threading.local()
-        self._recorders: WeakSet[ScriptRecorder] = WeakSet()
+        self.roster = Roster(monitor.caveat)
+        self.lines = Lines()
+        self._local = threading.local()
+        self._threads: WeakSet[_Thread] = WeakSet()
         self._lock = threading.RLock()
-        self._roster = Roster()
         self._ranks: Ranks | None = None
-        self._process = os.getpid()
-        self._unheld: set[str] = set()
+        self._running: Running | None = None
+        self._has_compiled = False
 
     @property
     def _thread(self) -> _Thread:
-        if not hasattr(self._threads, "own"):
-            self._threads.own = _Thread()
-        own: _Thread = self._threads.own
+        if not hasattr(self._local, "own"):
+            ending = Ending(self._flow_to, self._look)
+            self._local.own = _Thread(self.monitor, self.roster, self.lines, ending)
+            self._threads.add(self._local.own)
+        own: _Thread = self._local.own
         return own
 
     @property
-    def recorder(self) -> ScriptRecorder | None:
-        return self._thread.recorder
-
-    @property
     def is_listening(self) -> bool:
-        """A reentrant checkpoint makes gradient calls of its own, and a forked worker is not the script."""
-        is_inner = self._thread.in_call or internals.in_backward_pass() or torch.compiler.is_compiling()
-        return not (is_inner or self.monitor.paused) and os.getpid() == self._process
+        """A reentrant checkpoint makes gradient calls of its own."""
+        is_inner = internals.in_backward_pass() or torch.compiler.is_compiling() or self._thread.in_call
+        return not (is_inner or self.monitor.paused)
 
     def follow_schedule(self) -> None:
         """Start or end the trace, as the monitor wishes."""
         thread = self._thread
         if self.monitor.tracing:
-            if thread.recorder is None:
-                thread.recorder = ScriptRecorder(self.monitor, self._module_called, self.gradient_call)
-                self._recorders.add(thread.recorder)
-            if thread.compiled_call is None:
-                thread.recorder.attach()
+            thread.updates.since_trace = 0
+            thread.recorder = thread.recorder or ScriptRecorder(
+                self.monitor, self, thread.by_hand, thread.ending
+            )
         elif thread.recorder is not None:
             thread.recorder.close()
             thread.recorder = None
+        if thread.compiled_call is not None:
+            return
+        if thread.recorder:
+            thread.recorder.attach()
+        (
+            thread.updates.attach
+            if thread.updates.since_trace < _UPDATES_WITH_LINES
+            else thread.updates.detach
+        )()
+        (thread.ending.detach if thread.recorder or self._has_compiled else thread.ending.attach)()
 
     def close(self) -> None:
-        for recorder in list(self._recorders):
-            recorder.close()
-        self._thread.recorder = None
+        for thread in list(self._threads):
+            thread.close()
 
-    def untraced(self) -> AbstractContextManager[object]:
-        return self.recorder.lifted() if self.recorder else nullcontext()
+    @contextmanager
+    def untraced(self) -> Iterator[None]:
+        """The other patches come back at the next step."""
+        thread = self._thread
+        thread.detach()
+        with thread.recorder.lifted() if thread.recorder else nullcontext():
+            yield
 
     def compiler_switched(self, caller: FrameType, is_on: bool) -> None:
-        """The trace is off from the start of the outermost compiled call to its end."""
+        """The patches are off from the start of the outermost compiled call to its end."""
         thread = self._thread
         if thread.compiled_call is None and is_on:
-            thread.compiled_call = caller
+            thread.compiled_call, self._has_compiled = caller, True
+            thread.detach()
             if thread.recorder:
                 thread.recorder.leave_to_compiler()
         elif thread.compiled_call is caller:
             thread.compiled_call = None
             self.follow_schedule()
 
+    def release(self, tensor: Any) -> None:
+        """Drop every weak reference to a tensor."""
+        self.roster.provenance.release(tensor)
+        for thread in list(self._threads):
+            thread.updates.release()
+            if thread.recorder:
+                thread.recorder.builder.values.release(tensor)
+
     def gradient_call(self, call: GradientCall, run: Callable[[], Any]) -> Any:
-        self._thread.in_call = True
+        thread, monitor = self._thread, self.monitor
+        recorder, thread.in_call = thread.recorder, True
         try:
-            with self.recorder.pause() if self.recorder else nullcontext():
-                result, is_step = self._observe(call, run)
-                if self.recorder and not call.stores:
-                    self.recorder.safely(self.recorder.record_gradients, call.roots, result)
+            with self._looking_away():
+                result, running = self._observe(call, run)
+                if recorder and not call.stores:
+                    recorder.safely(recorder.record_gradients, call.roots, result)
         finally:
-            self._thread.in_call = False
-        if not is_step:
-            self.monitor.pass_over()
-        else:
-            if self.recorder:
-                self.recorder.end_step()
-            try:
-                self.monitor.step()
-            finally:
-                with self.monitor.guard():
-                    self.follow_schedule()
+            thread.in_call = False
+        if running is None and not monitor.paused:
+            monitor.pass_over()
+            return result
+        if recorder:
+            recorder.end_step()
+        try:
+            monitor.step()
+        finally:
+            with monitor.guard():
+                if running and running.optimizers:
+                    with self._own_work():
+                        thread.steps.tell_inner_updates(running.optimizers)
+                self.follow_schedule()
         return result
 
-    def optimizer_stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._note_update(optimizer)
+            self._around_update(optimizer, _has_closure(args, kwargs), is_made=False)
+
+    def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._around_update(optimizer, _has_closure(args, kwargs), is_made=True)
+
+    def keras_updating(
+        self, optimizer: Any, held: Sequence[Any], gradients: Sequence[Any], rates: Rates
+    ) -> None:
+        with self.monitor.guard(), self._own_work():
+            self._enrol_optimizer(optimizer, held)
+            self._thread.updates.updating(optimizer, held, rates, LOCATOR.here(), gradients)
+
+    def keras_updated(self, optimizer: Any, held: Sequence[Any]) -> None:
+        with self.monitor.guard():
+            with self._own_work():
+                self._updated(optimizer, held)
+            self.follow_schedule()
+
+    def module_called(self, module: Any, is_outermost: bool) -> None:
+        if is_outermost and type(module).__hash__ is not None:
+            self.roster.called.add(module)
+        if torch.is_grad_enabled() and (ranks := self._job()):
+            ranks.module_called(module)
+            if internals.is_fsdp(module):
+                parts = [part for part, _ in internals.sharded_parameters(module.modules())]
+                ranks.before_gather(module, self.roster.enrol(parts))
+
+    def parameter_made(self, parameter: Any) -> None:
+        self.note(self.roster.provenance.made, parameter)
+
+    def note(self, record: Callable[..., object], *arguments: Any) -> None:
+        """Keep track of how the script builds its models and optimizers."""
+        if not (torch.compiler.is_compiling() or self.monitor.paused):
+            self._note(record, *arguments)
+
+    def last_look(self, error: BaseException | None) -> Observation | None:
+        thread = self._thread
+        with self._own_work():
+            thread.by_hand.tell()
+            loss, flow = thread.ending.last_look(error) or (None, None)
+            inventory = self.roster.inventory()
+            weights = weights_of({name: t for name, t in inventory.tensors.items() if t.requires_grad})
+            parameters = [describe(name, inventory.variables[name]) for name in weights]
+        losses = None if loss is None else {TOTAL: loss}
+        seen = Observation(parameters, losses=losses, flow=lambda: flow, weights=weights)
+        return seen if parameters or losses else None
 
     @internals.beyond_compiler
-    def _note_update(self, optimizer: Any) -> None:
-        observed = self._thread.observed
-        if self.is_listening and (observed or optimizer not in self._roster.optimizers):
-            with self.monitor.guard():
-                with self._lock, self.recorder.pause() if self.recorder else nullcontext():
-                    held = tensors_held_by(optimizer) or []
-                    if any(map(internals.is_dry, held)):
-                        return
-                    self._roster.optimizers.add(optimizer)
-                    self._roster.claim(held)
-                    self._tell_held(optimizer, self._roster.enrol(held), observed)
-                self.follow_schedule()
+    def _note(self, record: Callable[..., object], *arguments: Any) -> None:
+        with self.monitor.attempt("The making of a model"), internals.unobserved():
+            record(*arguments)
 
-    def _module_called(self, module: Any, is_outermost: bool) -> None:
-        if is_outermost and type(module).__hash__ is not None:
-            self._roster.called.add(module)
-        if internals.is_fsdp(module) and torch.is_grad_enabled() and (ranks := self._job()):
-            parts = [part for part, _ in internals.sharded_parameters(module.modules())]
-            ranks.before_gather(module, self._roster.enrol(parts))
+    @internals.beyond_compiler
+    def _around_update(self, optimizer: Any, has_closure: bool, is_made: bool) -> None:
+        """With a closure the gradient call comes inside the step, so the update is told after it."""
+        if internals.in_backward_pass():  # It may run in a device's thread.
+            if self._running and is_made:
+                self._running.optimizers.append(optimizer)
+            return
+        if not self.is_listening or internals.is_inner_step(sys._getframe()):
+            return
+        thread = self._thread
+        with self.monitor.guard():
+            with self._own_work():
+                held = tensors_held_by(optimizer) or []
+                if any(internals.is_dry(tensor) or is_capturing(tensor) for tensor in held[:1]):
+                    return
+                if is_made == has_closure:
+                    self._enrol_optimizer(optimizer, held)
+                    thread.updates.updating(optimizer, held, partial(rates_of, optimizer), LOCATOR.here())
+                if is_made:
+                    self._updated(optimizer, held)
+            if is_made:
+                self.follow_schedule()
+            elif thread.recorder and not has_closure:
+                thread.recorder.look_away(True)
+
+    def _enrol_optimizer(self, optimizer: Any, held: Sequence[Any]) -> None:
+        if self._thread.steps.was_observed or optimizer not in self.roster.optimizers:
+            self.roster.optimizers.add(optimizer)
+            if len(self.roster.names_of(set(map(id, held)))) < len(held):
+                self.roster.enrol(held)
+            self.roster.claim(held)
+            self._thread.steps.tell_held(optimizer, stepped=False)
+
+    def _updated(self, optimizer: Any, held: Sequence[Any]) -> None:
+        thread = self._thread
+        thread.updates.updated(optimizer, held)
+        if thread.steps.was_observed:
+            thread.steps.tell_held(optimizer, stepped=True)
+        if self._ranks:
+            self._ranks.after_update()
 
     def _job(self) -> Ranks | None:
         if not internals.is_distributed():
@@ -151,94 +271,69 @@ class Observer:
         self._ranks = self._ranks or Ranks(self.monitor)
         return self._ranks
 
-    def _observe(self, call: GradientCall, run: Callable[[], Any]) -> tuple[Any, bool]:
-        """Make the call, and say whether it was a step."""
-        monitor, step = self.monitor, None
+    def _observe(self, call: GradientCall, run: Callable[[], Any]) -> tuple[Any, Running | None]:
+        """Make the call. It is no step if the second result is None."""
+        monitor, thread, running = self.monitor, self._thread, None
         with ExitStack() as hooks:
-            is_step = False
             with monitor.guard(), self._own_work():
-                is_step = self._is_step(call)
-                step = self._begin(call, hooks) if is_step else None
+                if self._is_step(call):
+                    thread.by_hand.tell()
+                    ranks = self._job() if call.stores else None
+                    running = self._running = thread.steps.begin(call, thread.recorder, ranks, hooks)
             try:
                 result = run()
             except Exception as error:
                 with monitor.guard(), self._own_work():
-                    if is_step:
-                        self._explain(step or EagerStep(call, self._roster, None), error)
+                    if running:
+                        thread.steps.explain(running, error, thread.ending.fresh_from)
                 raise
+            finally:
+                self._running = None
         with monitor.guard(), self._own_work():
-            if is_step:
-                self._finish(call, step, result)
-        return result, is_step or monitor.paused
+            if running:
+                thread.steps.finish(running, result)
+                thread.ending.after_call(thread.steps.was_observed)
+                self.roster.provenance.end_step()
+        return result, running
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
-        with self._lock, internals.outside_transforms():
+        with self._lock, self._looking_away(), internals.outside_transforms():
             yield
+
+    @contextmanager
+    def _looking_away(self) -> Iterator[None]:
+        thread = self._thread
+        with thread.recorder.pause() if thread.recorder else nullcontext(), thread.ending.pause:
+            yield
+
+    def _look(self, look: Callable[[], None]) -> None:
+        if self.is_listening:
+            with self.monitor.attempt("A test for NaN"), self._own_work():
+                look()
+
+    def _flow_to(self, tensor: Any) -> Flow | None:
+        thread = self._thread
+        if thread.recorder:
+            return thread.recorder.flow_to(tensor, self.roster.enrol(leaves_behind([tensor])))
+        birth = thread.steps.birth_behind(tensor)
+        return birth and flow_from(birth)
 
     def _is_step(self, call: GradientCall) -> bool:
         """In training, a recorded derivative by the input is part of the forward pass."""
+        roster = self.roster
         if any(map(internals.is_dry, call.roots)):
             return False
-        if not call.is_recorded or any(map(self._roster.is_parameter, call.inputs or ())):
+        if any(map(is_capturing, call.roots)):
+            self.monitor.caveat(_CAPTURED)
+            return False
+        if not call.is_recorded or any(map(roster.is_parameter, call.inputs or ())):
             return True
-        if not self._roster.has_trained:
-            self._roster.enrol(filter(self._roster.is_parameter, leaves_behind(call.roots)))
-            self._roster.has_trained = self._roster.held() is not None
-        return not self._roster.has_trained
+        if not roster.has_trained:
+            roster.enrol(filter(roster.is_parameter, leaves_behind(call.roots)))
+            roster.has_trained = roster.held() is not None
+        return not roster.has_trained
 
-    def _explain(self, step: EagerStep, error: Exception) -> None:
-        if self._ranks and self._ranks.has_told_mismatch():
-            return
-        observation = step.failure(error)
-        if observation and observation.parameters:
-            self.monitor.raised(observation, error)
 
-    def _begin(self, call: GradientCall, hooks: ExitStack) -> EagerStep | None:
-        ranks = self._job() if call.stores else None
-        step = None
-        if self.monitor.checking or (ranks and ranks.is_due):
-            step = EagerStep(call, self._roster, self.recorder)
-            hooks.enter_context(step.hooked())
-        if ranks:
-            ranks.before_backward(call, step, self.recorder)
-        return step
-
-    def _finish(self, call: GradientCall, step: EagerStep | None, result: Any) -> None:
-        if step is None and call.stores and any(tensor.grad is not None for tensor in self._thread.unreached):
-            step = EagerStep(call, self._roster, None)  # A rare expert has had its turn.
-        self._thread.observed = step is not None
-        if step is None or not step.tensors:
-            return
-        gradients = step.gradients(result)
-        if self._ranks and call.stores:
-            gradients = self._ranks.whole_gradients(step, gradients)
-        trained = [name for name, gradient in gradients.items() if gradient and name not in step.inputs]
-        self._roster.has_trained |= bool(trained) and not step.inputs
-        self._tell_optimizers(step, trained)
-        self.monitor.inputs(step.inputs)
-        self.monitor.fixed(self._roster.fixed(step.inventory, trained))
-        requested = call.inputs is not None
-        self.monitor.observe(
-            step.observation(gradients), requested=requested, scaled=self._roster.scales_loss
-        )
-        waiting = self.monitor.waiting
-        self._thread.unreached = [
-            t
-            for name, t in step.tensors.items()
-            if call.stores and name in waiting and name not in step.inputs and t.grad is None
-        ]
-
-    def _tell_optimizers(self, step: EagerStep, trained: list[str]) -> None:
-        held = self._roster.held() or ()
-        unheld = {name for name in trained if id(step.tensors[name]) not in held}
-        if not unheld <= self._unheld:  # Their optimizer may be new, and about to take its first step.
-            self._unheld |= unheld
-            self._roster.enrol((), again=True)
-        for optimizer in self._roster.optimizers:
-            self._tell_held(optimizer, step.inventory, stepped=False)
-
-    def _tell_held(self, optimizer: Any, inventory: Inventory, stepped: bool) -> None:
-        held = set(map(id, tensors_held_by(optimizer) or ()))
-        names = [name for name, tensor in inventory.tensors.items() if id(tensor) in held]
-        self.monitor.optimizer(names, stepped=stepped)
+def _has_closure(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))

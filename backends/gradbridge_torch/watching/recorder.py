@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Location, Monitor, ancestors, call_from, intercept
+from gradbridge.plugin import Flow, Gradients, Graph, Location, Monitor, ancestors, call_from, intercept
 from gradbridge_torch import internals
 from gradbridge_torch.parameters import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.builder import Builder
-from gradbridge_torch.tracing.calls import Arguments, Keywords
+from gradbridge_torch.tracing.calls import Arguments, Call, Keywords
 from gradbridge_torch.tracing.flow import Probe
-from gradbridge_torch.tracing.places import Places
+from gradbridge_torch.tracing.places import Places, called_by_keras, called_by_torch
 from gradbridge_torch.tracing.recorder import Recorder
-from gradbridge_torch.tracing.rules import Rule
+from gradbridge_torch.tracing.rules import Kind, Rule
+from gradbridge_torch.tracing.values import UPDATE, tensors_in
+from gradbridge_torch.watching.by_hand import ByHand
 from gradbridge_torch.watching.calls import GradientCall
-from gradbridge_torch.watching.excerpt import Excerpt
+from gradbridge_torch.watching.ending import Ending
+from gradbridge_torch.watching.lines import Lines
 
 # A script may run a model for hours before its first gradient call. The trace then starts afresh.
 MAX_NODES = 500_000
@@ -45,25 +47,30 @@ _FAST_PATHS = {
 _DISPATCH = torch.overrides.handle_torch_function.__code__
 
 
+class Listener(Protocol):
+    lines: Lines
+
+    def module_called(self, module: Any, is_outermost: bool) -> None: ...
+
+    def parameter_made(self, parameter: Any) -> None: ...
+
+    def gradient_call(self, call: GradientCall, run: Callable[[], Any]) -> Any: ...
+
+
 class ScriptRecorder(Recorder):
+    probe: Probe
     _step_start: int
     _first_call: int | None
     """The node at which this step first called a module."""
     _early_escapes: set[Location | None] | None
 
-    def __init__(
-        self,
-        monitor: Monitor,
-        module_called: Callable[[Any, bool], None],
-        gradient_call: Callable[[GradientCall, Callable[[], Any]], Any],
-    ) -> None:
+    def __init__(self, monitor: Monitor, listener: Listener, by_hand: ByHand, ending: Ending) -> None:
         # Modules have no names before the first gradient call, so their identities stand in.
         super().__init__(Places(lambda module: str(id(module))))
-        self._monitor, self._module_called, self._gradient_call = monitor, module_called, gradient_call
+        self._monitor, self._listener, self._by_hand, self._ending = monitor, listener, by_hand, ending
         self.frozen_at: dict[int, Location | None] = {}
         self._idle_calls: Counter[int] = Counter()
         self._rest = ExitStack()
-        self._process = os.getpid()
         self._pauses = 0
         self._hides_from_attention = False
         self._attachment: Attachment | None = None
@@ -72,11 +79,7 @@ class ScriptRecorder(Recorder):
     @property
     def paused(self) -> bool:
         return bool(
-            self._pauses
-            or self._monitor.paused
-            or torch.compiler.is_compiling()
-            or torch.jit.is_tracing()
-            or os.getpid() != self._process
+            self._pauses or self._monitor.paused or torch.compiler.is_compiling() or torch.jit.is_tracing()
         )
 
     @contextmanager
@@ -89,6 +92,7 @@ class ScriptRecorder(Recorder):
 
     def attach(self) -> None:
         if self._attachment is not None:
+            self.look_away(False)  # An optimizer may have raised.
             return
         self._rest.close()
         self._attachment, self._hides_from_attention = Attachment(self), False
@@ -99,7 +103,7 @@ class ScriptRecorder(Recorder):
         patches.enter_context(intercept(torch.nn.Module, "state_dict", self._untraced))
         patches.enter_context(intercept(torch.nn.Module, "load_state_dict", self._untraced))
         patches.enter_context(intercept(torch.nn.Parameter, "__deepcopy__", self._untraced))
-        patches.enter_context(intercept(torch.utils, "swap_tensors", self._swap))
+        patches.enter_context(internals.intercept_hidden_packing(self._packing))
         patches.enter_context(internals.intercept_functional_gradient(self._functional_gradient))
 
     def detach(self) -> None:
@@ -123,6 +127,11 @@ class ScriptRecorder(Recorder):
         finally:
             if was_attached:
                 self.attach()
+
+    def look_away(self, is_away: bool) -> None:
+        """An optimizer's own work is no part of the model, and following it would only cost time."""
+        if self._attachment is not None:
+            internals.set_mode(self, not is_away)
 
     def caveats(self) -> list[str]:
         blind = self.builder.graph.blind
@@ -155,9 +164,18 @@ class ScriptRecorder(Recorder):
 
     def entering(self, module: Any) -> None:
         with self.pause():
-            self.safely(self._module_called, module, not self.places.inside)
+            self.safely(self._listener.module_called, module, not self.places.inside)
         if self._first_call is None and torch.is_grad_enabled():
             self._first_call = len(self.builder.graph)
+
+    def created(self, parameter: Any) -> None:
+        self._by_hand.new_values.clear()  # It may wrap one of them.
+        if isinstance(parameter, torch.nn.Parameter) and not self.paused:
+            self._listener.parameter_made(parameter)
+
+    def updated(self, call: Call, result: Any) -> None:
+        if call.rule.role == "sum" and not call.targets:
+            self._by_hand.combined(call.inputs, result)
 
     def left(self, module: Any) -> None:
         if not self._monitor.tracing:  # Another thread has taken the traced steps.
@@ -204,8 +222,27 @@ class ScriptRecorder(Recorder):
         leaves = [held() for held, node in self.builder.values.leaves.values() if node in nodes]
         return [leaf for leaf in leaves if leaf is not None]
 
-    def excerpt(self, nodes: set[int], escapes: list[int], inventory: Inventory) -> Excerpt:
-        return Excerpt(self.builder.graph, nodes, escapes, self.relocator(inventory))
+    def excerpt(
+        self,
+        nodes: set[int],
+        ends: Mapping[str, int],
+        escapes: Sequence[int],
+        leaves: Mapping[str, Any],
+        inventory: Inventory,
+    ) -> tuple[Graph, Callable[[Gradients], Flow]]:
+        """One step's part of the trace, and a function that gives its flow."""
+        graph, numbers = self.builder.graph.excerpt(nodes, self.relocator(inventory))
+        own = {name: node for name, leaf in leaves.items() if (node := self.node_of(leaf)) in numbers}
+        graph.parameters = {name: numbers[node] for name, node in own.items()}
+        graph.terms = {name: numbers[node] for name, node in ends.items()}
+        graph.escapes = [numbers[node] for node in escapes]
+        probe = self.probe
+        return graph, lambda gradients: probe.flow(own, gradients).excerpt(graph, numbers)
+
+    def flow_to(self, tensor: Any, inventory: Inventory) -> Flow:
+        ends = self.ends([tensor])
+        nodes = ancestors(ends.values(), self.builder.graph.sources)
+        return self.excerpt(nodes, ends, (), inventory.leaves(), inventory)[1]({})
 
     def relocator(self, inventory: Inventory) -> Callable[[Location | None], Location | None]:
         """Puts the paths of modules in the place of their identities."""
@@ -222,7 +259,7 @@ class ScriptRecorder(Recorder):
 
     def _restart(self) -> None:
         self.builder = Builder(self.places)
-        self.builder.probe = Probe(self.builder.values)
+        self.probe = self.builder.probe = Probe(self.builder.values)
         self.builder.graph.limit = min(self.builder.graph.limit, MAX_NODES)
         self._step_start = 0
         self._first_call = None
@@ -272,16 +309,52 @@ class ScriptRecorder(Recorder):
         with internals.unobserved():
             is_hooked_later = self.paused or any(output.requires_grad for output in outputs)
             call = None if is_hooked_later else GradientCall.of_grad(outputs, inputs, create_graph=True)
-        return run() if call is None else self._gradient_call(call, run)
+        return run() if call is None else self._listener.gradient_call(call, run)
+
+    def _packing(self, original: Callable[..., Any], hooks: Any) -> Any:
+        self._listener.lines.may_read_values = False
+        return original(hooks)
 
     def _untraced(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.pause():
             return original(*args, **kwargs)
 
-    def _swap(self, original: Callable[..., Any], *tensors: Any) -> Any:
-        for tensor in tensors:  # It refuses tensors to which a weak reference exists.
-            self.builder.values.release(tensor)
-        return original(*tensors)
+    def _handle(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
+        if (unused := self._by_hand.new_values) and rule.kind is not Kind.METADATA:
+            for tensor in tensors_in((*args, *(kwargs or {}).values())):
+                unused.pop(id(tensor), None)
+        return super()._handle(rule, func, args, kwargs)
+
+    def _begin(self, rule: Rule, args: Arguments, kwargs: Keywords) -> Call | None:
+        call = super()._begin(rule, args, kwargs)
+        if call and call.targets and any(source.node == UPDATE for source in call.sources):
+            for target in call.targets:
+                self._by_hand.written(target)
+        return call
+
+    def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        value = super()._escape(rule, func, args, kwargs)
+        if args and isinstance(args[0], torch.Tensor):
+            self._ending.was_read(args[0], value, sys._getframe())
+        return value
+
+    def _get_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        gradient = super()._get_grad(rule, func, args, kwargs)
+        if gradient is not None and not (
+            called_by_torch(sys._getframe()) or called_by_keras(sys._getframe())
+        ):
+            self.safely(self._by_hand.read, args[0])
+        return gradient
+
+    def _set_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if args[1] is None:
+            self.safely(self._by_hand.cleared, args[0])
+        return func(*args)
+
+    def _set_data(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if isinstance(args[1], torch.Tensor) and self.safely(self.builder.values.node_of, args[1]) == UPDATE:
+            self.safely(self._by_hand.written, args[0])
+        return super()._set_data(rule, func, args, kwargs)
 
 
 def _is_training(module: Any) -> bool:

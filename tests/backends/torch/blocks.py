@@ -1,9 +1,11 @@
 """PyTorch's building blocks for the conformance kit and the random programs."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
-from gradbridge.testing import Blocks
+from gradbridge.testing import Blocks, Route
 
 
 def parameter(array, trainable=True):
@@ -33,6 +35,42 @@ def stateful():
     return model, lambda model: model(data).exp().sum(), model.running_mean.numpy
 
 
+def derivative(function, x):
+    x = x if x.requires_grad else x.requires_grad_()
+    return torch.autograd.grad(function(x), x, create_graph=True)[0]
+
+
+def train(training, compiled):
+    dtype, mistake = getattr(torch, training.dtype), training.mistake
+    params = {key: nn.Parameter(torch.tensor(array, dtype=dtype)) for key, array in training.weights.items()}
+    held = [parameter for key, parameter in params.items() if key not in training.unheld]
+    optimizer = torch.optim.SGD(held, lr=training.rate)  # never_steps
+    loss = training.loss
+    if compiled:
+        torch.compiler.reset()
+        loss = torch.compile(loss, backend="aot_eager")
+    for batch in training.batches:
+        if mistake != "never_cleared":
+            optimizer.zero_grad()
+        value = loss(params, torch.tensor(batch, dtype=dtype))
+        if mistake == "swapped":
+            for parameter, gradient in zip(held, reversed(torch.autograd.grad(value, held)), strict=True):
+                parameter.grad = gradient
+        elif mistake != "no_gradient_call":
+            value.backward()
+        if mistake == "cleared":
+            optimizer.zero_grad()  # cleared
+        if mistake != "never_steps":
+            optimizer.step()  # no_gradient_call  # never_cleared  # swapped  # update
+    return {key: parameter.detach().float().numpy() for key, parameter in params.items()}
+
+
+MISTAKES = ("never_steps", "no_gradient_call", "cleared", "never_cleared", "swapped")
+ROUTES = [
+    Route("eager", partial(train, compiled=False), MISTAKES, half="bfloat16", holds=True),
+    Route("compiled", partial(train, compiled=True), MISTAKES, half="bfloat16", holds=True, needs_eager=True),
+]
+
 BLOCKS = Blocks(
     backend="torch",
     parameter=parameter,
@@ -59,4 +97,7 @@ BLOCKS = Blocks(
         torch.tensor(rows)[None], torch.tensor(values), shape, check_invariants=True
     ),
     trains=True,
+    routes=ROUTES,
+    sigmoid=lambda x: x.sigmoid(),
+    derivative=derivative,
 )

@@ -88,3 +88,9 @@ def test_missing_on_one_rank(tmp_path, engine, fault):
     (finding,) = (finding for finding in report.findings if finding.kind == "rank_mismatch")
     assert finding.parameters == SIDE and "rank 1" in finding.message
     assert fault != "one" or blamed(finding).endswith("# culprit")
+
+
+def test_a_forward_pass_that_goes_round_the_wrapper(tmp_path):
+    done, report = watched(tmp_path, "ddp", "bypass")
+    (finding,) = problems(report)
+    assert done.returncode != 0 and finding.kind == "wrong_update" and blamed(finding).endswith("# bypass")

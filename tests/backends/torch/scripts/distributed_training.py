@@ -1,4 +1,4 @@
-"""Run under torchrun, with an engine (ddp or fsdp) and a fault (none, everywhere, one, late or unit)."""
+"""Run under torchrun, with an engine (ddp or fsdp) and one of the faults below, or "none"."""
 
 import sys
 
@@ -37,9 +37,10 @@ else:
         fully_shard(unit)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 torch.manual_seed(rank)
-for step in range(15):
+for step in range(22):
     optimizer.zero_grad()
-    loss = model(torch.randn(8, 4), step).square().mean()
+    called = model.module if FAULT == "bypass" else model
+    loss = called(torch.randn(8, 4), step).square().mean()  # bypass
     loss.backward()
     optimizer.step()
     if rank == 0:

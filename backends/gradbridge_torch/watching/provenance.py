@@ -1,0 +1,167 @@
+"""Where parameters come from, which says why no optimizer holds one."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from gradbridge.plugin import Action, Location, join_name, site_of
+from gradbridge_torch import internals
+from gradbridge_torch.parameters import named_modules
+from gradbridge_torch.tracing.history import functions_behind, leaf_of
+from gradbridge_torch.tracing.places import LOCATOR
+
+_MAX_MEMBERS = 1000
+_MAX_CONVERSIONS = 4
+# A GAN makes up to three gradient calls between two forward passes of one line.
+_RECENT_STEPS = 3
+
+
+@dataclass
+class Birth:
+    parameter: ref[Any]
+    line: Location | None
+    """The innermost of the script's, which may be in a model's `__init__`."""
+    outer_line: Location | None
+    """The one that made the whole model, or that put the parameter into it."""
+    optimizers: int
+    """How many had been made by then."""
+    key: tuple[object, ...]
+    """The same for the parameters that one line makes in successive steps."""
+    is_repeated: bool
+    label: str | None = None
+    """As in "Linear.weight", once a module has registered it."""
+    removed_at: Location | None = None
+
+
+class Stray(NamedTuple):
+    """A parameter that a module uses without having registered it."""
+
+    name: str
+    action: Action
+
+
+class Provenance:
+    def __init__(self) -> None:
+        self.made_at: WeakKeyDictionary[Any, Location | None] = WeakKeyDictionary()
+        """By optimizer."""
+        self.strays: dict[int, Stray] = {}
+        self._births: dict[int, Birth] = {}
+        self._optimizers = 0
+        self._step = 0
+        self._this_step: Counter[object] = Counter()
+        self._last_steps: dict[object, int] = {}
+
+    def birth_of(self, parameter: Any) -> Birth | None:
+        return self._births.get(id(parameter))
+
+    def end_step(self) -> None:
+        self._step += 1
+        self._this_step.clear()
+
+    def optimizer_made(self, optimizer: Any) -> None:
+        self._optimizers += 1
+        self.made_at[optimizer] = _outer_line(sys._getframe())
+
+    def made(self, parameter: Any) -> Birth:
+        if (birth := self.birth_of(parameter)) is None:
+            line, outer = LOCATOR.here(), _outer_line(sys._getframe())
+            site = site_of(line), site_of(outer)
+            self._this_step[site] += 1
+            key = (site, self._this_step[site])
+            is_repeated = key in self._last_steps and self._step - self._last_steps[key] <= _RECENT_STEPS
+            self._last_steps[key] = self._step
+            held = ref(parameter, partial(self._births.pop, id(parameter)))
+            birth = self._births[id(parameter)] = Birth(held, line, outer, self._optimizers, key, is_repeated)
+        return birth
+
+    def release(self, tensor: Any) -> None:
+        self._births.pop(id(tensor), None)
+
+    def registered(self, module: Any, name: str, parameter: Any) -> None:
+        birth = self.made(parameter)
+        birth.label = birth.label or f"{type(module).__name__}.{name}"
+        self._exchange([dict(internals.own_parameters(module)).get(name)], [parameter])
+
+    def attached(self, parent: Any, name: str, child: Any) -> None:
+        if self._optimizers:
+            old = internals.submodules(parent).get(name)
+            self._exchange(*(() if module is None else module.parameters() for module in (old, child)))
+
+    def story_of_unheld(self, parameter: Any) -> tuple[Action, Location | None] | None:
+        birth = self.birth_of(parameter)
+        if birth and birth.is_repeated:
+            return "made_in_forward", birth.line
+        if stray := self.strays.get(id(parameter)):
+            return stray.action, birth.line if birth else None
+        if birth and birth.optimizers == self._optimizers > 0:
+            return "made_after_optimizer", birth.outer_line
+        return None
+
+    def find_strays(self, models: Iterable[Any]) -> None:
+        self.strays = {}
+        for path, module in (pair for model in models for pair in named_modules(model)):
+            for key, value in list(vars(module).items()):
+                if not any(value is table for table in internals.module_tables(module)):
+                    for parameter, stray in _strays(join_name(path, key), value):
+                        self.strays.setdefault(id(parameter), stray)
+
+    def _exchange(self, old: Iterable[Any], new: Iterable[Any]) -> None:
+        """A finished model gets other parameters. One that is being built, such as a wrapper, does not."""
+        if not self._optimizers or _outermost_constructor(sys._getframe()) is not None:
+            return
+        line, arriving = LOCATOR.here(), {id(parameter): parameter for parameter in new}
+        for parameter in old:
+            if parameter is not None and arriving.pop(id(parameter), None) is None:
+                self.made(parameter).removed_at = line
+        for birth in map(self.made, arriving.values()):
+            birth.outer_line, birth.optimizers, birth.removed_at = line, self._optimizers, None
+
+
+def _strays(name: str, value: Any, depth: int = 0) -> Iterator[tuple[Any, Stray]]:
+    kind = type(value)
+    if issubclass(kind, (list, tuple, dict)) and depth < 2:
+        items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
+        for key, member in list(islice(items, _MAX_MEMBERS)):
+            yield from _strays(f"{name}.{key}", member, depth + 1)
+    elif issubclass(kind, torch.nn.Module) and depth and internals.is_initialised(value):
+        yield from ((p, Stray(f"{name}.{k}", "kept_in_plain_container")) for k, p in value.named_parameters())
+    elif issubclass(kind, torch.nn.Parameter) and depth:
+        yield value, Stray(name, "kept_in_plain_container")
+    elif issubclass(kind, torch.Tensor):
+        chain = list(islice(functions_behind([internals.grad_fn_of(value)]), _MAX_CONVERSIONS + 1))
+        if 0 < len(chain) <= _MAX_CONVERSIONS and isinstance(leaf := leaf_of(chain[-1]), torch.nn.Parameter):
+            yield leaf, Stray(name, "copied_from_parameter")
+
+
+def _is_constructor(code: CodeType) -> bool:
+    """That of a module or an optimizer calls its base's, which a trainer's seldom does."""
+    return code.co_name == "__init__" and "__init__" in code.co_names
+
+
+def _outermost_constructor(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame is not None and frame.f_code.co_name != "forward":
+        found = frame if _is_constructor(frame.f_code) else found
+        frame = frame.f_back
+    return found
+
+
+def _outer_line(frame: FrameType) -> Location | None:
+    constructor = _outermost_constructor(frame)
+    return LOCATOR.in_frames(_stack(constructor.f_back)) if constructor else LOCATOR.here()
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back

@@ -1,0 +1,183 @@
+"""The gradient calls of one thread: the pulse of each, and the closer look when the core asks for one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from gradbridge.plugin import Failure, Graph, Handling, Health, Monitor
+from gradbridge_torch import internals
+from gradbridge_torch.measuring import silence_of
+from gradbridge_torch.parameters import tensors_held_by
+from gradbridge_torch.tracing.backward import FailureFinder
+from gradbridge_torch.tracing.history import functions_behind
+from gradbridge_torch.tracing.places import LOCATOR
+from gradbridge_torch.tracing.values import Values
+from gradbridge_torch.transfers import Readings
+from gradbridge_torch.watching.calls import GradientCall
+from gradbridge_torch.watching.census import tensors_at_hand
+from gradbridge_torch.watching.eager import EagerStep
+from gradbridge_torch.watching.lines import Lines, Place
+from gradbridge_torch.watching.live import LiveGraph, failing_function, flow_from
+from gradbridge_torch.watching.names import Roster
+from gradbridge_torch.watching.pulse import Arrivals, loss_of, take_pulse
+from gradbridge_torch.watching.ranks import Ranks
+from gradbridge_torch.watching.recorder import ScriptRecorder
+from gradbridge_torch.watching.scaling import Scaling
+from gradbridge_torch.watching.updates import Updates, rates_of
+
+
+@dataclass
+class Running:
+    """A gradient call between the beginning and the end of its backward pass."""
+
+    call: GradientCall
+    ranks: Ranks | None
+    examined: EagerStep | None
+    arrivals: Arrivals
+    loss: Any
+    scaling: Scaling | None
+    birth: tuple[Place, Health] | None = None
+    optimizers: list[Any] = field(default_factory=list)
+    """Those that step inside it, from hooks."""
+
+
+class Steps:
+    def __init__(self, monitor: Monitor, roster: Roster, lines: Lines, updates: Updates) -> None:
+        self._monitor, self._roster, self._lines, self._updates = monitor, roster, lines, updates
+        self.was_observed = False
+        self._readings = Readings()
+        self._unreached: set[str] = set()
+        self._unheld: set[str] = set()
+        self._was_finite = True
+
+    def begin(
+        self, call: GradientCall, recorder: ScriptRecorder | None, ranks: Ranks | None, hooks: ExitStack
+    ) -> Running:
+        monitor, roster, examined = self._monitor, self._roster, None
+        if monitor.checking or (ranks and ranks.is_due):
+            examined = EagerStep(call, roster, recorder)
+            hooks.enter_context(
+                examined.hooked(monitor.sizing, self._lines, list(self._updates.latest.values()))
+            )
+        if ranks:
+            ranks.before_backward(call, examined)
+        arrivals = Arrivals(call, roster.of_this_thread(roster.known))
+        arrivals.listen(hooks)
+        running = Running(
+            call, ranks, examined, arrivals, loss_of(call.roots), roster.scalers.behind(call.roots)
+        )
+        self._updates.before_call()
+        # The backward pass frees the values that show where a NaN was born. On an accelerator, asking waits.
+        if running.loss is not None and running.loss.is_cpu:
+            was_finite, self._was_finite = self._was_finite, math.isfinite(running.loss.item())
+            if was_finite and not self._was_finite and recorder is None:
+                running.birth = self.birth_behind(internals.unwrapped(call.roots[0]))
+        return running
+
+    def birth_behind(self, tensor: Any) -> tuple[Place, Health] | None:
+        with self._monitor.attempt("The graph of a NaN"):
+            if tensor.grad_fn is not None and self._lines.may_read_values:
+                return LiveGraph(tensor, tensors_at_hand()).birth(self._lines.behind([tensor]))
+        return None
+
+    def finish(self, running: Running, result: Any) -> None:
+        monitor, roster, call, step = self._monitor, self._roster, running.call, running.examined
+        named, nameless = running.arrivals.gradients(result)
+        scale = running.scaling and running.scaling.scale
+        monitor.pulse(take_pulse(running.loss, named, nameless, scale, self._readings))
+        given = [(running.arrivals.tensors[name], gradient) for name, gradient in named.items()]
+        self._updates.after_call(given, call.stores, running.scaling)
+        # Its own pulse may have raised a suspicion, or a rare expert has had its turn.
+        if step is None and (monitor.checking or not self._unreached.isdisjoint(named)):
+            step = EagerStep(call, roster, None)
+        self.was_observed = step is not None
+        if step is not None and step.tensors:
+            self._observe(running, step, result)
+
+    def tell_inner_updates(self, optimizers: Sequence[Any]) -> None:
+        """Those that stepped in the hooks of a backward pass count as one."""
+        held = [tensor for optimizer in optimizers for tensor in tensors_held_by(optimizer) or ()]
+        self._monitor.optimizer(self._roster.names_of(set(map(id, held))), stepped=self.was_observed)
+        self._updates.applied("in hooks", held, partial(rates_of, *optimizers), LOCATOR.here())
+
+    def explain(self, running: Running, error: Exception, fresh_from: int) -> None:
+        if running.ranks and running.ranks.has_told_mismatch():
+            return
+        step = running.examined or EagerStep(running.call, self._roster, None)
+        observation = step.failure(error, partial(self._untraced_failure, running.call, error, fresh_from))
+        if observation and observation.parameters:
+            self._monitor.raised(observation, error)
+
+    def tell_held(self, optimizer: Any, stepped: bool) -> None:
+        names = self._roster.names_of(set(map(id, tensors_held_by(optimizer) or ())))
+        self._monitor.optimizer(names, stepped=stepped)
+        if names and (location := self._roster.provenance.made_at.pop(optimizer, None)):
+            self._monitor.handled(Handling("optimizer_made", names, location))
+
+    def _untraced_failure(
+        self, call: GradientCall, error: Exception, fresh_from: int
+    ) -> tuple[FailureFinder, Failure]:
+        graph, places = Graph(), self._lines.behind(call.roots)
+        owned = {
+            f: graph.add(*places[f]) if f in places else None
+            for f in functions_behind(r.grad_fn for r in call.roots)
+        }
+        finder = FailureFinder(graph, Values(graph).history, owned, list(self._updates.latest.values()))
+        finder.running = failing_function(call.roots, error, fresh_from, self._lines.may_read_values)
+        return finder, finder.explain(error)
+
+    def _observe(self, running: Running, step: EagerStep, result: Any) -> None:
+        monitor, roster, call = self._monitor, self._roster, running.call
+        values = step.values(result, running.arrivals)
+        gradients, weights = step.gradients(values), step.weights
+        if running.ranks:
+            gradients, weights = running.ranks.made_whole(step, gradients)
+        trained = [name for name, gradient in gradients.items() if gradient and name not in step.inputs]
+        roster.has_trained |= bool(trained) and not step.inputs
+        self._tell_optimizers(step, trained)
+        monitor.inputs(step.inputs)
+        monitor.fixed(roster.fixed(step.inventory, trained))
+        scale = running.scaling and running.scaling.scale
+        observation = replace(
+            step.observation(gradients),
+            weights=weights,
+            silence=silence_of(
+                {
+                    n: values[n]
+                    for n in trained
+                    if n in weights and values[n] is not None and values[n].shape == step.tensors[n].shape
+                }
+            ),
+            scale=None if scale is None else float(scale),
+        )
+        if running.birth:
+            spoiled = [name for name, g in gradients.items() if g and not math.isfinite(g.norm)]
+            observation = replace(observation, flow=partial(flow_from, running.birth, spoiled))
+        is_scale_unknown = running.scaling is not None and scale is None
+        monitor.observe(observation, requested=call.inputs is not None, scaled=is_scale_unknown)
+        if call.stores:
+            waiting = monitor.waiting
+            self._unreached = {name for name, g in gradients.items() if g is None and name in waiting}
+
+    def _tell_optimizers(self, step: EagerStep, trained: list[str]) -> None:
+        roster = self._roster
+        held = roster.held() or set()
+        unheld = {name for name in trained if id(step.inventory.tensors[name]) not in held}
+        if not unheld <= self._unheld:  # Their optimizer may be new, and about to take its first step.
+            self._unheld |= unheld
+            roster.enrol((), again=True)
+            held = roster.held() or set()
+        for optimizer in list(roster.optimizers):
+            self.tell_held(optimizer, stepped=False)
+        known = roster.known if held and unheld else {}
+        outside = [name for name in trained if name in known and id(known[name]) not in held]
+        idle = [
+            name for name, tensor in known.items() if id(tensor) in held and id(tensor) not in step.reached
+        ]
+        for handling in roster.tell_stories(outside, idle):
+            self._monitor.handled(handling)

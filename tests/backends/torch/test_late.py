@@ -1,0 +1,209 @@
+"""Faults that begin after the traced steps, placed from autograd's own graph."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import gradbridge
+from tests.backends.torch.test_watch import batch, mlp, train
+from tests.support import blamed, problems
+
+pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
+LATE = 33
+
+
+def only_finding(program, *arguments, **options):
+    torch.manual_seed(0)
+    with gradbridge.watch(**options) as watcher:
+        program(*arguments)
+    (finding,) = problems(watcher.reports[0])
+    return finding
+
+
+def late(head):
+    """`head` gets the model's output, and 1 in the late step or else 0."""
+    model = mlp(3)
+    train(model, lambda step: head(model(batch()), float(step + 1 == LATE)), LATE + 3)
+
+
+def log_of_negative(h, bad):
+    shifted = h + 9 - 18 * bad
+    logs = shifted.log()  # culprit
+    return (logs + (h.square() + 1).log()).mean()
+
+
+def log_of_zero(h, bad):
+    logs = (h.sigmoid() * (1 - bad)).log()  # culprit
+    return -(logs * 0.5).mean()
+
+
+def root_of_negative(h, bad):
+    shifted = h + 9 - 18 * bad
+    root = shifted.sqrt()  # culprit
+    return F.mse_loss(root.tanh(), h.detach())
+
+
+def division_by_zero(h, bad):
+    total = h.square().sum()
+    share = total / (h.exp().sum() * (1 - bad))  # culprit
+    return share + 1
+
+
+def overflow(h, bad):
+    large = h + 200 * bad
+    grown = large.exp()  # culprit
+    return (grown * h).mean()
+
+
+def outside_the_domain(h, bad):
+    cosine = h.tanh() / 2 + 2 * bad
+    angle = cosine.acos()  # culprit
+    return angle.mean()
+
+
+def power_of_negative(h, bad):
+    base = h + 9 - 18 * bad
+    power = base**1.5  # culprit
+    return power.mean()
+
+
+def masked_row(h, bad):
+    scores = h.masked_fill(torch.tensor([True, bool(bad), bool(bad)]), -math.inf)
+    weights = scores.softmax(-1)  # culprit
+    return (weights * h).sum()
+
+
+def data_in_a_product(h, bad):
+    weight = torch.tensor(2 - 4 * bad).log()  # culprit
+    return (weight * h).square().mean()
+
+
+def data_in_a_sum(h, bad):
+    target = torch.full((8, 3), 2 - 4 * bad).log()  # culprit
+    spread = (h - target).std()
+    return spread + 1
+
+
+def data_under_a_root(h, bad):
+    offset = torch.full((8, 3), 2 - 4 * bad).log()  # culprit
+    shifted = h.square() + offset
+    return shifted.sqrt().mean()
+
+
+def root_of_zero(h, bad):
+    return (h * (1 - bad)).square().sum().sqrt()  # culprit
+
+
+AT_ONCE = [
+    log_of_negative,
+    log_of_zero,
+    root_of_negative,
+    division_by_zero,
+    overflow,
+    outside_the_domain,
+    power_of_negative,
+    masked_row,
+]
+
+
+@pytest.mark.parametrize("head", AT_ONCE)
+def test_the_graph_shows_the_line(head):
+    finding = only_finding(late, head)
+    assert finding.step == LATE and blamed(finding).endswith("# culprit")
+
+
+@pytest.mark.parametrize("head", [data_in_a_product, data_in_a_sum, data_under_a_root, root_of_zero])
+def test_no_line_rather_than_an_innocent_one(head):
+    finding = only_finding(late, head)
+    assert (finding.step, finding.location) == (LATE, None)
+    assert blamed(only_finding(late, head, trace_at=LATE)).endswith("# culprit")
+
+
+def test_looking_at_the_graph_runs_no_checkpoint_again():
+    runs = []
+
+    def head(h, bad):
+        return checkpoint(lambda h: runs.append(1) or log_of_negative(h, bad), h, use_reentrant=False)
+
+    assert only_finding(late, head).step == LATE
+    assert len(runs) == 2 * (LATE + 3)
+
+
+@pytest.mark.parametrize("step", [1, 4, LATE])
+@pytest.mark.parametrize(
+    "is_bad",
+    [torch.isnan, lambda loss: not loss.isfinite(), lambda loss: math.isnan(loss.item())],
+    ids=["isnan", "isfinite", "item"],
+)
+def test_a_function_that_returns_at_its_first_nan(is_bad, step):
+    def program():
+        model = mlp(3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for now in range(1, 60):
+            loss = log_of_negative(model(batch()), float(now == step))
+            if is_bad(loss):
+                return
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    finding = only_finding(program)
+    assert finding.step == step and blamed(finding).endswith("# culprit")
+
+
+def test_a_batch_that_is_skipped_before_its_backward_pass():
+    with gradbridge.watch() as watcher:
+        model = mlp(3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for now in range(60):
+            loss = log_of_negative(model(batch()), float(now == LATE))
+            if loss.isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    assert watcher.ok
+
+
+@pytest.mark.parametrize("step", [4, LATE])
+def test_a_distribution_that_rejects_its_mean(step):
+    model = mlp(3)
+
+    def loss(now):
+        mean = (model(batch()) + (-9 if now + 1 == step else 9)).sqrt()  # culprit
+        return -torch.distributions.Normal(mean, 1.0).log_prob(torch.zeros(3)).mean()
+
+    with pytest.raises(ValueError, match="loc"), gradbridge.watch() as watcher:
+        train(model, loss, 60)
+    (finding,) = problems(watcher.reports[0])
+    assert finding.step == step and blamed(finding).endswith("# culprit")
+
+
+def overwritten(h, bad):
+    gate = h.sigmoid()  # culprit
+    return (gate.add_(1) if bad else gate + 1).sum()
+
+
+def test_a_backward_pass_that_raises_late():
+    def program():
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            late(overwritten)
+
+    finding = only_finding(program)
+    assert (finding.kind, finding.step) == ("backward_failed", LATE) and blamed(finding).endswith("# culprit")
+
+
+def test_only_the_scaler_that_scaled_a_loss_counts():
+    scaler, model = torch.amp.GradScaler("cpu", 64.0), nn.Linear(4, 1)
+    scaler.scale(torch.ones(()))
+    for scale in (lambda loss: loss, scaler.scale, lambda loss: scaler.scale(loss * 2) / 2):
+        with gradbridge.watch() as watcher:
+            model.zero_grad()
+            loss = model(torch.ones(4)).sum()
+            scale(loss).backward()
+        (report,) = watcher.reports
+        assert report.loss["total"] == pytest.approx(loss.item())
+        assert report["weight"].gradient.norm == pytest.approx(2.0)

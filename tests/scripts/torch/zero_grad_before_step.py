@@ -1,0 +1,17 @@
+"""zero_grad wipes the gradients before step, so no weight ever changes."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+x = torch.randn(64, 8)
+y = x[:, :1] * x[:, 1:2] + x[:, 2:3]
+model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
+opt = torch.optim.SGD(model.parameters(), lr=0.05)
+for step in range(120):
+    loss = nn.functional.mse_loss(model(x), y)
+    loss.backward()
+    opt.zero_grad()  # culprit
+    opt.step()
+    if step in (0, 119):
+        print(step, loss.item())
