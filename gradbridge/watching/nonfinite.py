@@ -224,6 +224,8 @@ class Episodes:
 def _state(episode: Episode, fault: Fault, result: Assessment) -> None:
     """One finding for the parameters in whose gradient it was born, or else for the loss."""
     reached = episode.spread_to | episode.born_in
+    if not episode.is_confirmed:  # A pulse speaks for all that learn.
+        reached = {name: j._replace(gradient=None) for name, j in result.judgements.items() if not j.fault}
     for name, judgement in reached.items():
         result.judgements[name] = judgement._replace(fault=fault)
     result.unlisted = {*result.unlisted, *(reached.keys() - (episode.born_in or reached).keys())}
