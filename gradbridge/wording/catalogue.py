@@ -119,8 +119,8 @@ KINDS: dict[str, Kind] = {
         "the gradient is all zeros for {parameters}",
         "A gradient arrives at {op}, and only zeros leave it.",
         "look for a saturated or dead activation, a clip, a factor of zero or terms that cancel.",
-        "The parameter is connected to the loss, but its gradient is all zeros on this input.",
-        "Behind a zero-initialised parameter that itself gets a gradient. That is only a note.",
+        "The parameter is connected to the loss, but its gradient is all zeros, or has become so and stays so.",
+        "Behind a zero-initialised parameter that gets a gradient, or when the loss is at its minimum.",
     ),
     "forward": Kind(
         "nonfinite",
@@ -128,8 +128,8 @@ KINDS: dict[str, Kind] = {
         "the gradient is NaN or Inf for {parameters}",
         "{op} produced NaN or Inf in the forward pass.",
         "keep its input in range, or use a stable form. Masking the result afterwards is too late.",
-        "A NaN or Inf that was born in the forward pass reaches the gradient.",
-        "In a step that a loss scaler skips.",
+        "A NaN or Inf that was born in the forward pass reaches the gradient, or an update wrote it.",
+        "In a step that the script or a loss scaler skips.",
     ),
     "backward": Kind(
         "nonfinite",
@@ -138,7 +138,7 @@ KINDS: dict[str, Kind] = {
         "The gradient that arrives at {op} is finite, but its derivative here is not.",
         "keep its input off the singular point: add a small epsilon, or mask the input, not the result.",
         "A derivative is NaN or Inf, as that of a square root or a norm is at zero.",
-        "In a step that a loss scaler skips.",
+        "In a step that the script or a loss scaler skips.",
     ),
     "backward_failed": Kind(
         "error",
@@ -146,7 +146,7 @@ KINDS: dict[str, Kind] = {
         "the backward pass fails for {parameters}",
         "Differentiating {op} raises an error.",
         "if it has a hand-written rule, make that return one gradient for each input, in its shape. "
-"Otherwise rewrite this operation.",
+        "Otherwise rewrite this operation.",
         "The backward pass raises, for a reason other than a missing rule.",
         "Never.",
     ),
@@ -165,7 +165,7 @@ KINDS: dict[str, Kind] = {
         "{term} trains nothing, though it depends on {parameters}",
         "",
         "",
-        "A named term, or a summand of the loss, depends on parameters and gives gradient to none.",
+        "A named term, or a summand of the loss, depends on parameters and gives them no gradient, or zeros.",
         "For a metric that is returned among the terms. Return it as the aux value instead.",
     ),
     "partial_cut": Kind(
