@@ -10,8 +10,8 @@ Each parameter gets one **verdict**: a status, and a cause unless it is `ok`. `o
 gradient arrives and is not all zeros, or in a structural report that a path exists. Each fault gets one
 **finding**, however many parameters it affects. A report is ok when no finding is above a note.
 
-`gradbridge explain KIND` prints an entry below with a broken and a fixed program. [How a run is judged](runs.md)
-has the thresholds and the lines of the kinds that need a whole run.
+`gradbridge explain KIND` prints an entry below with a broken and a fixed program.
+[How a run is judged](runs.md) has the thresholds and the lines of the kinds that need a whole run.
 
 ## Causes
 

@@ -119,7 +119,7 @@ KINDS: dict[str, Kind] = {
         "the gradient is all zeros for {parameters}",
         "A gradient arrives at {op}, and only zeros leave it.",
         "look for a saturated or dead activation, a clip, a factor of zero or terms that cancel.",
-        "The parameter is connected to the loss, but its gradient is all zeros, or has become so and stays so.",
+        "The parameter has a path to the loss, but its gradient is all zeros, or has become and stays so.",
         "Behind a zero-initialised parameter that gets a gradient, or when the loss is at its minimum.",
     ),
     "forward": Kind(
