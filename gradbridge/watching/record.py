@@ -239,7 +239,7 @@ class Record:
             step,
             self.motions,
             norms,
-            ledger.entries,
+            ledger.entries if step else (),  # Before any step, only a symbolic gradient has been seen.
             ledger.held,
             ledger.inputs,
             self._sparse,

@@ -43,7 +43,7 @@ def differentiated(training):
     params = {key: library.shared(w.astype(training.dtype), name=key) for key, w in training.weights.items()}
     batch = tt.TensorType(training.dtype, [False] * training.batches[0].ndim)("batch")
     loss = training.loss(params, batch)
-    grads = library.grad(loss, list(params.values()), disconnected_inputs="ignore")
+    grads = library.grad(loss, list(params.values()), disconnected_inputs="ignore")  # never_steps
     pairs = zip(params.values(), grads[::-1] if training.mistake == "swapped" else grads, strict=True)
     return params, batch, loss, {p: g for p, g in pairs if p.name not in training.unheld}
 
@@ -51,7 +51,7 @@ def differentiated(training):
 def with_updates(training):
     params, batch, loss, grads = differentiated(training)
     rate = np.dtype(training.dtype).type(training.rate)
-    updates = [(p, p - rate * g) for p, g in grads.items()]  # dropped # swapped # update
+    updates = [(p, p - rate * g) for p, g in grads.items()]  # dropped swapped update
     outputs = [loss, *grads.values()] if training.mistake == "dropped" else loss
     step = compiled([batch], outputs, [] if training.mistake == "dropped" else updates)
     for values in training.batches:
@@ -65,10 +65,8 @@ def in_two_functions(training):
     rate, mistake = np.dtype(training.dtype).type(training.rate), training.mistake
     buffers = {p: library.shared(np.zeros_like(p.get_value())) for p in grads}
     compute = compiled([batch], loss, [(buffers[p], buffers[p] + g) for p, g in grads.items()])
-    updates = [
-        (p, p - rate * buffers[p]) for p in grads
-    ]  # no_gradient_call # never_cleared # swapped # update
-    apply = library.function([], updates=updates, mode=_UNREWRITTEN)  # never_steps
+    updates = [(p, p - rate * buffers[p]) for p in grads]  # no_gradient_call never_cleared swapped update
+    apply = compiled([], [], updates)
     for values in training.batches:
         if mistake != "no_gradient_call":
             compute(values.astype(training.dtype))
