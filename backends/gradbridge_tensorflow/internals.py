@@ -17,8 +17,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, record
-from tensorflow.python.framework import meta_graph, op_def_library, op_def_registry, ops, tensor_util
-from tensorflow.python.ops import resource_variable_ops, script_ops
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    meta_graph,
+    op_def_library,
+    op_def_registry,
+    ops,
+    tensor_util,
+)
+from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, script_ops
 from tensorflow.python.util import tf_stack
 
 from gradbridge.plugin import Frame, intercept, log_fallback
@@ -58,6 +65,7 @@ _TARGETS = {
     "integer draws": "ops.gen_random_ops:random_uniform_int",
     "normal draws": "ops.gen_random_ops:random_standard_normal",
     "truncated draws": "ops.gen_random_ops:truncated_normal",
+    "new variables": "ops.resource_variable_ops:BaseResourceVariable.__init__",
     "session runs": "client.session:BaseSession.run",
 }
 _missing: set[str] = set()
@@ -78,6 +86,7 @@ rank: Callable[[Any], int] = methodcaller("_rank")
 size: Callable[[Any], int] = methodcaller("_num_elements")
 stop_recording: Callable[[], AbstractContextManager[None]] = record.stop_recording
 is_recording: Callable[[], bool] = record.could_possibly_record
+copy_handle_data: Callable[[Any, Any], None] = handle_data_util.copy_handle_data
 operation_definition: Callable[[str], Any] = op_def_registry.get
 
 
@@ -183,6 +192,11 @@ def is_reference(tensor: Any) -> bool:
 def inner_variable(keras_variable: Any) -> Any:
     """Its public `value` is a cast copy under mixed precision."""
     return keras_variable._value
+
+
+def is_new(variable: Any) -> bool:
+    """An assignment returns a variable too, which only stands for the one assigned to."""
+    return not isinstance(variable, resource_variable_ops._UnreadVariable)
 
 
 def reference_of(variable: Any) -> Any:
@@ -335,6 +349,28 @@ def stored_type(handle: Any) -> Any:
     data = resource_variable_ops.get_eager_safe_handle_data(handle)
     known = data is not None and data.is_set and len(data.shape_and_type) == 1
     return tf.as_dtype(data.shape_and_type[0].dtype) if known else None
+
+
+def stored_bytes(handle: Any) -> int:
+    """The size of the variable behind a resource handle. 0 if its shape may change."""
+    (stored,) = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+    return int((tf.TensorShape(stored.shape).num_elements() or 0) * tf.as_dtype(stored.dtype).size)
+
+
+def written_inputs(graph: Any) -> set[int]:
+    """The positions of the resources that a function's graph may change."""
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    return {i for i, tensor in enumerate(graph.inputs) if tensor.dtype == tf.resource} - set(read_only)
+
+
+def is_in_xla(graph: Any) -> bool:
+    """Whether the graph that is being built will be compiled with XLA."""
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def call_flat(function: Any, arguments: Sequence[Any]) -> Any:
+    """Call a concrete function without checking its arguments, which takes longer than a small one runs."""
+    return function._call_flat(list(arguments), function.captured_inputs)
 
 
 def seed_sequence() -> random.Random | None:

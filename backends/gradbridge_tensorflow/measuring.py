@@ -13,6 +13,8 @@ from gradbridge.plugin import (
     Form,
     Gradient,
     Health,
+    LazyPulse,
+    Pulse,
     Silence,
     Size,
     Weight,
@@ -74,6 +76,31 @@ def total(tensors: Sequence[Any]) -> float:
         return sum(
             float(part.sum().real) for each in tensors for part in _slices(internals.host_values(each))
         )
+
+
+def number(value: Any) -> float | None:
+    """A setting of the script's: a number, an eager tensor or a variable."""
+    if value is None or isinstance(value, (int, float)):
+        return value
+    return float(internals.host_values(tf.convert_to_tensor(value)).reshape(-1)[0])
+
+
+def pulse_of(targets: Sequence[Any], results: Mapping[str, Any], scale: Any) -> LazyPulse:
+    """The pulse of eager gradients. It does not wait for an accelerator."""
+    present = {name: gradient for name, gradient in results.items() if gradient is not None}
+    is_here = all(is_on_host(stored_values(each)) for each in (*targets, *present.values()))
+    norms: Callable[[], list[float]]
+    if is_here:
+        norms = [_norm(internals.host_values(_distinct_values(g))) for g in present.values()].copy
+    else:
+        norms = lazy_norms(list(present.values()))
+    names, scale = list(present), scale if scale is None else tf.convert_to_tensor(scale)
+
+    def read() -> Pulse:
+        loss, found = total(targets) if targets else None, dict(zip(names, norms(), strict=True))
+        return Pulse(all(map(math.isfinite, [loss or 0, *found.values()])), loss, found, number(scale))
+
+    return read() if is_here else read
 
 
 def weight_of(parts: Iterable[Any], size: int) -> Weight:

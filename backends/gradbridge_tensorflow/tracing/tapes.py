@@ -65,6 +65,8 @@ class GradientCall:
     is_inner: bool = False
     """Another tape records it, so its result is part of a loss, as in a gradient penalty."""
     is_jacobian: bool = False
+    is_xla: bool = False
+    location: Location | None = None
     note: Any = None
     """What the observer of the call wants to find again."""
     storage: dict[int, Any] = field(default_factory=dict)
@@ -121,9 +123,12 @@ class Tapes:
     """Follows the tapes that the user opens. `position` gives the eager one, or None if there is no trace."""
 
     def __init__(
-        self, position: Callable[[], int | None], opening: Callable[[], None] = lambda: None
+        self,
+        position: Callable[[], int | None],
+        opening: Callable[[], None] = lambda: None,
+        closing: Callable[[], None] = lambda: None,
     ) -> None:
-        self._position, self._opening = position, opening
+        self._position, self._opening, self._closing = position, opening, closing
         self._logs: weakref.WeakKeyDictionary[Any, TapeLog] = weakref.WeakKeyDictionary()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._open = _Open()
@@ -148,6 +153,10 @@ class Tapes:
     def is_inside_another(self, tape: Any) -> bool:
         return any(other is not tape for other in self._open.tapes)
 
+    def is_open_here(self) -> bool:
+        """Whether this thread is in a forward pass."""
+        return bool(self._open.tapes)
+
     def forget_eager(self) -> None:
         for tape in [tape for tape, log in list(self._logs.items()) if log.graph is None]:
             self._logs.pop(tape, None)
@@ -168,12 +177,9 @@ class Tapes:
         """Attach a call to the graph that is being built."""
         graph = tf.compat.v1.get_default_graph()
         call.storage = {id(source): storage_of(source) for source in call.sources}
-        call.captures = _captures_of(graph)
+        call.captures, call.is_xla = _captures_of(graph), internals.is_in_xla(graph)
         self._graphs.add(graph)
         setattr(graph, _CALLS, [*calls_in(graph), call])
-
-    def has_calls(self) -> bool:
-        return bool(self._graphs)
 
     def forget_calls(self) -> None:
         for graph in list(self._graphs):
@@ -209,6 +215,7 @@ class Tapes:
         original(tape)
         self._open.tapes.discard(tape)
         self._switch(tape)
+        self._closing()
 
     def _watch(self, original: Callable[..., Any], tape: Any, tensor: Any) -> None:
         original(tape, tensor)

@@ -3,87 +3,49 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
+import gradbridge_keras
 from gradbridge.plugin import Locator, Monitor, intercept
-from gradbridge_keras.places import placed_definitions
 from gradbridge_tensorflow.recognition import HIDDEN_PACKAGES
 
-if TYPE_CHECKING:
-    from gradbridge_tensorflow.watching.observer import Observer
 
-Hooks = list[tuple[type, str, str]]
-"""A class, its method, and the method of `Observer` that goes around it."""
+class _Relay(gradbridge_keras.Listener):
+    """Passes on what Keras does, once TensorFlow is hooked too."""
 
-_observers: dict[Monitor, Observer] = {}
+    def __init__(self, monitor: Monitor) -> None:
+        self.listener = gradbridge_keras.Listener()
+        self.model_call: Callable[..., Any] = lambda original, /, *args, **kwargs: original(*args, **kwargs)
+
+    def updating(
+        self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> AbstractContextManager[object]:
+        return self.listener.updating(optimizer, gradients, variables)
+
+    def scaled(self, optimizer: Any, loss: Any, scaled_loss: Any) -> None:
+        self.listener.scaled(optimizer, loss, scaled_loss)
+
+    def frozen(self, weights: Sequence[Any]) -> None:
+        self.listener.frozen(weights)
 
 
-def watch(module: str, monitor: Monitor) -> AbstractContextManager[object]:
+@contextmanager
+def watch(module: str, monitor: Monitor) -> Iterator[None]:
+    relay = monitor.state(_Relay)
     if module == "tensorflow":
-        return _tensorflow(monitor)
-    keras: Any = sys.modules[module]
-    if keras.backend.backend() != "tensorflow":
-        return nullcontext()
-    is_modern = hasattr(keras, "Layer")
-    return _keras(monitor, _keras_hooks(keras) if is_modern else _keras_2_hooks(keras), is_modern)
+        from gradbridge_tensorflow.watching.hooks import Hooks
 
-
-def _model_hooks(keras: Any) -> Hooks:
-    return [
-        (keras.Model, "fit", "fit"),
-        (keras.Model, "train_on_batch", "fit"),
-        (keras.Model, "__call__", "model_call"),
-    ]
-
-
-def _keras_hooks(keras: Any) -> Hooks:
-    scaler = keras.optimizers.LossScaleOptimizer
-    return [
-        *_model_hooks(keras),
-        (keras.optimizers.Optimizer, "apply", "apply"),
-        (scaler, "apply", "apply"),
-        (scaler, "scale_loss", "scale"),
-    ]
-
-
-def _keras_2_hooks(keras: Any) -> Hooks:
-    scalers = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
-    return [
-        *_model_hooks(keras),
-        (keras.optimizers.Optimizer, "apply_gradients", "apply"),
-        (keras.optimizers.legacy.Optimizer, "apply_gradients", "apply"),
-        *((scaler, "get_scaled_loss", "scale") for scaler in scalers),
-    ]
-
-
-@contextmanager
-def _tensorflow(monitor: Monitor) -> Iterator[None]:
-    from gradbridge_tensorflow.watching.observer import Observer
-
-    observer = _observers[monitor] = Observer(monitor)
-    try:
-        with observer.hooked():
+        hooks = relay.listener = Hooks(monitor)
+        relay.model_call = hooks.model_call
+        with hooks.installed():
             yield
-    finally:
-        del _observers[monitor]
-
-
-@contextmanager
-def _keras(monitor: Monitor, hooks: Hooks, defines: bool) -> Iterator[None]:
-    def forwarding(method: str) -> Callable[..., Any]:
-        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            observer = _observers.get(monitor)
-            if observer is None or monitor.paused:
-                return original(*args, **kwargs)
-            return getattr(observer, method)(original, *args, **kwargs)
-
-        return around
-
-    with ExitStack() as stack:
-        if defines:
-            stack.enter_context(placed_definitions("tensorflow", Locator(*HIDDEN_PACKAGES)))
-        for owner, name, method in hooks:
-            stack.enter_context(intercept(owner, name, forwarding(method), all_threads=True))
+    elif (keras := sys.modules[module]).backend.backend() != "tensorflow":
         yield
+    else:
+        with (
+            gradbridge_keras.hooked(module, "tensorflow", monitor, Locator(*HIDDEN_PACKAGES), relay),
+            intercept(keras.Model, "__call__", lambda *a, **k: relay.model_call(*a, **k), all_threads=True),
+        ):
+            yield

@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, Observation, Parameter, ancestors, swallowed
-from gradbridge_tensorflow import internals
-from gradbridge_tensorflow.parameters import describe, identity, is_variable
+from gradbridge.plugin import (
+    TOTAL,
+    Flow,
+    Gradients,
+    Graph,
+    Observation,
+    Parameter,
+    Weight,
+    ancestors,
+    swallowed,
+)
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import describe, identity, is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import rules, tapes
 from gradbridge_tensorflow.tracing.tapes import GradientCall, TracedCall
+from gradbridge_tensorflow.watching.clipping import Clip
 from gradbridge_tensorflow.watching.intent import Owners
 from gradbridge_tensorflow.watching.names import Names
+
+_LARGE_TABLE = 2**22
+
+
+class Values(NamedTuple):
+    """What one run of a gradient call read and gave."""
+
+    targets: Sequence[Any]
+    results: Mapping[str, Any]
+    weights: Mapping[str, Weight] | None
+    scale: float | None
 
 
 @dataclass
@@ -29,6 +51,10 @@ class Request:
     results: dict[str, Any]
     others: dict[str, Any]
     """The trainable variables that the tape watched, and that the call did not ask for."""
+    scale: Any = None
+    """The number or variable by which a loss scaler has multiplied the loss."""
+    clips: list[Clip] = field(default_factory=list)
+    """In a graph, how the script clips the results."""
 
     @classmethod
     def of(cls, call: GradientCall, names: Names, owners: Owners) -> Request:
@@ -73,12 +99,34 @@ class Request:
             self._drop_logging(seen, traced.node_at(self.call.log.switches[0]))
         return seen
 
+    def handles(self) -> dict[str, Any]:
+        """Of the variables among the sources. In a graph they are those of the replica that made the call."""
+        variables = {name: source for name, source in self.sources.items() if is_variable(source)}
+        storage = self.call.storage
+        found = {name: storage[id(v)] if storage else storage_of(v) for name, v in variables.items()}
+        return {name: handle for name, handle in found.items() if not tf.is_symbolic_tensor(handle)}
+
+    def is_large_table(self, name: str) -> bool:
+        """Once rows have been gathered from a variable, TensorFlow copies it for every whole read."""
+        is_sparse = isinstance(self.results[name], tf.IndexedSlices)
+        return is_sparse and (unwrapped(self.sources[name]).shape.num_elements() or 0) > _LARGE_TABLE
+
+    def weights(self, earlier: Callable[[Any], Any] = lambda handle: None) -> dict[str, Weight]:
+        """`earlier` gives the value behind a handle, or None if that is its present one."""
+        found = {}
+        for name, handle in self.handles().items():
+            if (value := earlier(handle)) is not None:
+                found[name] = measuring.weight_of([value], internals.size(value))
+            elif weight := weight_of(self.sources[name], self.is_large_table(name), handle):
+                found[name] = weight
+        return found
+
     def measured(
         self,
         graph: Graph | None,
-        loss: float | None,
+        values: Values,
         gradients: Gradients,
-        flow: Callable[[], Flow | None] | None = None,
+        flow: Callable[[], Flow | None] | None,
     ) -> Observation:
         def placed() -> Flow | None:
             with swallowed("placing a zero or a NaN"):
@@ -86,8 +134,18 @@ class Request:
                 return flow() if flow and not self.call.is_jacobian else None
             return None
 
-        losses = None if loss is None else {"total": loss}
-        return Observation(self.parameters(), graph, losses, gradients, placed, internals.caveats())
+        return Observation(
+            self.parameters(),
+            graph,
+            {TOTAL: measuring.total(values.targets)},
+            gradients,
+            placed,
+            internals.caveats(),
+            values.weights,
+            None if self.call.is_jacobian else measuring.silences(values.results),
+            values.scale,
+            self.call.location,
+        )
 
     def structural(self, graph: Graph, caveats: Sequence[str] = ()) -> list[Observation]:
         """What is known without values. That the framework gave None is a fact, whatever the graph says."""
@@ -96,8 +154,8 @@ class Request:
         lacking = [p for p in parameters if self.results[p.name] is None]
         is_whole = all(parameter.name in graph.parameters for parameter in reached)
         found = [
-            Observation(reached, graph if is_whole else None, caveats=caveats),
-            Observation(lacking, graph, gradients={}),
+            Observation(reached, graph if is_whole else None, caveats=caveats, location=self.call.location),
+            Observation(lacking, graph, gradients={}, location=self.call.location),
         ]
         return [observation for observation in found if observation.parameters]
 
@@ -115,6 +173,23 @@ class Request:
             for node in graph.escapes
             if node >= opened or (is_missed and graph.ops[graph.sources(node)[0]] != rules.READ)
         ]
+
+
+def weight_of(variable: Any, is_large_table: bool, handle: Any = None) -> Weight | None:
+    if is_large_table and isinstance(variable, tf.Variable):  # Keras 3 reads its variables whole anyway.
+        return measuring.weight_of(_rows(variable), variable.shape.num_elements())
+    if not internals.is_trainable_type(dtype := unwrapped(variable).dtype):
+        return None
+    value = tf.raw_ops.ReadVariableOp(
+        resource=storage_of(variable) if handle is None else handle, dtype=dtype
+    )
+    return measuring.weight_of([value], internals.size(value))
+
+
+def _rows(table: Any) -> Iterator[Any]:
+    count = table.shape[0]
+    rows = max(1, measuring.SLICE * count // table.shape.num_elements())
+    return (tf.gather(table, tf.range(start, min(start + rows, count))) for start in range(0, count, rows))
 
 
 def by_turn(requests: Sequence[Request]) -> list[list[Request]]:

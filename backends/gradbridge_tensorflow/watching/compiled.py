@@ -4,187 +4,241 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from gradbridge.plugin import TOTAL, Flow, Gradients, Graph, Observation
-from gradbridge_tensorflow import internals, measuring, state
-from gradbridge_tensorflow.parameters import storage_of, unwrapped
+from gradbridge.plugin import Flow, Gradients, Graph, LazyPulse, Observation, Pulse, Replayable, Update
+from gradbridge_keras.optimizers import calls_per_update, finite_steps, loss_scale, update_counter
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import tapes
-from gradbridge_tensorflow.tracing.builder import Builder, Cell
-from gradbridge_tensorflow.tracing.recorder import Recorder
-from gradbridge_tensorflow.tracing.walk import Walk, functions_of
-from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.deferred import DeferredStep
-from gradbridge_tensorflow.watching.replay import Replay, Saved
+from gradbridge_tensorflow.watching.calls import Request, by_turn
+from gradbridge_tensorflow.watching.looks import Looks
+from gradbridge_tensorflow.watching.observer import Observer
+from gradbridge_tensorflow.watching.plan import Part, Plan, parts_of, requests_in
+from gradbridge_tensorflow.watching.symbolic import SymbolicCalls
+from gradbridge_tensorflow.watching.updates import updates_in
 
-if TYPE_CHECKING:
-    from gradbridge_tensorflow.watching.observer import Observer
-
-_HEAVY_BYTES = 2**24
-
-
-def views_in(graph: Any, observer: Observer, builder: Builder | None = None) -> dict[int, Graph]:
-    """The neutral graph of each request that was made in a function's own graph, by the request's `id`."""
-    builder = builder or Builder()
-    walk = Walk(builder, graph)
-    walk.call([])
-    observer.settle(builder)
-    own = [traced for traced in builder.calls if any(traced.call is call for call in tapes.calls_in(graph))]
-    written = {
-        value.base
-        for values in walk.values.values()
-        for value in values
-        if isinstance(value, Cell) and value.is_changed
-    }
-    views = {}
-    for traced in own:
-        request: Request = traced.call.note
-        view = views[id(request)] = request.view(builder.graph, traced)
-        observer.hold([name for name, node in view.parameters.items() if node in written], by_hand=True)
-    return views
+_STEP = "A compiled step"
+_UNMEASURED = (
+    "A compiled step calls Python, reduces across replicas or makes its own iterator, so its gradients were "
+    "not measured. Zeros go unseen, and a NaN shows only in the weights. --eager measures them."
+)
+_UNCOUNTED = "The rounds of a compiled loop could not be counted, so each call of it is one step."
 
 
 class CompiledSteps:
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-        self._steps: weakref.WeakKeyDictionary[Any, _FunctionStep | None] = weakref.WeakKeyDictionary()
+    def __init__(self, observer: Observer, symbolic: SymbolicCalls) -> None:
+        self._observer, self._monitor, self._symbolic = observer, observer.monitor, symbolic
+        self._parts: weakref.WeakKeyDictionary[Any, list[Part]] = weakref.WeakKeyDictionary()
+        self._plans: weakref.WeakKeyDictionary[Any, tuple[Plan, dict[int, Graph]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def is_step(self, function: Any) -> bool:
-        return self._step_of(function) is not None and not internals.is_recording()
+        return bool(self._parts_of(function)) and not internals.is_recording()
 
-    def call(self, original: Callable[..., Any], function: Any, *parts: Any, **named: Any) -> Any:
-        step = self._step_of(function) if tf.executing_eagerly() else None
-        if step is None or self._observer.monitor.paused:
-            return original(function, *parts, **named)
+    def call(self, original: Callable[..., Any], function: Any, given: Any, captured_inputs: Any) -> Any:
+        observer, call = self._observer, None
+        if self._parts_of(function):
+            with observer.working(_STEP):
+                call = self._begin(function, [*given, *captured_inputs])
+        if call is None:
+            return original(function, given, captured_inputs)
+        with self._monitor.compiled(call):
+            arguments, results = call.real_arguments(), None
+            try:
+                results = original(function, arguments[: len(given)], arguments[len(given) :])
+            finally:
+                with observer.working(_STEP):
+                    call.finish(results)
+        return results
 
-        def save() -> list[Any]:
-            arguments = [storage_of(each) for part in (*parts, *named.values()) for each in part]
-            return [Saved(each, None) if step.is_heavy else Saved.of(each) for each in arguments]
+    def _parts_of(self, function: Any) -> list[Part]:
+        if (parts := self._parts.get(function)) is None:
+            parts = self._parts[function] = []
+            with self._monitor.attempt(_STEP):
+                parts += parts_of(Part(function.graph))
+        return parts
 
-        return step.run(lambda: original(function, *parts, **named), save)
-
-    def _step_of(self, function: Any) -> _FunctionStep | None:
-        try:
-            return self._steps[function]
-        except KeyError:
-            step = None
-        if self._observer.tapes.has_calls():
-            with self._observer.attempt():
-                graphs = _graphs_in(function.graph)
-                step = _FunctionStep(self._observer, graphs) if any(map(tapes.calls_in, graphs)) else None
-        self._steps[function] = step
-        return step
-
-
-def _graphs_in(root: Any) -> list[Any]:
-    graphs = [root]
-    for graph in graphs:
-        bodies = (body for operation in graph.get_operations() for body in functions_of(operation))
-        graphs += [body for body in dict.fromkeys(bodies) if body is not None and body not in graphs]
-    return graphs
+    def _begin(self, function: Any, arguments: list[Any]) -> CompiledCall:
+        observer = self._observer
+        if is_first := function not in self._plans:
+            parts, self._parts[function] = self._parts[function], []  # Should it fail, it is not tried again.
+            holders = dict.fromkeys(part.graph for part in parts if tapes.calls_in(part.graph))
+            views = {key: view for graph in holders for key, view in self._symbolic.views_in(graph).items()}
+            self._plans[function] = Plan(function.graph, parts, list(map(storage_of, arguments))), views
+            self._parts[function] = parts
+        plan, views = self._plans[function]
+        observer.updates.flush()
+        observer.tell_intent()
+        for request in plan.requests if is_first or self._monitor.tracing else ():
+            observer.tell_structure(request, views[id(request)])
+        for turn in plan.turns if is_first and len(plan.replicas) > 1 else ():
+            self._monitor.compare_replicas([Observation(each.parameters(), views[id(each)]) for each in turn])
+        return CompiledCall(observer, plan, views, arguments)
 
 
-class _FunctionStep(DeferredStep):
-    def __init__(self, observer: Observer, graphs: Sequence[Any]) -> None:
-        self._graph, self._holders = graphs[0], list(filter(tapes.calls_in, graphs))
-        super().__init__(observer, [call.note for holder in self._holders for call in tapes.calls_in(holder)])
-        kinds = {operation.type for graph in graphs for operation in graph.get_operations()}
-        sizes = {name: _bytes_of(value) for name, value in self.variables.items()}
-        # What a py_function does to the gradient shows only when it has run.
-        self.is_heavy = sum(sizes.values()) > _HEAVY_BYTES and "EagerPyFunc" not in kinds
-        # TensorFlow copies a variable on every whole read once rows have been gathered from it.
-        self._tables = {
-            name: unwrapped(self.variables[name])
-            for request in self.requests
-            for name, result in request.results.items()
-            if "ResourceGather" in kinds
-            and isinstance(result, tf.IndexedSlices)
-            and sizes.get(name, 0) > _HEAVY_BYTES
-        }
+class CompiledCall(Replayable):
+    def __init__(self, observer: Observer, plan: Plan, views: Mapping[int, Graph], given: list[Any]) -> None:
+        self._observer, self._plan, self._views, self._given = observer, plan, views, given
+        self._arguments = [a if type(a) is internals.EagerTensor else storage_of(a) for a in given]
+        self.function, self.steps, self.updates = plan, plan.steps, len(plan.updates)
+        values = (self._arguments[index] for index in plan.values)
+        self.size = plan.variable_bytes + sum(internals.size(each) * each.dtype.size for each in values)
+        self.size += sum(tee.element_bytes for tee in plan.tees.values()) * plan.steps
+        self._batches: dict[int, list[Any]] = {index: [] for index in plan.tees}
+        """What the call takes from each iterator."""
+        self._counts, self._scales = self._read_counts(), self._read_scales()
+        self._has_run = self._is_saved = False
+        self._pulse: LazyPulse | None = None
 
-    def describe(self) -> list[Graph]:
-        views = {
-            key: view for holder in self._holders for key, view in views_in(holder, self.observer).items()
-        }
-        return [views[id(request)] for request in self.requests]
+    def real_arguments(self) -> list[Any]:
+        arguments = list(self._given)
+        with self._observer.working(_STEP):
+            for index, tee in self._plan.tees.items():
+                if self._batches[index]:
+                    tee.put_back(arguments[index], self._batches[index])
+                arguments[index] = tee.stand_in(arguments[index])
+        return arguments
 
-    def weights(self) -> Mapping[str, float]:
-        values = self._reader.read()
-        measured = zip(values, measuring.measure(list(values.values())), strict=True)
-        found = {name: summary.norm for name, summary in measured if summary}
-        return found | {name: _norm_by_rows(table) for name, table in self._tables.items()}
+    def finish(self, results: Any) -> None:
+        self._has_run = True
+        self._collect_batches()
+        self._count()
+        self._pulse = self._take_pulse(results)
+        self._given = []
+        for index in self._plan.tees:  # The script may be done with its iterator.
+            self._arguments[index] = None
+        if not self._is_saved:
+            self._arguments, self._batches = [], {}
 
-    def measure(self, saved: Any, graphs: Sequence[Graph]) -> list[Observation | None] | None:
-        tensors = [tensor for request in self.requests for tensor in _tensors_of(request)]
-        replay = Replay(tensors)
-        replay.run(self._graph, saved)
-        if replay.has_gaps:
+    def save(self) -> object | None:
+        with self._observer.unseen():
+            values, self._is_saved = self._plan.read(self._arguments), True
+        return values
+
+    def pulse(self) -> LazyPulse | None:
+        return self._pulse
+
+    def describe_updates(self) -> list[Update]:
+        with self._observer.unseen():
+            calls = self._plan.updates if self.updates else ()
+            return [call.described() for call in calls]
+
+    def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
+        plan = self._plan
+        if saved is None:  # Later rounds of a loop would need a copy of all the weights.
+            wanted = [index for index in wanted if index < len(plan.turns)] or [0]
+        looks = Looks(plan, self._replay_arguments, saved or {})
+        with self._observer.unseen():
+            reached = looks.values(wanted)
+            self._collect_batches()
+            found = [
+                each for index in sorted(reached) for each in self._measured(looks, index, reached[index])
+            ]
+            seen = {id(request) for pairs in reached.values() for request, _ in pairs}
+            for index in [] if looks.is_complete and plan.is_described else wanted:
+                turn = plan.turns[index] if index < len(plan.turns) else []
+                for request in [each for each in turn if id(each) not in seen]:
+                    found += self._described(looks, index, request)
+            plan.is_described |= wanted[-1] + 1 >= len(plan.turns)
+        return sorted(found, key=lambda observation: observation.index)
+
+    def _measured(self, looks: Looks, index: int, replicas: Sequence[Any]) -> Iterator[Observation]:
+        totals = measuring.across_replicas([values.results for _, values in replicas])
+        for (request, values), gradients in zip(replicas, totals, strict=True):
+            for clip in request.clips:
+                for handling in clip.handlings(values.results, values.scale):
+                    self._observer.monitor.handled(handling)
+            flow = partial(self._flow, looks, index, request, gradients)
+            yield replace(request.measured(self._views[id(request)], values, gradients, flow), index=index)
+
+    def _described(self, looks: Looks, index: int, request: Request) -> Iterator[Observation]:
+        """The structure of a gradient call that the replay could not run, or did not reach."""
+        caveats = () if looks.is_complete else (_UNMEASURED,)
+        weights, _ = looks.settings(request, self._plan.requests)
+        for observation in request.structural(self._views[id(request)], caveats):
+            yield replace(observation, index=index, weights=weights)
+            weights = None
+
+    def _flow(self, looks: Looks, index: int, request: Request, gradients: Gradients) -> Flow | None:
+        with self._observer.unseen():
+            try:
+                return looks.flow(index, request, gradients)
+            finally:
+                self._collect_batches()
+
+    def _replay_arguments(self) -> list[Any]:
+        """A replay ahead of the real call takes batches from the script, which are then put back."""
+        arguments = [
+            None if index in self._plan.closed else each for index, each in enumerate(self._arguments)
+        ]
+        for index, tee in self._plan.tees.items():
+            arguments[index] = tee.playback(self._batches[index], None if self._has_run else arguments[index])
+        return arguments
+
+    def _collect_batches(self) -> None:
+        for index, tee in self._plan.tees.items():
+            self._batches[index] += tee.taken()
+
+    def _read_counts(self) -> list[int]:
+        return [int(measuring.number(update_counter(each)) or 0) for each in self._plan.counted]
+
+    def _read_scales(self) -> list[Any]:
+        scalers = self._plan.scalers
+        return [tf.convert_to_tensor(v) for each in scalers for v in (loss_scale(each), finite_steps(each))]
+
+    def _count(self) -> None:
+        """In a loop or a branch, the batches taken or the optimizers' own counts tell how many steps ran."""
+        plan = self._plan
+        counts = list(zip(plan.counted, self._counts, self._read_counts(), strict=True))
+        calls = sum(after - before for _, before, after in counts)
+        if counts:
+            periods = [(calls_per_update(optimizer), before, after) for optimizer, before, after in counts]
+            self.updates = sum(after // period - before // period for period, before, after in periods)
+        is_paired = all(len(requests_in(p.graph)) == len(updates_in(p.graph)) for p in plan.parts)
+        if counts and is_paired and not plan.scalers and all(call.optimizer for call in plan.updates):
+            self.steps = calls
+        elif plan.has_loop and plan.tees:
+            rounds = max(sum(map(len, batches)) for batches in self._batches.values())
+            looped = [r for graph in {p.graph for p in plan.parts if p.in_loop} for r in requests_in(graph)]
+            once = [r for part in plan.parts if not part.in_loop for r in requests_in(part.graph)]
+            self.steps = rounds * len(by_turn(looped)) + len(by_turn(once))
+            self.updates = self.updates if counts else rounds * len(plan.updates)
+        elif plan.has_loop:
+            self._observer.monitor.caveat(_UNCOUNTED)
+        plan.steps = max(self.steps, plan.steps if plan.tees else len(plan.turns))
+
+    def _take_pulse(self, results: Any) -> LazyPulse | None:
+        plan, of_results = self._plan, None
+        if plan.returned and results is not None:
+            request, losses, gradients = plan.returned
+            flat = tf.nest.flatten(results, expand_composites=True)
+            flat = [each for each in flat if isinstance(each, internals.EagerTensor)]
+            if (losses or gradients) and len(flat) == len(plan.graph.outputs):
+                named = {name: flat[index] for name, index in gradients.items()}
+                scale = self._scales[0] if self._scales else request.scale
+                of_results = measuring.pulse_of([flat[index] for index in losses], named, scale)
+        total, before, after = plan.sum_of_weights(self._arguments), self._scales, self._read_scales()
+        if of_results is None and total is None:
             return None
-        found: dict[int, Observation] = {}
-        graph_of = {id(request): graph for request, graph in zip(self.requests, graphs, strict=True)}
-        for turn in self.turns:
-            reached = [request for request in turn if replay.has(_tensors_of(request))]
-            totals = measuring.across_replicas([replay.filled(request.results) for request in reached])
-            for request, gradients in zip(reached, totals, strict=True):
-                targets = replay.filled(request.call.targets)
-                loss = sum(float(np.sum(internals.host_values(target)).real) for target in targets)
-                flow = partial(self._flow, saved, request, gradients)
-                found[id(request)] = request.measured(graph_of[id(request)], loss, gradients, flow)
-        return [found.get(id(request)) for request in self.requests]
 
-    @cached_property
-    def _reader(self) -> state.Reader:
-        storage = {
-            name: storage_of(value) for name, value in self.variables.items() if name not in self._tables
-        }
-        return state.Reader({name: s for name, s in storage.items() if not tf.is_symbolic_tensor(s)})
+        def read() -> Pulse:
+            pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
+            old, new = ([measuring.total([each]) for each in state] for state in (before, after))
+            has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
+            is_finite = pulse.finite and not has_skipped and math.isfinite(measuring.total(sums))
+            return Pulse(is_finite, pulse.loss, pulse.norms or None, old[0] if old else pulse.scale)
 
-    def _flow(self, saved: Any, request: Request, gradients: Gradients) -> Flow | None:
-        """Replay the forward pass under a tape, which unrolls loops and shows each gradient function."""
-        recorder = Recorder(observing=True, tolerant=True)
-        inputs = {name: request.sources[name] for name in request.inputs}
-        saved = [Saved.of(each.tensor) if each.value is None else each for each in saved]
-        with internals.resumed_recording():
-            with tf.GradientTape() as tape, recorder.recording():
-                replay = Replay([*request.call.targets, *inputs.values()], recorder)
-                replay.watch(inputs.values(), tape)
-                replay.run(self._graph, saved)
-            if not replay.has(request.call.targets):
-                return None
-            handles = {name: request.call.storage[id(source)] for name, source in request.sources.items()}
-            copies = {
-                name: copy for name, handle in handles.items() if (copy := replay.copy_of(handle)) is not None
-            } | replay.filled(inputs)
-            targets = replay.filled(request.call.targets)
-            with recorder.backward.observed():
-                tape.gradient(targets, list(copies.values()))
-        graph = recorder.builder.graph
-        graph.parameters = {
-            name: node for name, c in copies.items() if (node := recorder.find(c)) is not None
-        }
-        graph.terms = {
-            f"{TOTAL}{i}": node for i, t in enumerate(targets) if (node := recorder.find(t)) is not None
-        }
-        return recorder.flow(graph, gradients)
+        sums = [] if total is None else [total]
+        return read if callable(of_results) or not all(map(measuring.is_on_host, sums)) else read()
 
 
-def _bytes_of(variable: Any) -> int:
-    inner = unwrapped(variable)
-    return int((inner.shape.num_elements() or 0) * inner.dtype.size)
-
-
-def _norm_by_rows(table: Any) -> float:
-    count = table.shape[0]
-    rows = max(1, measuring.SLICE * count // table.shape.num_elements())
-    parts = (tf.gather(table, tf.range(start, min(start + rows, count))) for start in range(0, count, rows))
-    return math.hypot(*(summary.norm for part in parts for summary in measuring.measure([part]) if summary))
-
-
-def _tensors_of(request: Request) -> list[Any]:
-    flat = tf.nest.flatten([request.call.targets, request.results], expand_composites=True)
-    return [tensor for tensor in flat if tf.is_symbolic_tensor(tensor)]
+def _has_skipped(old_scale: float, new_scale: float, finite_steps: float) -> bool:
+    """A loss scaler halves its scale when it skips an update, until it can go no lower."""
+    return new_scale < old_scale or (new_scale == old_scale <= 1 and not finite_steps)

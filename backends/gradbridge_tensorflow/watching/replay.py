@@ -1,15 +1,14 @@
 """Running a function's graph again, one eager operation at a time, with no effect on the script.
 
-A variable is copied before it is written. An operation that would run the user's Python, print or advance an
-iterator is left out, and whatever depends on it stays unknown.
+A variable is copied before it is written. An operation that would run the script's Python or print is left
+out, and whatever depends on it stays unknown, which is None.
 """
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,172 +17,145 @@ from gradbridge_tensorflow import internals, state
 from gradbridge_tensorflow.tracing import places, rules
 from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.tracing.walk import CALLS, LOOPS, bodies_of, in_order
+from gradbridge_tensorflow.watching.twin import CHECKS, NoReplayError, Twin, is_harmless
 
-_ON_VARIABLES = re.compile(".*VariableOp|Resource.*|VariableShape|Rng.*")
-_CHECKS = ("CheckNumerics", "CheckNumericsV2", "IdentityN")
-
-
-class Saved(NamedTuple):
-    """An argument of a function, with its value before the call if it is a variable that may change."""
-
-    tensor: Any
-    value: Any
-
-    @classmethod
-    def of(cls, tensor: Any) -> Saved:
-        return cls(tensor, state.read(tensor) if tensor.dtype == tf.resource else None)
+Visit = Callable[[Any, Sequence[Any]], "Sequence[Any] | None"]
+"""Is given a graph and its arguments. It may run the graph in its own way, and give the results."""
 
 
-class _Finished(Exception):
-    pass
+class Variables:
+    """The variables of a replay. `saved` has earlier values, by the `tensor_id` of a handle."""
+
+    def __init__(self, saved: Mapping[int, Any]) -> None:
+        self._saved = saved
+        self._copies: dict[int, Any] = {}
+        self._lost: set[int] = set()
+
+    def resolve(self, value: Any, *, is_written: bool = False) -> Any:
+        """What to hand an operation in place of a value. The script's own variable serves until a write."""
+        if value is None or value.dtype is not tf.resource:
+            return value
+        if (key := internals.tensor_id(value)) in self._lost:
+            return None
+        if key not in self._copies:
+            start = self._saved.get(key)
+            if start is None and is_written and internals.stored_type(value) is not None:
+                start = state.read(value)
+            if start is None:
+                return value
+            with internals.stop_recording(), tf.device(value.device):
+                self._copies[key] = internals.PlainVariable(start, trainable=False)
+        return self._copies[key].handle
+
+    def earlier(self, handle: Any) -> Any:
+        """The value that the replay has for a variable, or None if that is the script's present one."""
+        key = internals.tensor_id(handle)
+        return self._copies[key].read_value() if key in self._copies else self._saved.get(key)
+
+    def lose(self, handle: Any) -> None:
+        """A write was left out, so the variable cannot be read any more."""
+        self._lost.add(internals.tensor_id(handle))
 
 
 class Replay:
-    """Finds the first value that each of some symbolic tensors takes. An unknown value is None."""
+    def __init__(self, variables: Variables, visit: Visit = lambda graph, arguments: None) -> None:
+        self.variables, self._visit = variables, visit
 
-    def __init__(self, wanted: Iterable[Any], recorder: Recorder | None = None) -> None:
-        self._wanted = {tensor.op for tensor in wanted}
-        self._found: dict[Any, list[Any]] = {}
-        self._recorder = recorder
-        self._copies: dict[int, Any] = {}
-        self._own_handles: set[int] = set()
-        self._borrowed: set[int] = set()
-        """The script's own variables, which may be read."""
-        self._watched: dict[Any, Any] = {}
+    def call(self, graph: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+        if (results := self._visit(graph, arguments)) is not None:
+            return results
+        wanted = {tensor.op for tensor in graph.outputs}
+        found = {
+            operation: values for operation, values in self.steps(graph, arguments) if operation in wanted
+        }
+        return [found[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
-    def watch(self, tensors: Iterable[Any], tape: Any) -> None:
-        """Have a tape watch the values that these symbolic tensors take."""
-        self._watched = {tensor.op: tape for tensor in tensors}
+    def run_twin(self, twin: Twin, arguments: Sequence[Any]) -> list[Any]:
+        given = [self.variables.resolve(arguments[i], is_written=i in twin.written) for i in twin.positions]
+        if any(value is None for value in given):
+            raise NoReplayError
+        return list(internals.call_flat(twin.function, given))
 
-    @property
-    def has_gaps(self) -> bool:
-        return any(value is None for values in self._found.values() for value in values)
-
-    def has(self, tensors: Iterable[Any]) -> bool:
-        return not self.has_gaps and all(tensor.op in self._found for tensor in tensors)
-
-    def filled(self, structure: Any) -> Any:
-        """A nesting of symbolic tensors and sparse gradients, with the values in their place."""
-
-        def value(tensor: Any) -> Any:
-            return self._found[tensor.op][tensor.value_index] if tf.is_symbolic_tensor(tensor) else tensor
-
-        return tf.nest.map_structure(value, structure, expand_composites=True)
-
-    def copy_of(self, handle: Any) -> Any:
-        return None if tf.is_symbolic_tensor(handle) else self._copies.get(internals.tensor_id(handle))
-
-    def run(self, graph: Any, arguments: Sequence[Saved]) -> None:
-        for tensor, value in arguments:
-            if value is not None and self.copy_of(tensor) is None:
-                self._copy(tensor, value)
-            elif value is None and tensor.dtype == tf.resource and internals.stored_type(tensor) is not None:
-                self._borrowed.add(internals.tensor_id(tensor))
-        try:
-            self._call(graph, [t if value is None else self.copy_of(t).handle for t, value in arguments])
-        except _Finished:
-            return
-
-    def _copy(self, handle: Any, value: Any) -> None:
-        copy = self._copies[internals.tensor_id(handle)] = internals.PlainVariable(value)
-        self._own_handles.add(internals.tensor_id(copy.handle))
-        if self._recorder is not None:
-            self._recorder.forget_writes([copy.handle])
-            copy.value()  # A tape watches a variable from its first read.
-
-    def _redirected(self, value: Any, is_written: bool) -> Any:
-        """A borrowed variable is read until its first write, and its copy from then on."""
-        if value is None or internals.tensor_id(value) not in self._borrowed:
-            return value
-        if is_written and self.copy_of(value) is None:
-            self._copy(value, state.read(value))
-        return value if (copy := self.copy_of(value)) is None else copy.handle
-
-    def _call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
+    def steps(
+        self, graph: Any, arguments: Sequence[Any], only: Collection[Any] | None = None
+    ) -> Iterator[tuple[Any, Sequence[Any]]]:
+        """Each operation with its outputs, which are kept only while another needs them."""
         values = {tensor.op: [value] for tensor, value in zip(graph.inputs, arguments, strict=False)}
-        operations = list(in_order(graph.get_operations()))
-        readers = Counter(
-            t.op for tensors in (graph.outputs, *(op.inputs for op in operations)) for t in tensors
-        )
+        operations = [each for each in in_order(graph.get_operations()) if only is None or each in only]
+        readers = Counter(tensor.op for operation in operations for tensor in operation.inputs)
         for operation in operations:
             if operation not in values:
                 inputs = [values[tensor.op][tensor.value_index] for tensor in operation.inputs]
                 outputs = self._outputs(operation, inputs)
                 values[operation] = [*outputs, *[None] * (len(operation.outputs) - len(outputs))]
-            if operation in self._watched and operation not in self._found:
-                self._watched[operation].watch([value for value in values[operation] if value is not None])
-            if operation in self._wanted:
-                self._found.setdefault(operation, values[operation])
-                if len(self._found) == len(self._wanted):
-                    raise _Finished
-            for tensor in operation.inputs:
-                readers[tensor.op] -= 1
-                if not readers[tensor.op]:
-                    values[tensor.op] = []
-        return [values[tensor.op][tensor.value_index] for tensor in graph.outputs]
+            yield operation, values[operation]
+            for source in [tensor.op for tensor in operation.inputs]:
+                readers[source] -= 1
+                if not readers[source]:
+                    values[source] = []
 
-    def _outputs(self, operation: Any, inputs: list[Any]) -> list[Any]:
-        bodies = bodies_of(operation)
+    def _outputs(self, operation: Any, inputs: list[Any]) -> Sequence[Any]:
+        kind, bodies = operation.type, bodies_of(operation)
         if bodies and all(body is not None for body in bodies):
-            if operation.type in CALLS:
-                return self._call(bodies[0], inputs)
-            return self._loop(bodies, inputs) if operation.type in LOOPS else self._branch(bodies, inputs)
-        if operation.type == "Const":
+            if kind in CALLS:
+                return self.call(bodies[0], inputs)
+            return self._loop(bodies, inputs) if kind in LOOPS else self._branch(bodies, inputs)
+        if kind == "Const":
             return [_constant(operation)]
-        if operation.type in _CHECKS:
+        if kind in (*CHECKS, "IdentityN") or (
+            kind == "Identity" and operation.inputs[0].dtype == tf.resource
+        ):
             return inputs
-        if self._borrowed:
-            inputs = [self._redirected(value, rules.writes_variable(operation.type)) for value in inputs]
-        if any(value is None for value in inputs) or not self._is_harmless(operation, inputs):
-            self._spoil(operation, inputs)
-            return []
-        if self._recorder is not None:
-            self._recorder.place = places.of_operation(rules.of_operation(operation), operation, True)
-        try:
-            outputs = internals.run_operation(
-                operation.type, inputs, _attributes(operation), len(operation.outputs)
-            )
-        except Exception:
-            log_fallback(f"{operation.type} cannot be replayed")
-            return []
-        is_handle = operation.type == "Identity" and inputs[0].dtype == tf.resource
-        return inputs if is_handle else outputs
+        writes = rules.writes_variable(kind)
+        given = [self.variables.resolve(value, is_written=writes) for value in inputs]
+        if all(value is not None for value in given) and is_harmless(operation):
+            try:
+                return self._execute(operation, given)
+            except Exception:
+                log_fallback(f"{kind} cannot be replayed")
+        if writes and inputs[0] is not None:
+            self.variables.lose(inputs[0])
+        return []
 
-    def _loop(self, bodies: Sequence[Any], values: list[Any]) -> list[Any]:
+    def _execute(self, operation: Any, inputs: list[Any]) -> list[Any]:
+        return internals.run_operation(operation.type, inputs, _attributes(operation), len(operation.outputs))
+
+    def _loop(self, bodies: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
         body, condition = bodies
-        while (goes_on := self._call(condition, values)[0]) is not None:
+        while (goes_on := self.call(condition, values)[0]) is not None:
             if not internals.host_values(goes_on):
                 return values
-            values = self._call(body, values)
+            values = self.call(body, values)
         return self._unknown(body)
 
-    def _branch(self, bodies: Sequence[Any], inputs: list[Any]) -> list[Any]:
+    def _branch(self, bodies: Sequence[Any], inputs: list[Any]) -> Sequence[Any]:
         if inputs[0] is None:
             return self._unknown(bodies[0])
         choice = internals.host_values(inputs[0])
         index = int(choice) if inputs[0].dtype != tf.bool else int(not choice)
-        return self._call(bodies[index if 0 <= index < len(bodies) else -1], inputs[1:])
+        return self.call(bodies[index if 0 <= index < len(bodies) else -1], inputs[1:])
 
     def _unknown(self, body: Any) -> list[Any]:
         """Control flow that cannot be followed. What is wanted from inside it is then unknown too."""
-        self._call(body, [None] * len(body.inputs))
+        self.call(body, [None] * len(body.inputs))
         return []
 
-    def _is_harmless(self, operation: Any, inputs: Sequence[Any]) -> bool:
-        kind = operation.type
-        definition = internals.operation_definition(kind)
-        if definition is None or "PyFunc" in kind or any("func" in each.type for each in definition.attr):
-            return False
-        handles = [internals.tensor_id(value) for value in inputs if value.dtype == tf.resource]
-        if handles and kind != "Identity":
-            is_own = all(handle in self._own_handles or handle in self._borrowed for handle in handles)
-            return bool(is_own and _ON_VARIABLES.fullmatch(kind)) or kind.startswith("LookupTableFind")
-        return not definition.is_stateful or "seed2" in operation.node_def.attr
 
-    def _spoil(self, operation: Any, inputs: Sequence[Any]) -> None:
-        """A variable whose write was left out cannot be read any more."""
-        if rules.writes_variable(operation.type) and inputs[0] is not None:
-            self._own_handles.discard(internals.tensor_id(inputs[0]))
+class RecordedReplay(Replay):
+    """Runs under a tape and a recorder, which unrolls loops and shows each gradient function."""
+
+    def __init__(self, variables: Variables, recorder: Recorder, tape: Any) -> None:
+        super().__init__(variables)
+        self._recorder, self._tape = recorder, tape
+
+    def _execute(self, operation: Any, inputs: list[Any]) -> list[Any]:
+        rule = rules.of_operation(operation)
+        self._recorder.place = places.of_operation(rule, operation, True)
+        self._tape.watch([value for value in inputs if value.dtype is tf.resource])
+        outputs = super()._execute(operation, inputs)
+        if rule.role == "derivative":
+            self._recorder.mark(outputs[0], rule.role)
+        return outputs
 
 
 def _constant(operation: Any) -> Any:

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import TOTAL, Graph, Observation, exact_norm, log_fallback, swallowed
+from gradbridge.plugin import TOTAL, Observation, Pulse, Replayable, Update, Weight, log_fallback, swallowed
 from gradbridge_tensorflow import measuring
-from gradbridge_tensorflow.parameters import is_variable, storage_of
+from gradbridge_tensorflow.parameters import describe, is_variable, storage_of
 from gradbridge_tensorflow.tf1 import graphs, sessions
-from gradbridge_tensorflow.tracing import tapes
+from gradbridge_tensorflow.tracing import places, rules, tapes
 from gradbridge_tensorflow.tracing.builder import Builder
 from gradbridge_tensorflow.tracing.walk import VARIABLES
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.deferred import DeferredStep
+from gradbridge_tensorflow.watching.observer import Observer
 
-if TYPE_CHECKING:
-    from gradbridge_tensorflow.watching.observer import Observer
-
+_RUN = "A session's run"
 _MAX_FETCH_SETS = 256
 _OUTSIDE_EFFECTS = ("PyFunc", "Iterator", "Queue", "Print", "Reader", "Stage")
+# A session copies what it fetches, so the pulse reads the smallest variables, which a NaN soon reaches.
+_PULSE_BYTES = 2**20
+_UNMEASURED = (
+    "A session's step reads an iterator or calls Python, so its gradients were not measured. Zeros go "
+    "unseen, and a NaN shows only in the weights."
+)
 
 
 def builder_of(request: Request, builder: Builder | None = None) -> Builder:
@@ -45,23 +50,23 @@ def _terms(request: Request) -> dict[str, Any]:
 
 class SessionSteps:
     def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-        self._steps: weakref.WeakKeyDictionary[Any, dict[Any, _SessionStep | None]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._observer, self._monitor = observer, observer.monitor
+        self._plans: weakref.WeakKeyDictionary[Any, dict[Any, _Plan | None]] = weakref.WeakKeyDictionary()
 
     def run(self, original: Callable[..., Any], session: Any, fetches: Any, *rest: Any, **more: Any) -> Any:
-        observer, step = self._observer, None
-        if tapes.calls_in(session.graph) and not observer.is_working and not observer.monitor.paused:
-            with observer.attempt():
-                step = self._step_of(session, fetches)
-        if step is None:
+        observer, call = self._observer, None
+        if tapes.calls_in(session.graph) and not observer.is_working and not self._monitor.paused:
+            with self._monitor.attempt(_RUN):
+                feed = (rest[0] if rest else more.get("feed_dict")) or {}
+                plan = self._plan_of(session, fetches)
+                call = plan and _SessionCall(observer, plan, session, feed)
+        if call is None:
             return original(session, fetches, *rest, **more)
-        feed = (rest[0] if rest else more.get("feed_dict")) or {}
-        return step.run(lambda: original(session, fetches, *rest, **more), lambda: step.save(feed))
+        with self._monitor.compiled(call):
+            return original(session, fetches, *rest, **more)
 
-    def _step_of(self, session: Any, fetches: Any) -> _SessionStep | None:
-        known = self._steps.setdefault(session, {})
+    def _plan_of(self, session: Any, fetches: Any) -> _Plan | None:
+        known = self._plans.setdefault(session, {})
         flat = [measuring.stored_values(each) for each in tf.nest.flatten(fetches)]
         key = tuple(str(getattr(each, "name", each)) for each in flat)
         if key not in known:
@@ -69,16 +74,25 @@ class SessionSteps:
             requests = [call.note for call in tapes.calls_in(session.graph) if _is_needed(call.note, needed)]
             # Beside a call that trains, the gradient of an input is part of the loss, as in a penalty.
             requests = [r for r in requests if r.lacking or len(r.inputs) < len(r.sources)] or requests
-            same = (
-                step
-                for step in known.values()
-                if step and list(map(id, step.requests)) == list(map(id, requests))
-            )
-            step = next(same, None) or (_SessionStep(self._observer, requests, session) if requests else None)
+            updates = [update for request in requests if (update := _update_of(request, needed))]
+            identity = ([*map(id, requests)], updates)
+            plan = next((each for each in known.values() if each and each.identity == identity), None)
+            if plan is None and requests:
+                plan = _Plan(requests, updates, session.graph)
+                self._introduce(plan)
             if len(known) >= _MAX_FETCH_SETS:
                 known.clear()
-            known[key] = step
+            known[key] = plan
         return known[key]
+
+    def _introduce(self, plan: _Plan) -> None:
+        for request, trace in zip(plan.requests, plan.traces, strict=True):
+            self._observer.tell_structure(request, trace.graph)
+            if plan.updates:
+                held = [
+                    n for n, v in request.sources.items() if n not in request.lacking or not _is_synced(v)
+                ]
+                self._monitor.optimizer(held, stepped=False)
 
 
 def _elements(graph: Any, fetches: Sequence[Any]) -> list[Any]:
@@ -94,47 +108,90 @@ def _is_needed(request: Request, needed: set[Any]) -> bool:
     return any(result is not None and result.op in needed for result in results)
 
 
-class _SessionStep(DeferredStep):
-    def __init__(self, observer: Observer, requests: Sequence[Request], session: Any) -> None:
-        super().__init__(observer, requests)
-        self._session = weakref.proxy(session)
-        self._traces = [builder_of(request) for request in requests]
-        self._shadows: list[sessions.Shadow] | None = None
+def _update_of(request: Request, needed: set[Any]) -> Update | None:
+    named = {name: each for name, each in request.sources.items() if is_variable(each)}
+    writers = {
+        name: operation
+        for name, variable in named.items()
+        for operation in storage_of(variable).consumers()
+        if operation in needed and rules.writes_variable(operation.type)
+    }
+    parameters = [describe(name, named[name]) for name in writers]
+    return Update(parameters, places.location_of(next(iter(writers.values())))) if writers else None
 
-    def save(self, feed: Mapping[Any, Any]) -> Any:
-        targets = [target for request in self.requests for target in request.call.targets]
-        needed = sessions.ancestors(targets)
+
+def _bytes_of(variable: Any) -> int:
+    return int((variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size)
+
+
+class _Plan:
+    def __init__(self, requests: Sequence[Request], updates: Sequence[Update], graph: Any) -> None:
+        self.requests, self.updates = requests, updates
+        self.identity = ([*map(id, requests)], updates)
+        self.traces = [builder_of(request) for request in requests]
+        self.shadows: dict[int, sessions.Shadow] = {}
+        needed = sessions.ancestors(target for request in requests for target in request.call.targets)
         has_effects = any(word in operation.type for operation in needed for word in _OUTSIDE_EFFECTS)
-        if has_effects or sessions.is_tied(needed) or not all(r.call.is_plain for r in self.requests):
-            return None
-        wanted = sessions.variables_among(self._session.graph, needed)
-        values = sessions.current_values(self._session, wanted)
-        return feed, {name: np.array(value) for name, value in values.items()}
+        is_plain = all(request.call.is_plain for request in requests)
+        self.is_replayable = is_plain and not has_effects and not sessions.is_tied(needed)
+        self.variables = sessions.variables_among(graph, needed)
+        self.variable_bytes = sum(map(_bytes_of, self.variables))
+        trained = {id(v): v for request in requests for v in request.sources.values() if is_variable(v)}
+        by_size = sorted(trained.values(), key=_bytes_of)
+        totals = np.cumsum([_bytes_of(variable) for variable in by_size])
+        self.telling = by_size[: max(1, int(np.searchsorted(totals, _PULSE_BYTES)))]
 
-    def describe(self) -> list[Graph]:
-        for request in self.requests:
-            updated = [name for name, result in request.results.items() if result is not None]
-            self.observer.hold(updated + [n for n in request.lacking if not _is_synced(request.sources[n])])
-        return [builder.graph for builder in self._traces]
 
-    def weights(self) -> Mapping[str, float]:
-        values = sessions.current_values(self._session, list(self.variables.values()))
-        return {name: exact_norm(values[v.name]) for name, v in self.variables.items() if v.name in values}
+class _SessionCall(Replayable):
+    def __init__(self, observer: Observer, plan: _Plan, session: Any, feed: Mapping[Any, Any]) -> None:
+        self._observer, self._plan, self._session, self._feed = observer, plan, weakref.proxy(session), feed
+        self.function, self.steps, self.updates = plan, len(plan.requests), len(plan.updates)
+        self.size = plan.variable_bytes + sum(getattr(value, "nbytes", 0) for value in feed.values())
 
-    def measure(self, saved: Any, views: Sequence[Graph]) -> list[Observation | None] | None:
-        feed, values = saved
-        if self._shadows is None:
-            pairs = zip(self._traces, self.requests, strict=True)
-            self._shadows = [sessions.Shadow(builder, _terms(r), r.sources) for builder, r in pairs]
-        found: list[Observation | None] = []
-        for shadow, request, graph in zip(self._shadows, self.requests, views, strict=True):
-            try:
-                losses, gradients, flow = shadow.evaluate(feed, None, values)
-            except (UsageError, tf.errors.OpError):  # The gradients may need less of a feed than the loss.
-                log_fallback("a session's step is not measured")
-                return None
-            found.append(Observation(request.parameters(), graph, losses, gradients, flow))
-        return found
+    def save(self) -> object | None:
+        """The script may fill the same arrays again for its next step."""
+        feed = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in self._feed.items()}
+        return feed, {name: np.array(value) for name, value in self._values(self._plan.variables).items()}
+
+    def pulse(self) -> Pulse:
+        self._feed = {}
+        return Pulse(all(np.isfinite(value).all() for value in self._values(self._plan.telling).values()))
+
+    def describe_updates(self) -> Sequence[Update]:
+        return self._plan.updates
+
+    def measure(self, saved: Any, wanted: Sequence[int]) -> Iterator[Observation]:
+        feed, values = saved or (self._feed, self._values(self._plan.variables))
+        for index in wanted:
+            request = self._plan.requests[index]
+            named = {name: v.name for name, v in request.sources.items() if is_variable(v)}
+            weights = {name: Weight.of(values[key]) for name, key in named.items() if key in values}
+            for observation in self._observations(index, feed, values):
+                yield replace(observation, index=index, weights=weights, location=request.call.location)
+
+    def _observations(self, index: int, feed: Any, values: Mapping[str, Any]) -> list[Observation]:
+        plan = self._plan
+        request, trace = plan.requests[index], plan.traces[index]
+
+        def flow() -> Any:
+            with self._observer.is_working:
+                return evaluation.flow()
+
+        try:
+            with self._observer.is_working:
+                if plan.is_replayable:
+                    if index not in plan.shadows:
+                        plan.shadows[index] = sessions.Shadow(trace, _terms(request), request.sources)
+                    losses, gradients, _ = evaluation = plan.shadows[index].evaluate(feed, None, values)
+                    return [Observation(request.parameters(), trace.graph, losses, gradients, flow)]
+        except (UsageError, tf.errors.OpError):  # The gradients may need less of a feed than the loss.
+            log_fallback("a session's step is not measured")
+            plan.is_replayable = False
+        return request.structural(trace.graph, [_UNMEASURED])
+
+    def _values(self, variables: Sequence[Any]) -> dict[str, Any]:
+        with self._observer.is_working:
+            return sessions.current_values(self._session, variables)
 
 
 def _is_synced(variable: Any) -> bool:

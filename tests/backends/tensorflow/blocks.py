@@ -1,9 +1,12 @@
 from dataclasses import replace
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from gradbridge.testing import Blocks
+from tests.backends.tensorflow.helpers import keras_2
+from tests.backends.tensorflow.routes import fit_route, loop_route
 
 
 def gradients(loss, params):
@@ -68,10 +71,18 @@ BLOCKS = Blocks(
         tf.constant(values), tf.constant(rows), tf.constant(shape)
     ),
     trains=True,
+    sigmoid=lambda x: tf.sigmoid(x),
+    routes=[
+        loop_route("eager", lambda step: step),
+        loop_route("tf.function", tf.function),
+        fit_route("fit", keras),
+        fit_route("fit in Keras 2, three steps a call", keras_2, steps_per_execution=3),
+    ],
 )
 
 TRACED_BLOCKS = replace(
     BLOCKS,
     cuts={**_CUTS, "left_framework": lambda x: tf.reshape(tf.numpy_function(np.abs, [x], x.dtype), x.shape)},
     wrap=tf.function,
+    routes=(),
 )

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import gradbridge
 from gradbridge_tensorflow.tracing import rules
-from gradbridge_tensorflow.watching import eager
+from gradbridge_tensorflow.watching import recorder
 from tests.backends.tensorflow.helpers import both_modes, each_keras, patchable_state, the_problem, update
 from tests.support import blamed, python
 
@@ -86,7 +86,7 @@ def test_an_evaluation_is_not_recorded_and_hides_no_fault(fault):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     with gradbridge.watch() as watcher:
         recording, value = patchable_state(), tf.constant(1.0)
-        for _ in range(eager.MAX_UNEXPECTED_OPERATIONS + 1):
+        for _ in range(recorder.MAX_UNEXPECTED_OPERATIONS + 1):
             value = -value
         assert patchable_state() != recording
         early = model.layers[0](X) if fault == "operations_outside" else model(X)

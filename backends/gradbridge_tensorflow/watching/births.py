@@ -1,0 +1,84 @@
+"""Where and when variables were made, which tells why a gradient call leaves some of them out."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import gradbridge_keras
+from gradbridge.plugin import Handling, Location, container_items
+from gradbridge_tensorflow.parameters import identity, is_variable, unwrapped
+from gradbridge_tensorflow.watching.calls import Request
+from gradbridge_tensorflow.watching.intent import Owners
+
+_MAX_DEPTH, _MAX_MEMBERS = 4, 2_000
+
+
+class Birth(NamedTuple):
+    number: int
+    location: Location | None
+    forward_pass: int | None
+    """The step under whose tape it was made."""
+
+
+class Births:
+    def __init__(self, owners: Owners) -> None:
+        self._owners, self._numbers = owners, itertools.count()
+        self._births: dict[int, Birth] = {}
+        self._in_forward: dict[Location | None, dict[str, int]] = {}
+
+    def add(self, variable: Any, location: Location | None, forward_pass: int | None) -> None:
+        self._births[key := id(variable)] = Birth(next(self._numbers), location, forward_pass)
+        weakref.finalize(variable, self._births.pop, key, None).atexit = False
+
+    def stories(self, request: Request, others: Mapping[str, Any]) -> Iterator[Handling]:
+        """Of `others`, which the loss reaches and the gradient call does not ask for."""
+        trained = [source for source in request.sources.values() if is_variable(source)]
+        old = {name: request.sources[name] for name in request.lacking if is_variable(request.sources[name])}
+        shapes = Counter(tuple(variable.shape) for variable in old.values())
+        youngest = max((birth.number for birth in map(self._of, old.values()) if birth), default=-1)
+        keys = set(map(identity, trained))
+        beside = _reachable(owners[0][0] for owners in map(self._owners.of, trained) if owners)
+        for name, variable in others.items():
+            if (birth := self._of(variable)) is None:
+                continue
+            owners = self._owners.of(variable)
+            definitions = (gradbridge_keras.definition_of(layer) for layer, _ in owners[::-1])
+            location = next(filter(None, definitions), birth.location)
+            if birth.forward_pass is not None:  # A layer that is only built there does so in one step.
+                siblings = self._in_forward.setdefault(birth.location, {})
+                siblings[name] = birth.forward_pass
+                if len(set(siblings.values())) > 1:
+                    yield Handling("made_in_forward", list(siblings), birth.location)
+            is_unregistered = all(held.isdisjoint(keys) for _, held in owners)
+            if shapes[tuple(variable.shape)] and birth.number > youngest:
+                yield Handling("made_after_optimizer", [name], location)
+                yield Handling("replaced", list(old), location)
+            elif is_unregistered and not beside.isdisjoint(map(id, [variable, *(o for o, _ in owners)])):
+                yield Handling("kept_in_plain_container", [name], location)
+
+    def _of(self, variable: Any) -> Birth | None:
+        return self._births.get(id(unwrapped(variable)))
+
+
+def _reachable(models: Iterable[Any]) -> set[int]:
+    """The `id` of all that the models keep in their public attributes."""
+    level = list({id(model): model for model in models}.values())
+    found: set[int] = set()
+    for _ in range(_MAX_DEPTH):
+        members = (member for value in level for member in _members(value) if id(member) not in found)
+        level = list(itertools.islice(members, _MAX_MEMBERS))
+        found.update(map(id, level))
+    return found
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, (set, frozenset)):
+        return value
+    items = container_items(value) or (
+        () if isinstance(value, type) else getattr(value, "__dict__", {}).items()
+    )
+    return [member for key, member in items if not str(key).startswith("_")]

@@ -1,0 +1,81 @@
+"""The last look, when the script ends or raises: at the weights, and at a forward pass that led nowhere."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import TOTAL, Flow, Health, Observation, swallowed
+from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.parameters import describe, storage_of
+from gradbridge_tensorflow.tracing import places
+from gradbridge_tensorflow.watching.calls import weight_of
+from gradbridge_tensorflow.watching.observer import Observer
+from gradbridge_tensorflow.watching.recorder import Recording
+
+
+class Ending:
+    def __init__(self, observer: Observer, recording: Recording) -> None:
+        self._observer, self._recording = observer, recording
+        self._scalars: list[Any] | None = None
+        """Those made under the latest tape, until a gradient call follows. One of them is the loss."""
+
+    def tape_closed(self) -> None:
+        if tf.executing_eagerly() and not self._observer.is_working:
+            with swallowed("finding the loss of a forward pass"):
+                scopes = places.LOCATOR.user_scopes(sys._getframe())[-1:]
+                tensors = self._recent(value for _, names in scopes for value in names.values())
+                self._scalars = [tensor for tensor in tensors if not internals.rank(tensor)]
+
+    def answered(self) -> None:
+        self._scalars = None
+
+    def look(self, error: BaseException | None) -> Observation | None:
+        observer = self._observer
+        with observer.unseen():
+            observer.updates.flush()
+            observer.tell_intent()
+            if not tf.compat.v1.executing_eagerly_outside_functions():
+                return None
+            named = {n: v for n, v in observer.variables.items() if not tf.is_symbolic_tensor(storage_of(v))}
+            parameters = [describe(name, variable) for name, variable in named.items()]
+            weights = {n: weight for n, v in named.items() if (weight := weight_of(v, n in observer.tables))}
+            if (spoiled := self._spoiled(error)) is None:
+                return Observation(parameters, weights=weights)
+            losses = {TOTAL: measuring.total([spoiled])}
+        return Observation(parameters, None, losses, flow=lambda: self._flow(spoiled, named), weights=weights)
+
+    def _recent(self, values: Iterable[Any]) -> Iterator[Any]:
+        for value in values:
+            is_new = (
+                type(value) is internals.EagerTensor
+                and internals.tensor_id(value) > self._recording.opened_at
+            )
+            if is_new and value.dtype.is_floating:
+                yield value
+
+    def _spoiled(self, error: BaseException | None) -> Any:
+        """An Inf counts only in a scalar, since masks hold some on purpose."""
+        if self._scalars is None:
+            return None
+        found = [each for each in self._scalars if not math.isfinite(measuring.total([each]))]
+        for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+            tensors = self._recent(frame.f_locals.values())
+            found += [t for t in tensors if measuring.health_of(measuring.numbers_of(t)) & Health.NAN]
+        return max(found, key=internals.tensor_id, default=None)
+
+    def _flow(self, spoiled: Any, named: dict[str, Any]) -> Flow | None:
+        recorder = self._recording.recorder
+        if recorder is None or (term := recorder.find(spoiled)) is None:
+            return None
+        graph = copy.copy(recorder.builder.graph)
+        graph.terms = {TOTAL: term}
+        graph.parameters = {name: node for name, v in named.items() if (node := recorder.find(v)) is not None}
+        recorder.backward.tables.begin_backward()
+        return recorder.flow(graph, {})

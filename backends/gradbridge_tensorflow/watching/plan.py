@@ -1,0 +1,160 @@
+"""What is known of a tf.function before it runs: its gradient calls, its updates and its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from gradbridge_keras.optimizers import calls_per_update, finite_steps, update_counter
+from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.parameters import is_variable
+from gradbridge_tensorflow.tracing import tapes
+from gradbridge_tensorflow.tracing.walk import BRANCHES, CALLS, functions_of
+from gradbridge_tensorflow.watching.calls import Request, by_turn
+from gradbridge_tensorflow.watching.iterators import TAKES, Tee, uses_of
+from gradbridge_tensorflow.watching.twin import NoReplayError, Twin
+from gradbridge_tensorflow.watching.updates import UpdateCall, updates_in
+
+
+class Part(NamedTuple):
+    """A graph that a function runs, once for each place that calls it."""
+
+    graph: Any
+    in_loop: bool = False
+    in_branch: bool = False
+
+
+def parts_of(part: Part) -> Iterator[Part]:
+    """Those that hold a gradient call or an update."""
+    if tapes.calls_in(part.graph) or updates_in(part.graph):
+        yield part
+    for operation in part.graph.get_operations():
+        is_branch = operation.type in BRANCHES
+        is_loop = not is_branch and operation.type not in CALLS
+        for body in filter(None, functions_of(operation)):
+            yield from parts_of(Part(body, part.in_loop or is_loop, part.in_branch or is_branch))
+
+
+def requests_in(graph: Any) -> list[Request]:
+    return [call.note for call in tapes.calls_in(graph)]
+
+
+class Plan:
+    """`arguments` are those of the first call. Later ones have variables in the same positions."""
+
+    def __init__(self, graph: Any, parts: Sequence[Part], arguments: Sequence[Any]) -> None:
+        self.graph, self.parts = graph, parts
+        self.requests = [request for part in parts for request in requests_in(part.graph)]
+        self.turns = by_turn(self.requests)
+        self.replicas = {request.call.replica for request in self.requests}
+        self.updates: list[UpdateCall] = [
+            call for part in parts for call in updates_in(part.graph) if not call.replica
+        ]
+        self.optimizers = list({call.key: call.optimizer for call in self.updates if call.optimizer}.values())
+        self.scalers = [each for each in self.optimizers if is_variable(finite_steps(each))]
+        self.has_loop = any(part.in_loop and tapes.calls_in(part.graph) for part in parts)
+        is_regular = not any(part.in_loop or part.in_branch for part in parts)
+        is_counted = not is_regular or any(calls_per_update(each) > 1 for each in self.optimizers)
+        self.counted = [each for each in self.optimizers if is_counted and update_counter(each) is not None]
+        """The optimizers whose own count has to tell how often they were called."""
+        self.steps = len(self.turns)
+        """What the next call is expected to make."""
+        self.is_described = False
+        """Whether each gradient call has been observed once, reached or not."""
+
+        resources = [index for index, each in enumerate(arguments) if each.dtype is tf.resource]
+        takes = {index: _takes(graph.inputs[index]) for index in resources}
+        self.tees = {i: Tee(found[0]) for i, found in takes.items() if _can_tee(found, arguments[i])}
+        self.closed = [index for index, found in takes.items() if found and index not in self.tees]
+        """Iterators that a replay must not touch."""
+        self.variables = [i for i in resources if not takes[i] and internals.stored_type(arguments[i])]
+        self.values = [index for index in range(len(arguments)) if index not in resources]
+        self.variable_bytes = sum(internals.stored_bytes(arguments[index]) for index in self.variables)
+        self._dtypes = {index: internals.stored_type(arguments[index]) for index in self.variables}
+        self._telling = self._telling_variables(arguments)
+        self._twins: dict[tuple[Any, bool], Twin | None] = {}
+
+    def twin(self, graph: Any, whole: bool) -> Twin:
+        if (graph, whole) not in self._twins:
+            self._twins[graph, whole] = None
+            requests = requests_in(graph)
+            taps = [tensor for request in requests for tensor in tensors_of(request)]
+            self._twins[graph, whole] = Twin(graph, taps, whole=whole, is_xla=requests[0].call.is_xla)
+        if (twin := self._twins[graph, whole]) is None:
+            raise NoReplayError
+        return twin
+
+    def read(self, arguments: Sequence[Any]) -> dict[int, Any]:
+        """The values of all variables, by the `tensor_id` of each handle. Writes will not change them."""
+        handles = [arguments[index] for index in self.variables]
+        values = internals.call_flat(self._reader, handles) if handles else ()
+        return dict(zip(map(internals.tensor_id, handles), values, strict=True))
+
+    def sum_of_weights(self, arguments: Sequence[Any]) -> Any:
+        """A scalar that is finite if the weights that the function writes are. None if it writes none."""
+        handles = [arguments[index] for index in self._telling]
+        return internals.call_flat(self._adder, handles) if handles else None
+
+    @cached_property
+    def returned(self) -> tuple[Request, list[int], dict[str, int]] | None:
+        """For a lone gradient call, which of the function's results are its loss and its dense gradients."""
+        if len(self.requests) != 1 or self.parts[0].graph is not self.graph:
+            return None
+        (request,) = self.requests
+        places = {
+            id(tensor.op.inputs[0]): i for i, tensor in enumerate(self.graph.outputs) if tensor.op.inputs
+        }
+        losses = [places[id(target)] for target in request.call.targets if id(target) in places]
+        gradients = {name: places[id(each)] for name, each in request.results.items() if id(each) in places}
+        return request, losses if len(losses) == len(request.call.targets) else [], gradients
+
+    def _telling_variables(self, arguments: Sequence[Any]) -> list[int]:
+        """The trained variables that are written, or else the buffers in which their gradients add up."""
+        written = sorted(internals.written_inputs(self.graph).intersection(self.variables))
+        handles = {n: h for request in self.requests for n, h in request.handles().items()}
+        large = {n for r in self.requests for n in r.results if r.is_large_table(n)}
+        trained = {internals.tensor_id(handle) for name, handle in handles.items() if name not in large}
+        sizes = {internals.stored_bytes(handle) for name, handle in handles.items() if name not in large}
+        floats = [index for index in written if self._dtypes[index].is_floating]
+        return [index for index in floats if internals.tensor_id(arguments[index]) in trained] or [
+            index for index in floats if internals.stored_bytes(arguments[index]) in sizes - {4, 8}
+        ]
+
+    @cached_property
+    def _reader(self) -> Any:
+        return self._on_values(self.variables, list)
+
+    @cached_property
+    def _adder(self) -> Any:
+        def total(values: Sequence[Any]) -> Any:
+            # A sum of float16 values would overflow.
+            sums = [tf.reduce_sum(value * 0 if value.dtype == tf.float16 else value) for value in values]
+            return tf.add_n([tf.cast(each, tf.float32) for each in sums])
+
+        return self._on_values(self._telling, total)
+
+    def _on_values(self, positions: Sequence[int], function: Callable[[Sequence[Any]], Any]) -> Any:
+        dtypes = [self._dtypes[index] for index in positions]
+
+        def on_handles(*handles: Any) -> Any:
+            pairs = zip(handles, dtypes, strict=True)
+            return function([tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in pairs])
+
+        specs = [tf.TensorSpec((), tf.resource)] * len(dtypes)
+        return tf.function(on_handles, autograph=False).get_concrete_function(*specs)
+
+
+def tensors_of(request: Request) -> list[Any]:
+    flat = tf.nest.flatten([request.call.targets, request.results], expand_composites=True)
+    return [tensor for tensor in flat if tf.is_symbolic_tensor(tensor)]
+
+
+def _takes(handle: Any) -> list[Any]:
+    return [operation for operation in uses_of(handle) if "Iterator" in operation.type]
+
+
+def _can_tee(uses: Sequence[Any], handle: Any) -> bool:
+    return bool(uses) and all(use.type in TAKES for use in uses) and "CPU" in handle.device
