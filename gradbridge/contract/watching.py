@@ -67,7 +67,7 @@ class Monitor(ABC):
     The hooks wrap their own work, never the user's, in `attempt` or `guard`. Names must stay the same
     throughout the run, and differ between models.
 
-    `observe` and `step` are enough to learn whether the gradient arrives. The summary says what else was seen.
+    `observe` and `step` are enough to learn whether the gradient arrives. The summary tells the rest.
     """
 
     steps: int

@@ -7,13 +7,10 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from gradbridge.analysis.assessment import Assessment, assess
-from gradbridge.analysis.findings import by_severity
-from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, State
@@ -21,16 +18,15 @@ from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence.events import Handling, Update
 from gradbridge.evidence.observation import Observation
-from gradbridge.publishing import build_report
-from gradbridge.report import Finding, Report
+from gradbridge.report import Report
 from gradbridge.toolkit.pause import paused
 from gradbridge.verifying.verifier import Verifier
 from gradbridge.watching.announcer import Announcer
 from gradbridge.watching.compiled import Call, CompiledCalls
 from gradbridge.watching.options import Options
-from gradbridge.watching.record import MAX_CAVEATS, Record
+from gradbridge.watching.record import Record
+from gradbridge.watching.reporter import Reporter
 from gradbridge.watching.schedule import FIRST_UPDATES, MAX_FUNCTIONS, MAX_UNREAD_PULSES, PATIENCE, Schedule
-from gradbridge.watching.summary import coverage, not_observed
 from gradbridge.wording.names import counted
 
 
@@ -44,6 +40,7 @@ class RunMonitor(Monitor):
         self._schedule = Schedule(options.steps, options.trace_at)
         self._record = Record(self._schedule, options.rerun)
         self._compiled = CompiledCalls(self._record, self)
+        self._reporter = Reporter(backend, options, announcer, self._record, self)
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._unread: deque[Callable[[], None]] = deque()
@@ -52,13 +49,11 @@ class RunMonitor(Monitor):
         self._looks: list[Callable[[BaseException | None], Observation | None]] = []
         self._updates_by: Counter[int] = Counter()
         self._inspected_after: dict[int, int] = {}
-        self._mismatches: dict[tuple[str, ...], Finding] = {}
-        self._caveats: dict[str, None] = {}
         self._breakdown: str | None = None
         self._has_news = self._is_replaying = self._is_complete = False
         self.steps, self.eager, self.verify, self.silent = 0, options.eager, options.verify, False
         self.saw_call = False
-        self.verifier: Verifier = Verifier(options.verify)
+        self.verifier: Verifier = self._reporter.verifier
 
     @property
     def paused(self) -> bool:
@@ -118,8 +113,7 @@ class RunMonitor(Monitor):
 
     def caveat(self, sentence: str) -> None:
         with self._lock:
-            if len(self._caveats) < MAX_CAVEATS:
-                self._caveats[sentence] = None
+            self._reporter.caveat(sentence)
 
     def pulse(self, pulse: LazyPulse) -> None:
         if self.paused:
@@ -143,10 +137,9 @@ class RunMonitor(Monitor):
         if self.paused:
             return
         with self._lock:
-            found, step = assess(observation), self.steps + 1
-            self._record.add_failure(step, found)
-            found.judgements = {name: judgement.dated(step) for name, judgement in found.judgements.items()}
-            self._announce(self._report(found).findings, f"the diagnosis of this {type(error).__name__}")
+            found = assess(observation)
+            self._record.add_failure(self.steps + 1, found)
+            self._reporter.announce_failure(found, error)
 
     def step(self) -> None:
         if not paused and os.getpid() == self._process:
@@ -220,11 +213,11 @@ class RunMonitor(Monitor):
         self._looks.append(look)
 
     def compare_ranks(self, observation: Observation, exchange: Callable[[str], Sequence[str]]) -> None:
-        own = self._report(assess(observation))
-        self._note_mismatches([Report.from_json(text) for text in exchange(own.to_json())])
+        own = self._reporter.report_of(assess(observation))
+        self._compare([Report.from_json(text) for text in exchange(own.to_json())])
 
     def compare_replicas(self, observations: Sequence[Observation]) -> None:
-        self._note_mismatches([self._report(assess(observation)) for observation in observations])
+        self._compare([self._reporter.report_of(assess(observation)) for observation in observations])
 
     def add(
         self,
@@ -266,40 +259,11 @@ class RunMonitor(Monitor):
     def report(self) -> Report | None:
         """The verdicts of the run so far, or None if it has had no gradient call."""
         with self._lock:
-            record = self._record
-            report = self._report(record.final(self.steps, self._is_complete))
-            unobserved = not_observed(self._breakdown, self.steps, bool(report.parameters))
-            findings = by_severity(
-                [*self._mismatches.values(), *self._with_rules(report.findings), *unobserved]
-            )
-            if not report.parameters and not findings:
-                return None
-            summary = () if unobserved else coverage(record, self.steps)
-            return replace(
-                report,
-                findings=findings,
-                caveats=tuple(
-                    dict.fromkeys([*report.caveats, *self._caveats, *self.verifier.caveats(), *summary])
-                ),
-                structural=report.structural and bool(report.parameters),
-                history=tuple(record.history.samples),
-            )
+            return self._reporter.report(self._is_complete, self._breakdown)
 
-    def _report(self, assessment: Assessment) -> Report:
-        return build_report(self._backend, assessment, self._options.excuses)
-
-    def _with_rules(self, findings: Sequence[Finding]) -> Sequence[Finding]:
-        return by_severity(map(self._options.excuses.softened, self.verifier.merged(findings)))
-
-    def _announce(self, findings: Sequence[Finding], occasion: str) -> None:
-        self._announcer.announce(findings, occasion, self.silent, save=self.steps == self._options.steps)
-
-    def _note_mismatches(self, reports: Sequence[Report]) -> None:
-        merged = merge_ranks(reports, self._backend.hints, self._options.excuses)
-        findings = [finding for finding in merged.findings if finding.kind == "rank_mismatch"]
+    def _compare(self, reports: Sequence[Report]) -> None:
         with self._lock:
-            self._mismatches.update({finding.parameters: finding for finding in findings})
-            self._announce(findings, f"in step {self.steps + 1}")
+            self._reporter.compare(reports)
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
@@ -364,8 +328,4 @@ class RunMonitor(Monitor):
     def _announce_certain(self) -> None:
         self._has_news = False
         with self.guard():
-            known = self._record.so_far(self.steps)
-            self._announce(
-                self._with_rules(self._report(known).findings if known else ()),
-                f"after {counted(self.steps, 'step')}",
-            )
+            self._reporter.announce_certain()

@@ -1,0 +1,144 @@
+"""From the record of a run to one assessment, in which each fault is told once."""
+
+from __future__ import annotations
+
+from gradbridge.analysis.assessment import Assessment, Judgement, connection_of
+from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.analysis.trends import Explosion
+from gradbridge.analysis.updates import Standing
+from gradbridge.evidence.vocabulary import TOTAL
+from gradbridge.watching.ledger import UNHELD_STREAK, State
+from gradbridge.watching.record import Record
+from gradbridge.watching.schedule import LONG_RUN
+
+
+def so_far(record: Record, step: int) -> Assessment | None:
+    """The problems that later steps are unlikely to change, or None if there is none."""
+    is_settled = record.schedule.is_tracing_over(step)
+    sure = {name: _standing(record, name) for name in record.ledger.certain(step)} if is_settled else {}
+    entries = record.ledger.entries
+    result = Assessment(
+        {name: sure.get(name, entry.best._replace(fault=None)) for name, entry in entries.items()}
+    )
+    if is_settled:
+        result.dead_terms = list(record.dead_terms.values())
+    is_hopeless = step >= LONG_RUN and not any(motion.has_moved for motion in record.motions.values())
+    if not (record.episodes.wants_a_trace and record.schedule.traces(step + 1)):
+        _conclude(
+            record,
+            result,
+            step,
+            record.ledger.unheld(UNHELD_STREAK) if is_settled else [],
+            False,
+            is_hopeless,
+        )
+    has_fault = any(judgement.fault for judgement in result.judgements.values())
+    return (
+        result
+        if has_fault or result.loss_fault or result.dead_terms or result.unheld or result.conclusions
+        else None
+    )
+
+
+def final(record: Record, step: int, is_complete: bool) -> Assessment:
+    """`is_complete` is false if the run was ended before it could show what it does in the long run."""
+    result = Assessment(
+        {name: _standing(record, name) for name in record.ledger.entries},
+        dead_terms=list(record.dead_terms.values()),
+        structural=not record.samples,
+        caveats=list(record.caveats),
+    )
+    _conclude(record, result, step, record.ledger.unheld(), True, is_complete or step >= LONG_RUN)
+    healthy = {name for name, judgement in result.judgements.items() if judgement.fault is None}
+    result.partial_cuts = [cut for cut in record.partial_cuts.values() if healthy.issuperset(cut.parameters)]
+    result.connectivity = {TOTAL: {name: connection_of(j) for name, j in result.judgements.items()}}
+    return result
+
+
+def _standing(record: Record, name: str) -> Judgement:
+    judgement, entry = record.ledger.verdict(name), record.ledger.entries[name]
+    if entry.state is State.LOST and judgement.fault and judgement.status == "zero":
+        last_norm = entry.best.gradient.norm if entry.best.gradient else 0.0
+        others_learn = len(record.ledger.waiting) < sum(
+            bool(e.last_good) for e in record.ledger.entries.values()
+        )
+        if record.trends.is_at_minimum(judgement.fault, last_norm, entry.largest_norm, others_learn):
+            return entry.best
+    has_woken = name in record.motions and record.motions[name].has_woken
+    if entry.state is State.WAITING and judgement.status == "zero" and has_woken:
+        return judgement._replace(fault=None)  # A rare batch has trained it between two samples.
+    return judgement
+
+
+def _conclude(
+    record: Record, result: Assessment, step: int, unheld: list[str], ended: bool, is_complete: bool
+) -> None:
+    """Add what is known of NaN, magnitudes and updates to the verdicts on arrival."""
+    ledger, updates, episode = record.ledger, record.updates, record.episodes.current
+    result.losses, result.fixed = record.losses, {*ledger.fixed, *updates.named_by("masked")}
+    record.episodes.blame_update(updates.update_of(episode.spread_to if episode else ())[0])
+    record.episodes.add_to(result, ended)
+    is_spoiled = any(judgement.status == "nonfinite" for judgement in result.judgements.values())
+    is_spoiled |= result.loss_fault is not None and not result.loss_fault.benign
+    if explosion := record.trends.explosion(is_spoiled):
+        _explode(record, result, explosion, is_spoiled)
+        return
+    stories, result.unheld = updates.unheld(
+        [name for name in unheld if name not in result.fixed], record.motions
+    )
+    result.unheld += updates.unheld([name for name in unheld if name in ledger.fixed], record.motions)[1]
+    result.conclusions += stories
+    left_behind = updates.named_by("replaced").keys() & (ledger.held or set()) if stories else set()
+    result.unlisted = {*result.unlisted, *(name for name in left_behind if name in ledger.waiting)}
+    if is_spoiled:
+        return
+    healthy = (
+        j for name, j in result.judgements.items() if not j.fault and not ledger.entries[name].best.fault
+    )
+    norms = {j.parameter.name: j.gradient.norm if j.gradient else 0.0 for j in healthy}
+    standing = Standing(
+        step,
+        record.motions,
+        norms,
+        ledger.entries if step else (),  # Before any step, only a symbolic gradient has been seen.
+        ledger.held,
+        ledger.inputs,
+        record.sparse,
+        record.gradient_call,
+        is_complete,
+    )
+    # A dropped result may be that of a dry run, so the first steps get to show otherwise.
+    if not ended and not record.schedule.is_tracing_over(step) and step:
+        return
+    lost = updates.lost(standing) if episode is None else []
+    explained = {
+        name for conclusion in lost if conclusion.severity != "note" for name in conclusion.parameters
+    }
+    idle = {name for conclusion in lost for name in conclusion.parameters}
+    weak = list(
+        record.trends.conclusions(record.motions, norms, {*idle, *unheld, *result.fixed, *ledger.inputs})
+    )
+    explained |= {name for conclusion in weak for name in conclusion.parameters}
+    result.conclusions += [*lost, *weak, *updates.wrong(standing)]
+    if episode is None:
+        result.conclusions += updates.lost_somehow(standing, explained)
+    result.caveats = [*result.caveats, *standing.unchecked]
+
+
+def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_nan: bool) -> None:
+    """An explosion and the NaN that ends it are one fault."""
+    names = [name for name, j in result.judgements.items() if j.status == "nonfinite" or j.fault is None]
+    end = record.episodes.current
+    story = explosion.story + (f" It reached NaN or Inf in step {end.first}." if end and ended_in_nan else "")
+    if explosion.slope:
+        fault = explosion.slope.fault._replace(aside=story)
+    else:
+        location, rate = record.updates.update_of(names)
+        story += "" if rate is None else f" The learning rate of this update is {rate:.3g}."
+        fault = Fault("exploding", location=sourced(location or record.gradient_call), detail=story)
+    for name in names:
+        if nonfinite := result.judgements[name].fault:
+            placed = nonfinite._replace(location=fault.location, op=fault.op)
+            result.judgements[name] = result.judgements[name]._replace(fault=placed)
+    result.unlisted, result.loss_fault = {*result.unlisted, *names}, None
+    result.conclusions = [Conclusion(fault._replace(step=explosion.step), names)]
