@@ -29,7 +29,8 @@ def time_ratio(work, baseline, pairs=25):
 
 
 def in_new_process(module, function, *arguments):
-    program = f"from {module} import {function} as work; from {__name__} import answer; answer(work(*{arguments!r}))"
+    imports = f"from {module} import {function} as work; from {__name__} import answer"
+    program = f"{imports}; answer(work(*{arguments!r}))"
     done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
