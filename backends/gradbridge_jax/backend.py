@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
+import gradbridge_keras
 from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Locator, Monitor, Problem, leaves
 from gradbridge_jax import recognition
 from gradbridge_jax.hints import HINTS
-from gradbridge_keras.places import placed_definitions
 
 
 class JaxBackend(Backend):
@@ -39,7 +39,8 @@ class JaxBackend(Backend):
 
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
         if module == "keras":
-            return placed_definitions("jax", Locator("gradbridge_jax", "gradbridge_keras", "keras"))
+            locator = Locator("gradbridge_jax", "gradbridge_keras", "keras")
+            return gradbridge_keras.hooked(module, "jax", monitor, locator, gradbridge_keras.Listener())
         from gradbridge_jax.watching.hooks import watch
 
         return watch(module, monitor)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from gradbridge.plugin import Pause
 from gradbridge_jax import internals
 
 _HARMLESS = {
@@ -25,21 +25,13 @@ _HARMLESS = {
 }
 
 
-class _OwnWork(threading.local):
-    depth = 0
-
-
-own_work = _OwnWork()
+own_work = Pause()
 
 
 @contextmanager
 def unguarded() -> Iterator[None]:
     """In this thread, until exit. No setting that is changed here affects a result."""
-    own_work.depth += 1
-    try:
-        with ExitStack() as stack:
-            for setting, value in internals.settings_unlike(_HARMLESS):
-                stack.enter_context(internals.overridden(setting, value))
-            yield
-    finally:
-        own_work.depth -= 1
+    with own_work, ExitStack() as stack:
+        for setting, value in internals.settings_unlike(_HARMLESS):
+            stack.enter_context(internals.overridden(setting, value))
+        yield

@@ -22,6 +22,7 @@ from gradbridge.plugin import intercept
 _DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_need_to_rebuild_with_fdo", "_infer_params")
 _CACHES = ("_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes")
 _GRAD_FRAME = "value_and_grad_f"
+_WITH_BODIES = ("scan", "while", "cond")
 _MAX_HOOK_FRAMES = 8
 _OURS = ("gradbridge.", "gradbridge_jax.")
 _PACKAGE = os.path.join(os.path.dirname(__file__), "")
@@ -92,6 +93,11 @@ def _own_equations(eqn: Any) -> Sequence[Any]:
 def _rule_parts(eqn: Any) -> Sequence[Any]:
     params = eqn.params
     return params.get("subfuns") or [params["bwd"] if "bwd" in params else params["jvp_jaxpr_fun"]]
+
+
+def derivative_order(eqn: Any) -> int:
+    """How many differentiations were under way when an equation was traced."""
+    return sum(type(s).__name__ == "Transform" and s.name == "jvp" for s in eqn.source_info.name_stack.stack)
 
 
 def callback_file(eqn: Any) -> str | None:
@@ -420,11 +426,19 @@ def compiled_functions() -> list[Any]:
         return []
     kind = type(jax.jit(len))
     jitted = (each for each in gc.get_objects() if type(each) is kind and each._cache_size())
-    return [each for each in jitted if not _module_of(each).startswith(("jax._src.", *_OURS))]
+    return [
+        each for each in jitted if not _module_of(function_behind(each)).startswith(("jax._src.", *_OURS))
+    ]
 
 
-def _module_of(jitted: Any) -> str:
-    function = function_behind(jitted)
+def is_operation(function: Any) -> bool:
+    """Whether the function behind a jit is one primitive, or one of jax.numpy. A loop may hold a step."""
+    module = _module_of(function)
+    is_primitive = module == "jax._src.dispatch" and function.__name__ not in _WITH_BODIES
+    return is_primitive or module.startswith("jax._src.numpy.")
+
+
+def _module_of(function: Any) -> str:
     return str(getattr(function.func if isinstance(function, partial) else function, "__module__", ""))
 
 
@@ -438,3 +452,8 @@ def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
 def varying_axes(aval: Any) -> frozenset[str]:
     """The mesh axes along which a value inside a shard_map differs between devices."""
     return frozenset(getattr(getattr(aval, "mat", None), "varying", ()))
+
+
+def optax_stages() -> Any:
+    """The module through which Optax's optimizers find their stages."""
+    return sys.modules["optax._src.transform"]

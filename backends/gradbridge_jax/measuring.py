@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.plugin import Gradient, exact_norm
+from gradbridge.plugin import Gradient, exact_norm, glimpse_indices
 from gradbridge_jax import recognition
 from gradbridge_jax.jaxprs.program import Program, nested_equations, with_copied_refs
 from gradbridge_jax.losses import sum_of
 
 MAX_COMPILED_OPERATIONS = 10_000
 """XLA's compile time grows faster than the program, so a longer one is run operation by operation."""
+_GOLDEN_RATIO_BITS = 0x9E3779B9
 
 
 def measure(
@@ -138,6 +139,32 @@ def _checked_norm(gradient: Any) -> float:
     if largest == 0 or not math.isfinite(largest) or not gradient.is_fully_addressable:
         return largest
     return exact_norm(gradient)
+
+
+@jax.jit
+def fingerprint(weight: Any) -> tuple[Any, Any, Any]:
+    """The fields of a `Weight`."""
+    flat = whole(weight).ravel()
+    parts = jnp.concatenate([flat.real, flat.imag]) if jnp.iscomplexobj(flat) else flat
+    bits = jax.lax.bitcast_convert_type(parts, f"uint{min(8 * parts.dtype.itemsize, 32)}").ravel()
+    # Each place has its own odd factor, so that equal moves in opposite directions do not cancel.
+    factors = jax.lax.iota(jnp.uint32, bits.size) * jnp.uint32(_GOLDEN_RATIO_BITS) | 1
+    checksum = jnp.sum(bits.astype(jnp.uint32) * factors, dtype=jnp.uint32)
+    return safe_norm(flat), checksum, flat[glimpse_indices(flat.size)].real.astype(float)
+
+
+@jax.jit
+def silent_slices(is_zero: Any) -> tuple[Any, Any]:
+    """The fields of a `Silence`."""
+    axes = tuple(range(is_zero.ndim))
+    return is_zero.all(axes[1:]), is_zero.all(axes[:-1])
+
+
+def whole(array: Any) -> Any:
+    """In a form that can be reshaped and joined with others, wherever and however it is placed."""
+    array = in_device_memory(array)
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
 
 @jax.jit

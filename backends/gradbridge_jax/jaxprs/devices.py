@@ -33,9 +33,14 @@ class Devices:
             check_vma=self._params["check_vma"],
         )
 
-    def stacking(self, function: Callable[..., Any]) -> Any:
-        """`function` in the place of the body, with the devices' results joined along their first axis."""
-        return self._mapped(function, self._params["in_specs"], jax.P(self.axes))
+    def beside_rows(self, function: Callable[..., Any], rows: Any, operands: Sequence[Any]) -> Any:
+        """Run `function(rows, *operands) -> (results, rows)` as the body. Each device gets one row."""
+        params, spec = self._params, jax.P(self.axes)
+        mapped = self._mapped(function, [spec, *params["in_specs"]], (list(params["out_specs"]), spec))
+        if not params["mesh"].explicit_axes:
+            return mapped(rows, *operands)
+        results, rows = mapped(jax.reshard(rows, jax.NamedSharding(params["mesh"], spec)), *operands)
+        return results, jax.reshard(rows, jax.NamedSharding(params["mesh"], jax.P()))
 
     def entry(self, index: int) -> Any:
         """From one operand of the shard_map to the value that its body sees."""

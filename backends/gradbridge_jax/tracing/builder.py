@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from jax.extend.core import Literal
@@ -118,8 +119,8 @@ class Builder:
         seen |= found
         return [self._names[node] for node in sorted(found) if node in self._names]
 
-    def _walk(self, eqns: Iterable[Any], env: dict[Any, _Value], outer: Place) -> None:
-        for eqn in eqns:
+    def _walk(self, eqns: Sequence[Any], env: dict[Any, _Value], outer: Place) -> None:
+        for index, eqn in enumerate(eqns):
             operands = _read(env, eqn.invars)
             depends = any(isinstance(operand, (int, _Cell)) for operand in operands)
             if depends or eqn.primitive is ESCAPE or any(map(is_mutable, eqn.outvars)):
@@ -136,6 +137,22 @@ class Builder:
                     env.update(dict.fromkeys(eqn.outvars, self._add(place, _nodes(operands))))
             elif _UNBOUNDED in operands and role_of(eqn, ()) in ("scale", "broadcast"):
                 env[eqn.outvars[0]] = _UNBOUNDED
+            elif _is_zeros(eqn) and (source := self._differentiated_twice(eqns, index, env)) is not None:
+                node = env[eqn.outvars[0]] = self._add(
+                    self._places.of(eqn, outer)._replace(op="derivative"), ()
+                )
+                self._cut(source, node, reasons.FLAT)
+
+    def _differentiated_twice(self, eqns: Sequence[Any], index: int, env: dict[Any, _Value]) -> int | None:
+        """What these zeros are the second derivative of, if they come straight after its computation.
+
+        JAX knows that a piecewise linear function has none, and makes zeros that depend on nothing.
+        """
+        order = internals.derivative_order(eqns[index])
+        earlier = (eqns[position] for position in range(index - 1, -1, -1))
+        inside = takewhile(lambda eqn: internals.derivative_order(eqn) > order, earlier)
+        results = (v for eqn in inside if internals.derivative_order(eqn) > order + 1 for v in eqn.outvars)
+        return next((node for node in _nodes(map(env.get, results)) if node in self._live), None)
 
     def _equation(self, eqn: Any, operands: list[_Value], place: Place) -> Sequence[_Value]:
         name = eqn.primitive.name
@@ -301,6 +318,11 @@ class Builder:
 
 def _read(env: dict[Any, _Value], atoms: Iterable[Any]) -> list[_Value]:
     return [_constant(atom) if type(atom) is Literal else env.get(atom) for atom in atoms]
+
+
+def _is_zeros(eqn: Any) -> bool:
+    is_filled = eqn.primitive.name == "broadcast_in_dim" and type(eqn.invars[0]) is Literal
+    return is_filled and eqn.invars[0].aval.shape == () and bool(eqn.invars[0].val == 0)
 
 
 def _constant(literal: Any) -> _Value:

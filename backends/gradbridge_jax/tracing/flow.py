@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from gradbridge.plugin import TOTAL, Flow, Graph, Health, Role, swallowed
+from gradbridge.plugin import TOTAL, Flow, FlowBuilder, Graph, Health, Role, Size, swallowed
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.jaxprs.devices import Devices
 from gradbridge_jax.jaxprs.program import Program, apply, called_body, is_mutable, opened, silenced, variables
 from gradbridge_jax.jaxprs.trees import is_inexact
-from gradbridge_jax.measuring import in_device_memory
+from gradbridge_jax.measuring import in_device_memory, safe_norm
 from gradbridge_jax.tracing.places import Place, Places
 from gradbridge_jax.tracing.rules import Rules, role_of
 
@@ -48,9 +48,7 @@ class Replay:
         self._places, self._rules, self._devices = places, rules, devices
         self._graph = Graph()
         self._steps: list[_Pullback] = []
-        self._values: dict[int, Health] = {}
-        self._cotangents: dict[int, Health] = {}
-        self._contributions: dict[tuple[int, int], Health] = {}
+        self._flow = FlowBuilder()
 
     def flow(self, program: Program, values: Sequence[Any], skipped: Collection[str] = ()) -> Flow:
         """`skipped` are parameters that JAX cannot differentiate. The cotangents of outputs end `values`."""
@@ -69,7 +67,7 @@ class Replay:
         for term, end in ends.items():
             graph.terms[term] = graph.add("constant") if end.node is None else end.node
         self._backward(list(ends.values()))
-        return Flow(graph, self._values, self._cotangents, self._contributions)
+        return self._flow.flow(graph)
 
     def _walk(self, eqns: Sequence[Any], env: dict[Any, _Item], outer: Place) -> None:
         for eqn in eqns:
@@ -181,7 +179,7 @@ class Replay:
         _, pull_back, results = jax.vjp(forward, *sources.values(), has_aux=True)
         nodes = [node] if len(results) == 1 else [graph.add(op, place.location, [node]) for _ in results]
         items = [self._item(result, at, bool(sources)) for result, at in zip(results, nodes, strict=True)]
-        self._values[node] = Health.joint([self._values[at] for at in nodes])
+        self._flow.value(node, Health.joint([self._flow.values[at] for at in nodes]))
         if sources:
             outputs = [(at, jax.typeof(r)) for at, r in zip(nodes, results, strict=True) if is_inexact(r)]
             self._steps.append(_Pullback(node, list(sources), outputs, pull_back))
@@ -198,16 +196,18 @@ class Replay:
             if not present:
                 continue
             healths = {node: _health(cotangent) for node, cotangent in present.items()}
-            self._cotangents.update(healths)
-            self._contributions.update({(node, step.node): health for node, health in healths.items()})
-            self._cotangents[step.node] = Health.joint(list(healths.values()))
+            for node, cotangent in present.items():
+                self._flow.arrived(node, healths[node], _size(cotangent))
+                self._flow.sent(node, step.node, healths[node])
+            self._flow.arrived(step.node, Health.joint(healths.values()))
             cotangents = [present[n] if n in present else _zeros(aval) for n, aval in step.outputs]
             # The parameters behind a failing rule have that as their verdict.
             with swallowed("replaying a gradient rule"):
                 for source, sent in zip(step.sources, step.pull_back(cotangents), strict=True):
-                    self._contributions[step.node, source] = _health(sent)
+                    self._flow.sent(step.node, source, _health(sent))
                     _accumulate(arriving, source, sent)
-        self._cotangents.update({node: _health(cotangent) for node, cotangent in arriving.items()})
+        for node, cotangent in arriving.items():
+            self._flow.arrived(node, _health(cotangent), _size(cotangent))
 
     def _read(self, env: dict[Any, _Item], atoms: Any) -> list[_Item]:
         return [self._literal(atom.val) if type(atom) is Literal else env[atom] for atom in atoms]
@@ -222,7 +222,7 @@ class Replay:
         return self._item(contents, self._graph.add("input", role="input"))
 
     def _item(self, value: Any, node: int, live: bool = False) -> _Item:
-        self._values[node] = _health(value)
+        self._flow.value(node, _health(value))
         return _Item(value, node, live and is_inexact(value))
 
 
@@ -256,6 +256,12 @@ def _health(value: Any) -> Health:
         return Health.FINE
     # On the host a large array would be copied, and one of bfloat16 at four times its size.
     return Health.of_range(*map(float, _range(value))) if aval.size > _LARGE else Health.of(value)
+
+
+def _size(cotangent: Any) -> Size:
+    if cotangent.size <= _LARGE:
+        return Size.of(cotangent)
+    return Size(float(safe_norm(cotangent)), 1 - int(jnp.count_nonzero(cotangent)) / cotangent.size)
 
 
 @jax.jit

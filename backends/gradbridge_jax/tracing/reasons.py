@@ -18,6 +18,12 @@ class Reason(NamedTuple):
     hint: str | None = None
 
 
+FLAT = Reason(
+    "non_differentiable",
+    False,
+    "This derivative is exactly zero for every input, as the second derivative of a ReLU network is.",
+    "use a smooth activation, such as tanh, softplus or a sine.",
+)
 WHILE_LOOP = Reason(
     "no_gradient_rule",
     False,

@@ -26,7 +26,10 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(_SCALING.split(), "scale"),
     "div": "quotient",
     "reduce_sum": "reduce",
+    **dict.fromkeys(("max", "min", "clamp", "tanh", "logistic"), "activation"),
 }
+_ACTIVATIONS = ("relu", "relu6")
+"""Those of jax.nn that have a rule of their own."""
 
 
 class Answer(NamedTuple):
@@ -76,6 +79,11 @@ def role_of(eqn: Any, dependent: Collection[int]) -> Role | None:
     """`dependent` are the positions of the operands that depend on a parameter."""
     if eqn.primitive.name == "concatenate" and all(var.aval.size == 1 for var in eqn.invars):
         return "stack"  # As in jnp.array([first, second]).
+    if eqn.primitive.name in CUSTOM_RULES:
+        function = internals.custom_function(eqn)
+        return (
+            "activation" if is_in_jax(function.func_filename) and function.func_name in _ACTIVATIONS else None
+        )
     role = _ROLES.get(eqn.primitive.name)
     return None if role == "quotient" and 0 not in dependent else role
 

@@ -1,252 +1,231 @@
-"""Seeing the calls of jitted functions that hold a tap.
-
-A step whose gradients are wanted is sent down JAX's Python path, where its inputs are at hand before they
-are donated. Any other step runs on the C++ path, and is only counted afterwards.
-"""
+"""One call of a jitted function that holds a tap, as a Replayable."""
 
 from __future__ import annotations
 
-import math
-import threading
-import warnings
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from gradbridge import GradbridgeWarning
-from gradbridge.plugin import describe_error, log_fallback, swallowed
-from gradbridge_jax import internals, recognition
-from gradbridge_jax.guards import own_work
-from gradbridge_jax.jaxprs.program import nested_equations
+from gradbridge.plugin import Location, Observation, Pulse, Replayable, Update, describe_error, log_fallback
+from gradbridge_jax import recognition
+from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.program import is_mutable
 from gradbridge_jax.jaxprs.trees import is_inexact
-from gradbridge_jax.measuring import in_device_memory, of_each
+from gradbridge_jax.measuring import in_device_memory, safe_norm
+from gradbridge_jax.watching import updates
+from gradbridge_jax.watching.lineage import OfGradient, OfWeight
 from gradbridge_jax.watching.observer import Observer
-from gradbridge_jax.watching.replay import Shadow, taps_in
+from gradbridge_jax.watching.replay import FEW_SLOTS, Shadow
+from gradbridge_jax.watching.survey import Survey
+from gradbridge_jax.watching.taps import Reading
 
-FULL_CHECK_INTERVAL = 100
-"""Computing the gradients again costs most of a step. Between these, a check only looks for NaN and Inf in
-the results of the step before."""
-HISTORY_STEPS, HISTORY_BYTES = 32, 64 * 2**20
-"""The inputs of this many steps are kept if they are this small in all, to find the step that made a NaN."""
+MAX_PULSE_VALUES = 2**22
+"""A loop whose steps have more norms than this in all is judged by its samples alone."""
 
-_COMPILED_EARLIER = (
-    "The jitted function {!r} was traced before the watch began, so its gradients are not seen. "
-    "Call jax.clear_caches() before the watch."
-)
 _NOT_MEASURED = (
     "The gradients of a jitted step could not be computed a second time, so only its structure was read "
     "({}). With --eager its values are read too."
 )
+_IN_WHILE = (
+    "A while_loop holds a gradient call. All its turns count as one step; with --eager each is a step."
+)
 
 
-class _StepFunction(NamedTuple):
-    alive: weakref.ref[Any]
-    steps: int
-    """How many gradient calls it makes."""
-    is_small: bool
+class CompiledStep:
+    """What all calls of one jaxpr have in common during a watch."""
+
+    def __init__(self, jaxpr: Any, shadow: Shadow, observer: Observer, caller: Location | None) -> None:
+        self.shadow, self.observer, self.caller = shadow, observer, caller
+        self.size = sum(_bytes_of(aval) for aval in jaxpr.in_avals)
+        self.changes_inputs = any(map(is_mutable, (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars)))
+        """It writes to refs, or has been seen to donate."""
+        self.is_saved = True
+        """Whether the monitor kept the inputs of the last call."""
+        self.survey = survey = Survey(jaxpr, (), observer.parameters_of)
+        groups = updates.by_call(survey.changes)
+        self.gated = [c for group in groups.values() if any(c.by.is_gated for c in group) for c in group]
+        self.changes = [
+            change for change in survey.changes if change.owner not in {c.owner for c in self.gated}
+        ]
+        self.updates = sum(survey.repeats[call] for call in updates.by_call(self.changes))
+        floats = {i: value for i, value in enumerate(survey.outputs) if is_inexact(value)}
+        gradients = [
+            i for i, value in floats.items() if type(value.mark) is OfGradient and value.mark.sources
+        ]
+        self.hands_out_gradients = bool(gradients) and not survey.changes and not survey.dropped
+        """The update may then come in a later call."""
+        losses = [i for i, value in floats.items() if value in survey.losses]
+        self.watched = [*(survey.written or gradients or floats), *losses]
+        """The results that the pulse looks at. A NaN in a metric, say, is the script's own affair."""
+        is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
+        self.loss = losses[:1] if is_plain else []
+        self.norms = {i: survey.gradients[v] for i, v in floats.items() if is_plain and v in survey.gradients}
+        observer.trail.note_dropped(survey.dropped, caller)
 
 
-class _Running(threading.local):
-    function: Any = None
+class CompiledCall(Replayable):
+    def __init__(self, step: CompiledStep, inputs: Callable[[], Sequence[Any]], copies: bool) -> None:
+        """`copies` says that the script donates buffers, so that an array that is kept may be deleted."""
+        self.function, self.steps, self.updates, self.size = step, step.shadow.steps, step.updates, step.size
+        self.keeps_inputs = not step.changes_inputs
+        self._step, self._copies = step, copies
+        self._find_inputs: Callable[[], Sequence[Any]] | None = inputs
+        self._inputs: Sequence[Any] | None = None
+        self._results: Sequence[Any] = ()
+        self._look: Any = None
+        self._described: list[Update] | None = None
+        self.was_saved = False
 
+    def inputs(self) -> Sequence[Any]:
+        """Only until the call ends."""
+        if self._inputs is None:
+            assert self._find_inputs is not None
+            step, self._inputs = self._step, self._find_inputs()
+            read = step.survey.read.items()
+            step.observer.trail.before_gradient_call((o.parameter.name, self._inputs[i]) for i, o in read)
+        return self._inputs
 
-# It outlives a watch, as the taps in JAX's caches do, so that the next watch compiles nothing again.
-_shadows: weakref.WeakKeyDictionary[Any, Shadow | None] = weakref.WeakKeyDictionary()
+    def ran(self, results: Sequence[Any]) -> None:
+        step, trail, self._results = self._step, self._step.observer.trail, results
+        trail.note_written(step.survey, results)
+        if step.hands_out_gradients:
+            inputs = self.inputs()
+            trail.mark((inputs[position], OfWeight(owner)) for position, owner in step.survey.read.items())
+            trail.mark_results(step.survey, inputs, results)
+        if self._inputs is not None:
+            trail.note_replaced(step.survey, self._inputs, step.caller)
 
+    def end(self) -> None:
+        self._find_inputs, self._inputs, self._results = None, None, ()
 
-class CompiledSteps:
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._monitor = observer, observer.monitor
-        self._running = _Running()
-        self._lock = observer.lock
-        self._hooks = ExitStack()
-        self._step_functions: dict[int, _StepFunction] = {}
-        self._jitted: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._join_thread: Callable[[], None] | None = None
-        self._has_warned = self._is_suspect = False
-        self._history: deque[Callable[[], tuple[Any, Sequence[Any]]]] = deque(maxlen=HISTORY_STEPS)
-        self._inspected: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._checked_until = -1
-        self._last_full: weakref.WeakKeyDictionary[Shadow, float] = weakref.WeakKeyDictionary()
+    def save(self) -> Sequence[Any] | None:
+        self.was_saved = True
+        with unguarded():
+            inputs = list(self.inputs())
+            if any(map(_is_gone, inputs)):
+                return None
+            arrays = [i for i, value in enumerate(inputs) if self._copies and recognition.is_array(value)]
+            for position, copy in zip(arrays, _copied([inputs[i] for i in arrays]), strict=True):
+                inputs[position] = copy
+            return list(map(_snapshot, inputs))
 
-    @contextmanager
-    def hooked(self) -> Iterator[None]:
-        with self._hooks:
-            self._hooks.enter_context(internals.intercept_dispatch(self._call, self._execute))
-            self._hooks.callback(internals.evictions.withdraw)
-            for jitted in internals.compiled_functions():  # Those compiled earlier show themselves once.
-                internals.take_slow_path(jitted)
+    def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
+        shadow, observer = self._step.shadow, self._step.observer
+        with unguarded():
+            inputs = self.inputs() if saved is None else saved
+            for site in shadow.sites:
+                if site.unexamined:
+                    observer.monitor.caveat(site.unexamined)
+            if not wanted or any(map(_is_gone, inputs)) or not any(s.parameters for s in shadow.sites):
+                return []
+            if self._described is None and self._find_inputs is not None:
+                self._described = self._describe(inputs)
             try:
-                yield
-            finally:
-                with self._lock, self._observer.attempt("The last steps"):
-                    self._look_back()
+                if shadow.obstacle is None:
+                    return list(self._observe(inputs, wanted))
+            except Exception as error:
+                log_fallback("a jitted step is judged by its structure")
+                shadow.obstacle = _NOT_MEASURED.format(describe_error(error))
+            observer.monitor.caveat(shadow.obstacle)
+            return [found for site in shadow.sites if (found := observer.structure(site, wanted[0]))]
 
-    def _call(self, original: Callable[..., Any], plan: Any, inputs: Any, function: Any, *rest: Any) -> Any:
-        self._running.function = function if internals.is_dispatched_directly(plan) else None
-        try:
-            return original(plan, inputs, function, *rest)
-        finally:
-            self._running.function = None
+    def pulse(self) -> Pulse | Callable[[], Pulse] | None:
+        step, results = self._step, self._results
+        if not (step.watched and results):
+            return None
+        with unguarded():
+            self._look = _look(
+                *([results[i] for i in each] for each in (step.watched, step.loss, step.norms))
+            )
+        return self._read_pulse() if _is_on_host(self._look) else self._read_pulse
 
-    def _execute(self, original: Callable[..., Any], *inputs: Any, jaxpr: Any, **options: Any) -> Any:
-        monitor, function, steps, is_observed = self._monitor, self._running.function, 0, False
-        if monitor.paused or own_work.depth:
-            return original(*inputs, jaxpr=jaxpr, **options)
-        with self._lock, self._observer.attempt("A jitted step"):
-            if (shadow := _shadow_of(jaxpr)) is not None:
-                steps = len(shadow.sites)
-                self._last_full.setdefault(shadow, -math.inf)
-                is_observed = self._check(shadow, inputs)
-            elif function is not None:
-                self._warn_if_compiled_earlier(jaxpr, options["name"])
-        result = original(*inputs, jaxpr=jaxpr, **options)
-        if not steps:
-            return result
-        with self._lock, monitor.guard():
-            if function is not None and self._remember(function, steps, inputs).is_small and not is_observed:
-                self._history.append(lambda: (jaxpr, inputs))
-        is_next_wanted = self._end(steps, result[0])
-        with monitor.guard():
-            if function is None or is_next_wanted or self._observer.is_undecided:
-                return internals.uncached(result, function)
-        return result
+    def pulses(self, saved: Any) -> Sequence[Pulse] | None:
+        shadow, observer = self._step.shadow, self._step.observer
+        saved = self.inputs() if saved is None else saved
+        widest = max(len(site.parameters) for site in shadow.sites)
+        if (
+            shadow.obstacle
+            or not widest
+            or self.steps * widest > MAX_PULSE_VALUES
+            or any(map(_is_gone, saved))
+        ):
+            return None
+        pulses = [Pulse(True)] * self.steps
+        # A short call is spared the compilation of one more program.
+        extract = Reading.summary if self.steps <= FEW_SLOTS else Reading.pulse
+        with unguarded():
+            for index, tap, summary in shadow.summaries(saved, range(self.steps), self._is_spoiled, extract):
+                if summary.is_finite or self._is_spoiled or not tap.is_in_while:
+                    pulses[index] = observer.pulse(tap.eqn.params["site"], summary)
+        return pulses
 
-    def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
-        known = self._step_functions.get(id(internals.function_behind(jitted)))
-        if known is not None:
-            with self._lock:
-                self._jitted.add(jitted)
-            if known.is_small:
-                self._history.append(partial(internals.flat_call, jitted, args, kwargs))
-            self._end(known.steps, output)
+    def describe_updates(self) -> Sequence[Update]:
+        if self._described is None:
+            self._described = self._describe(self.inputs())
+        return self._described
 
-    def _warn_if_compiled_earlier(self, jaxpr: Any, name: str) -> None:
-        if self._has_warned or jaxpr in self._inspected:
-            return
-        self._inspected.add(jaxpr)
-        sources = [eqn.source_info for eqn in nested_equations(jaxpr.eqns)]
-        has_backward_pass = any("transpose(" in str(source.name_stack) for source in sources)
-        if has_backward_pass and internals.has_only_unhooked_grads({source.traceback for source in sources}):
-            self._has_warned = True
-            self._monitor.caveat(_COMPILED_EARLIER.format(name))
-            with suppress(GradbridgeWarning):  # A script that turns warnings into errors must go on.
-                warnings.warn(_COMPILED_EARLIER.format(name), GradbridgeWarning, stacklevel=1)
+    @property
+    def _is_spoiled(self) -> bool:
+        return self._look is not None and not self._read_pulse().finite
 
-    def _end(self, steps: int, results: Any) -> bool:
-        """Count a call's steps, and say whether the next call has to take the Python path."""
-        monitor = self._monitor
-        if monitor.checking:
-            self._checked_until = monitor.steps + steps
-        for _ in range(steps):
-            monitor.step()
-        if not monitor.checking:
-            return False
-        with self._observer.attempt("The results of a jitted step"):
-            self._is_suspect = not _are_finite(jax.tree.leaves(results))
-        with self._lock:
-            if not (self._is_suspect or self._is_wanted() or any(map(self._is_due, list(self._last_full)))):
-                return False
-            for jitted in list(self._jitted):
-                internals.take_slow_path(jitted)
-        return True
+    def _read_pulse(self) -> Pulse:
+        step = self._step
+        with unguarded():
+            is_finite, *numbers = np.asarray(self._look).tolist()
+        loss = numbers.pop(0) if step.loss else None
+        return Pulse(bool(is_finite), loss, dict(zip(step.norms.values(), numbers, strict=True)) or None)
 
-    def _is_wanted(self) -> bool:
-        # Checks in a row mean that the monitor is deciding something.
-        monitor = self._monitor
-        return bool(monitor.tracing or monitor.waiting or monitor.steps == self._checked_until)
+    def _describe(self, inputs: Sequence[Any]) -> list[Update]:
+        changes = updates.in_call(self._step.changes, inputs, self._step.caller)
+        return list(map(updates.describe, updates.by_call(changes).values()))
 
-    def _is_due(self, shadow: Shadow) -> bool:
-        return self._monitor.steps - self._last_full[shadow] >= FULL_CHECK_INTERVAL
-
-    def _remember(self, function: Any, steps: int, inputs: Sequence[Any]) -> _StepFunction:
-        key, size = id(function), sum(getattr(value, "nbytes", 0) for value in inputs)
-        alive = weakref.ref(function, lambda _: self._step_functions.pop(key, None))
-        is_small = size * HISTORY_STEPS <= HISTORY_BYTES and not any(map(_is_gone, inputs))
-        self._step_functions[key] = _StepFunction(alive, steps, is_small)
-        self._count_fast_calls()
-        return self._step_functions[key]
-
-    def _count_fast_calls(self) -> None:
-        """The hook runs after every jitted call, so eager scripts are spared it."""
-        if self._join_thread is None:
-            self._join_thread = self._hooks.enter_context(internals.after_fast_calls(self._after_fast_call))
-        self._join_thread()
-
-    def _check(self, shadow: Shadow, inputs: Sequence[Any]) -> bool:
-        """Look at a step that is about to run. True if its gradients were computed."""
-        monitor, observer = self._monitor, self._observer
-        is_new = any(map(observer.is_new, shadow.sites))
-        if not (monitor.checking or is_new):
-            return False
-        is_spoiled = self._is_suspect and not _are_finite(inputs)
-        if is_spoiled and not monitor.tracing:
-            self._look_back()
-        self._history.clear()
-        if not (self._is_wanted() or self._is_due(shadow) or is_spoiled or is_new):
-            return False
-        self._last_full[shadow] = monitor.steps
-        self._observe(shadow, inputs, is_new, is_spoiled)
-        return True
-
-    def _look_back(self) -> None:
-        """By the time of a check a NaN has spread to every weight. The last clean step shows its birth."""
-        calls = []
-        for recall in list(self._history):
-            with swallowed("recalling an earlier step"):
-                calls.append(recall())
-        self._history.clear()
-        calls = [(jaxpr, inputs) for jaxpr, inputs in calls if not any(map(_is_gone, inputs))]
-        first_spoiled = next(
-            (i for i, (_, inputs) in enumerate(calls) if not _are_finite(inputs)), len(calls)
-        )
-        for jaxpr, inputs in calls[max(first_spoiled - 1, 0) : first_spoiled + 2]:
-            if (shadow := _shadow_of(jaxpr)) is not None:
-                self._observe(shadow, inputs, trace=True, is_spoiled=first_spoiled < len(calls))
-
-    def _observe(self, shadow: Shadow, inputs: Sequence[Any], trace: bool, is_spoiled: bool) -> None:
-        observer, summaries = self._observer, []
-        try:
-            if shadow.obstacle is None and any(site.parameters for site in shadow.sites):
-                summaries = shadow.summaries(
-                    inputs, lambda site: not is_spoiled and observer.was_finite(site)
-                )
-        except Exception as error:
-            log_fallback("a jitted step is judged by its structure")
-            shadow.obstacle = _NOT_MEASURED.format(describe_error(error))
-        for index, site in enumerate(shadow.sites):
-            if site.unexamined or shadow.obstacle:
-                self._monitor.caveat(site.unexamined or shadow.obstacle or "")
-                observer.observe_structure(site)
-            elif summaries and summaries[index] is not None:
-                sample, glimpses = (
-                    partial(shadow.sample, inputs, index),
-                    partial(shadow.glimpses, inputs, index),
-                )
-                observer.observe(site, summaries[index], sample, glimpses, trace)
+    def _observe(self, inputs: Sequence[Any], wanted: Sequence[int]) -> Iterator[Observation]:
+        step, observer, seeks_nan = self._step, self._step.observer, self._is_spoiled
+        if step.gated:
+            observer.trail.note_gated(updates.in_call(step.gated, (), step.caller))
+        for index, tap, summary in step.shadow.summaries(inputs, wanted, seeks_nan):
+            site = tap.eqn.params["site"]
+            if tap.is_in_while:
+                observer.monitor.caveat(_IN_WHILE)
+                # A line search or a sampler tries points in a while loop, and rejects those that give a NaN.
+                is_trial = observer.was_finite(site) and all(np.isfinite(w[0]) for w in summary.weights)
+                if is_trial and not (summary.is_finite or seeks_nan):
+                    continue
+            sample = partial(step.shadow.sample, inputs, index, tap, seeks_nan)
+            yield observer.observation(site, summary, sample, index=index)
 
 
-def _shadow_of(jaxpr: Any) -> Shadow | None:
-    if jaxpr not in _shadows:
-        taps = taps_in(jaxpr.eqns)
-        _shadows[jaxpr] = Shadow(jaxpr, taps) if taps else None
-    return _shadows[jaxpr]
+def _bytes_of(aval: Any) -> int:
+    return int(getattr(aval, "size", 0) * getattr(getattr(aval, "dtype", None), "itemsize", 8))
 
 
 def _is_gone(value: Any) -> bool:
-    return recognition.is_ref(value) or (recognition.is_array(value) and value.is_deleted())
+    return type(value).__name__ in ("ArrayImpl", "PRNGKeyArray") and value.is_deleted()
 
 
-def _are_finite(inputs: Sequence[Any]) -> bool:
-    return all(of_each(_each_finite, [v for v in inputs if is_inexact(v) and not recognition.is_ref(v)]))
+def _is_on_host(array: Any) -> bool:
+    return bool(next(iter(array.devices())).platform == "cpu")
+
+
+def _snapshot(value: Any) -> Any:
+    """A ref may be written to later, and so may the NumPy buffer of a data loader."""
+    if recognition.is_ref(value):
+        return jax.new_ref(value[...])
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 @jax.jit
-def _each_finite(arrays: Sequence[Any]) -> Any:
-    return jnp.stack([jnp.isfinite(in_device_memory(array)).all() for array in arrays])
+def _copied(arrays: list[Any]) -> list[Any]:
+    return list(map(jnp.copy, arrays))
+
+
+@jax.jit
+def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
+    """Whether all of `watched` is finite, then the losses, then the norms. One array is one read."""
+    is_finite = jnp.stack([jnp.isfinite(in_device_memory(array)).all() for array in watched]).all()
+    numbers = [is_finite, *(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
+    return jnp.stack([number.astype(float) for number in numbers])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import Parameter, intercept, swallowed
+from gradbridge.plugin import Handling, Locator, Monitor, Parameter, intercept, swallowed
 from gradbridge_jax import internals
 from gradbridge_jax.jaxprs.trees import flatten, name_of
 
@@ -31,7 +31,8 @@ class Intent(NamedTuple):
 
 
 class Declarations:
-    def __init__(self) -> None:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
         self._known: dict[_Declaration, None] = {}
         self._updated: dict[frozenset[_Leaf], None] = {}
         """The trees to which eager code has applied updates."""
@@ -61,12 +62,21 @@ class Declarations:
                     patches = [
                         (library.MaskedState, "__new__", self._masked),
                         (library, "apply_updates", self._apply),
+                        (internals.optax_stages(), "scale_by_learning_rate", self._make),
                     ]
                 else:
                     patches = [(library.Optimizer, "update", self._update)]
                 for owner, name, around in patches:
                     hooks.enter_context(intercept(owner, name, around, all_threads=True))
             yield
+
+    def _make(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every optimizer of Optax has this stage. One that a library makes shows no wish to train."""
+        with swallowed("noting an Optax optimizer"):
+            location = Locator("optax", "gradbridge_jax").here()
+            if location and not location.library and not self._monitor.paused:
+                self._monitor.handled(Handling("optimizer_made", (), location))
+        return original(*args, **kwargs)
 
     def _apply(self, original: Callable[..., Any], params: Any, *rest: Any, **more: Any) -> Any:
         """A compiled step shows more exactly which gradients it uses."""

@@ -20,6 +20,7 @@ from gradbridge_jax.tracing.recorder import Recorder
 from gradbridge_jax.tracing.rules import CONVERSION_ERRORS
 from gradbridge_jax.watching.names import Arguments, keras_variables
 from gradbridge_jax.watching.observer import Observer
+from gradbridge_jax.watching.scales import factor_of
 from gradbridge_jax.watching.taps import GradientCall, Reading
 
 CALL = "A gradient call"
@@ -28,16 +29,10 @@ CALL = "A gradient call"
 class Recording:
     """One gradient call that is looked at."""
 
-    def __init__(
-        self,
-        observer: Observer,
-        request: internals.Request,
-        primals: Any,
-        found_names: dict[object, list[str]],
-        is_traced: bool,
-    ) -> None:
-        self._observer, self._primals, self._found_names = observer, primals, found_names
-        self._is_staged, self._is_traced, self._is_grad = internals.is_staging(), is_traced, request.is_grad
+    def __init__(self, observer: Observer, request: internals.Request, primals: Any) -> None:
+        self._observer, self._primals = observer, primals
+        self._is_staged, self._is_grad = internals.is_staging(), request.is_grad
+        self._location = observer.locator.here()
         arguments = self._arguments = Arguments(request)
         are_floats = [is_inexact(jax.typeof(leaf)) for leaf in jax.tree.leaves(primals)]
         chosen = [index for index, is_chosen in enumerate(arguments.chosen) if is_chosen]
@@ -63,8 +58,8 @@ class Recording:
             return self._record(function, tracers, options.get("has_aux", False))
 
         self._checks_keys = jax.config.jax_debug_key_reuse
-        result = vjp(recorded if self._is_traced else function, *self._primals, **options)
-        with self._observer.lock, self._observer.attempt(CALL):
+        result = vjp(recorded, *self._primals, **options)
+        with self._observer.attempt(CALL):
             has_loss = self._is_loss(result[0])
             self._loss = result[0] if has_loss else 0.0
             site = self._site(has_loss)
@@ -111,7 +106,7 @@ class Recording:
                 # NNX objects may be changed only under the trace that made them.
                 result = call_from(caller, function, jax.tree.map(lambda leaf: leaf, tracers), {})
         except Exception as error:
-            with self._observer.lock, self._observer.attempt(CALL):
+            with self._observer.attempt(CALL):
                 self._adopt_names(variables, leaves)
                 self._explain_forward(recorder, error)
             raise
@@ -169,24 +164,27 @@ class Recording:
             yield
 
     def _adopt_names(self, variables: dict[int, Any], leaves: Sequence[Any]) -> None:
-        """Steps that are not recorded cannot find Keras' names, so they are kept for them."""
         if variables:
             pairs = zip(leaves, self._names, strict=False)
-            names = [variables[id(leaf)].path if id(leaf) in variables else name for leaf, name in pairs]
-            self._found_names[self._signature()] = names
+            self._names = [
+                variables[id(leaf)].path if id(leaf) in variables else name for leaf, name in pairs
+            ]
             described = (gradbridge_keras.describe(each.path, each) for each in variables.values())
             self._frozen = [parameter for parameter in described if parameter.frozen == "not_trainable"]
 
-    def _signature(self) -> object:
-        function = self._arguments.function
-        shapes = tuple(map(np.shape, self._inputs[: len(self._names)]))
-        return getattr(function, "__code__", None), tuple(self._names), shapes
-
     def _site(self, has_loss: bool) -> GradientCall:
-        names = unique_names(self._found_names.get(self._signature(), self._names))
-        parameters = list(map(describe, names, self._inputs, self._are_state))
-        arguments, deliver = self._arguments, self._observer.deliver
-        return GradientCall(parameters, arguments.label, arguments.is_bare, deliver, self._program, has_loss)
+        parameters = list(map(describe, unique_names(self._names), self._inputs, self._are_state))
+        arguments, program = self._arguments, self._program
+        return GradientCall(
+            parameters,
+            arguments.label,
+            arguments.is_bare,
+            self._observer.deliver,
+            program,
+            has_loss,
+            location=self._location,
+            factor=factor_of(program) if program and program.terms else None,
+        )
 
     def _float_leaves(self, tree: Any) -> list[Any]:
         leaves = jax.tree.leaves(tree)

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 
-from gradbridge.plugin import Monitor
+from gradbridge.plugin import Monitor, Pause
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import own_work
 from gradbridge_jax.jaxprs.trees import is_inexact
-from gradbridge_jax.watching.compiled import CompiledSteps
-from gradbridge_jax.watching.declarations import Declarations
+from gradbridge_jax.watching.dispatch import Dispatch
 from gradbridge_jax.watching.eager import CALL, Recording
 from gradbridge_jax.watching.names import is_the_scripts_own
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.taps import GradientCall, Reading, tap
-
-MAX_KINDS = 50
-"""For this many combinations of function and shapes, the first two eager calls are always traced."""
 
 _FORWARD_MODE = "Forward-mode derivatives (jvp, jacfwd, linearize) are counted as steps, and not examined."
 _LIBRARYS_OWN = "Calls of vjp or jacrev inside a library are counted as steps, and not examined."
@@ -33,29 +26,14 @@ _INTO_REFS = "Gradients that are accumulated into refs are counted as steps, and
 _FAILED = "A gradient call was counted as a step, and not examined."
 
 
-class _Nesting(threading.local):
-    """A gradient inside a differentiated function or a custom rule, as in a penalty, is part of that loss."""
-
-    depth = 0
-    forward_depth = 0
-
-    def __enter__(self) -> None:
-        self.depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        self.depth -= 1
-
-
 class GradientHooks:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._monitor = observer, observer.monitor
-        self._nesting = _Nesting()
-        self._found_names: dict[object, list[str]] = {}
-        self._kinds: Counter[object] = Counter()
+        self._nesting, self._forward_nesting = observer.nesting, Pause()
         self._calls: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
         """By pull-back. They hold values, so they must not outlive it."""
-        self._sites: weakref.WeakKeyDictionary[Any, GradientCall | None] = weakref.WeakKeyDictionary()
-        """By the constant part of a pull-back. None stands for an eager call that is only counted."""
+        self._sites: weakref.WeakKeyDictionary[Any, GradientCall] = weakref.WeakKeyDictionary()
+        """By the constant part of a pull-back."""
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -68,21 +46,18 @@ class GradientHooks:
 
     @property
     def _is_outermost(self) -> bool:
-        return not (self._nesting.depth or own_work.depth or self._monitor.paused)
+        return not (self._nesting or own_work or self._monitor.paused)
 
     def _vjp(self, vjp: Callable[..., Any], function: Any, *primals: Any, **options: Any) -> Any:
         if not self._is_outermost:
             return vjp(function, *primals, **options)
-        call = None
-        site: GradientCall | None = self._unexamined(_FAILED)
+        call, site = None, self._unexamined(_FAILED)
         with self._observer.attempt(CALL):
             request = internals.gradient_request(function, primals)
             if request is None or not is_the_scripts_own(request):
                 site = self._unexamined(_LIBRARYS_OWN)
-            elif (is_traced := self._is_traced(request.function, primals)) or self._monitor.checking:
-                call = Recording(self._observer, request, primals, self._found_names, is_traced)
             else:
-                site = None
+                call = Recording(self._observer, request, primals)
             del request  # It holds frames.
         with self._nesting:
             result = call.run(vjp, function, options) if call else vjp(function, *primals, **options)
@@ -91,14 +66,6 @@ class GradientHooks:
                 self._calls[result[1]], site = call, replace(call.site, has_loss=False)
             self._sites[internals.constant_part(result[1])] = site
         return result
-
-    def _is_traced(self, function: Any, primals: Any) -> bool:
-        if internals.is_staging():
-            return True
-        kind = getattr(function, "__code__", None), tuple(map(np.shape, jax.tree.leaves(primals)))
-        if kind in self._kinds or len(self._kinds) < MAX_KINDS:
-            self._kinds[kind] += 1
-        return self._monitor.tracing or 0 < self._kinds[kind] <= 2
 
     def _pull_back(self, original: Callable[..., Any], pull_back: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_outermost:
@@ -109,7 +76,7 @@ class GradientHooks:
                 gradients = original(pull_back, *args, **kwargs)
         except Exception as error:
             if call and call.site:
-                with self._observer.lock, self._observer.attempt(CALL):
+                with self._observer.attempt(CALL):
                     self._observer.explain_backward(call.site, error)
             raise
         if call:
@@ -119,8 +86,6 @@ class GradientHooks:
             self._tap(reading)
         elif site := self._sites.get(key):
             self._tap(self._reading_elsewhere(site, gradients))
-        elif key in self._sites and not internals.is_staging():
-            self._monitor.step()
         return gradients
 
     def _reading_elsewhere(self, site: GradientCall, gradients: Any) -> Reading:
@@ -136,13 +101,9 @@ class GradientHooks:
         return original(*args)
 
     def _forward_mode(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nesting = self._nesting
-        is_step = self._is_outermost and not nesting.forward_depth
-        nesting.forward_depth += 1
-        try:
+        is_step = self._is_outermost and not self._forward_nesting
+        with self._forward_nesting:
             result = original(*args, **kwargs)
-        finally:
-            nesting.forward_depth -= 1
         if is_step:
             self._tap(self._blank(_FORWARD_MODE, result[0]))
         return result
@@ -167,26 +128,23 @@ _NO_DISPATCH = (
     "With --eager their values are read too."
 )
 
-_declarations: weakref.WeakKeyDictionary[Monitor, Declarations] = weakref.WeakKeyDictionary()
-
 
 @contextmanager
 def watch(module: str, monitor: Monitor) -> Iterator[None]:
-    declarations = _declarations.setdefault(monitor, Declarations())
+    observer = monitor.state(Observer)
     if module != "jax":
-        with declarations.hooked(module):
+        with observer.declarations.hooked(module):
             yield
         return
     internals.hide_from_messages()
-    observer = Observer(monitor, declarations)
+    monitor.at_end(observer.look_at_end)
     with ExitStack() as hooks:
-        hooks.callback(observer.finish)
         hooks.enter_context(GradientHooks(observer).hooked())
         if monitor.eager:
             hooks.callback(jax.config.update, "jax_disable_jit", jax.config.jax_disable_jit)
             jax.config.update("jax_disable_jit", True)
         if internals.can_see_dispatch():
-            hooks.enter_context(CompiledSteps(observer).hooked())
+            hooks.enter_context(Dispatch(observer).hooked())
         elif not monitor.eager:
             monitor.caveat(_NO_DISPATCH)
         yield

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from gradbridge.plugin import (
     TOTAL,
@@ -20,16 +19,20 @@ from gradbridge.plugin import (
     Flow,
     Gradient,
     Graph,
+    Handling,
     Monitor,
     Observation,
     Parameter,
-    describe_error,
-    log_fallback,
+    Pause,
+    Pulse,
+    Silence,
+    Weight,
     swallowed,
 )
 from gradbridge_jax import internals
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.program import CALLBACKS, Program, nested_equations
+from gradbridge_jax.measuring import fingerprint
 from gradbridge_jax.tracing import reasons
 from gradbridge_jax.tracing.builder import Builder
 from gradbridge_jax.tracing.flow import Replay
@@ -37,7 +40,10 @@ from gradbridge_jax.tracing.places import Place, Places
 from gradbridge_jax.tracing.rules import Rules
 from gradbridge_jax.watching import copies
 from gradbridge_jax.watching.declarations import Declarations
-from gradbridge_jax.watching.taps import GradientCall, Reading, Sample
+from gradbridge_jax.watching.lineage import Owner, seeds
+from gradbridge_jax.watching.scales import SMALLEST_BY_HAND
+from gradbridge_jax.watching.taps import GradientCall, Reading, Sample, Summary
+from gradbridge_jax.watching.updates import Trail
 
 MAX_DELAY = 10
 """For this many steps a verdict may wait for the script to show that the cut is meant."""
@@ -61,105 +67,149 @@ class _Model:
     parameters: list[Parameter]
     sightings: int = 0
     was_finite: bool = False
+    is_scaled: bool = False
     followers: set[str] = field(default_factory=set)
     glimpses: dict[str, Any] | None = None
 
 
 class Observer:
-    def __init__(self, monitor: Monitor, declarations: Declarations) -> None:
-        self.monitor, self._declarations = monitor, declarations
-        self.lock = threading.RLock()
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor, self.declarations, self.trail = monitor, Declarations(monitor), Trail(monitor)
+        self.locator = Places().locator
+        self.nesting = Pause()
+        """A gradient call inside a differentiated function or a custom rule is part of that loss."""
+        self._naming = threading.Lock()
         self._shapes: dict[str, tuple[int | None, ...]] = {}
         self._models: dict[tuple[Parameter, ...], _Model] = {}
         self._postponed: dict[GradientCall, int] = {}
-        self._has_model = self._is_scaled = False
-        self.is_undecided = False
-        """The last observation has left a verdict for the next."""
+        self._has_model = False
 
     @contextmanager
     def attempt(self, subject: str) -> Iterator[None]:
         """Our own work on one call. If it fails, the watch goes on without that call."""
-        try:
-            with unguarded():
-                yield
-        except Exception as error:
-            log_fallback(f"{subject} is not examined")
-            self.monitor.caveat(f"{subject} could not be examined: {describe_error(error)}")
+        with self.monitor.attempt(subject), unguarded():
+            yield
 
-    def is_new(self, site: GradientCall) -> bool:
-        """A model that joins a run late has its first steps traced too."""
-        return bool(site.parameters) and self._model(site).sightings < 2
+    def parameters_of(self, site: GradientCall) -> list[Parameter]:
+        """Under the names that they have in the report."""
+        return self._model(site).parameters if site.parameters else []
 
     def was_finite(self, site: GradientCall) -> bool:
-        return bool(site.parameters) and self._model(site).was_finite
+        return self._model(site).was_finite
 
     def deliver(self, reading: Reading) -> None:
         """The values of an eager call."""
-        site = reading.site
-        with self.lock, self.attempt("A gradient call"):
-            if site.unexamined:
-                self.monitor.caveat(site.unexamined)
+        with self.attempt("A gradient call"):
+            if reading.site.unexamined:
+                self.monitor.caveat(reading.site.unexamined)
             else:
-                summary = jax.device_get(reading.summary())
-                self.observe(site, summary, reading.sample, reading.glimpses, trace=True)
+                self._observe_eagerly(reading)
         self.monitor.step()
 
-    def observe(
+    def _observe_eagerly(self, reading: Reading) -> None:
+        monitor, site, model = self.monitor, reading.site, self._model(reading.site)
+        owners = [Owner(parameter, (model.parameters[0].name, 0)) for parameter in model.parameters]
+        self.trail.before_gradient_call(
+            zip((p.name for p in model.parameters), reading.weights, strict=False)
+        )
+        self.trail.mark(seeds(owners, reading.weights, reading.gradients))
+        summary = jax.device_get(reading.pulse())
+        monitor.pulse(self.pulse(site, summary))
+        is_new = model.sightings < 2  # A model that joins a run late has its first steps traced too.
+        if monitor.checking or is_new:
+            summary = jax.device_get(reading.summary())
+            is_traced = monitor.tracing or is_new or not summary.is_finite
+            monitor.observe(self.observation(site, summary, reading.sample, is_traced))
+            self.settle()
+
+    def pulse(self, site: GradientCall, summary: Summary) -> Pulse:
+        names = (parameter.name for parameter in self.parameters_of(site))
+        norms = dict(zip(names, map(float, summary.norms), strict=True))
+        if site.is_bare and self._has_model:
+            return Pulse(summary.is_finite)
+        loss = float(summary.loss) if site.has_loss else None
+        return Pulse(summary.is_finite, loss, norms, self._scale(site, summary))
+
+    def observation(
         self,
         site: GradientCall,
-        summary: Sequence[Any],
+        summary: Summary,
         sample: Callable[[], Sample],
-        glimpses: Callable[[], Sequence[Any]],
-        trace: bool,
-    ) -> None:
-        """`summary` is that of a `Reading`. The rest is asked for only to explain a zero or a NaN."""
+        is_traced: bool = True,
+        index: int = 0,
+    ) -> Observation:
+        """`sample` is called only if there is something to explain."""
         model = self._model(site)
-        loss, *norms = map(float, summary)
-        gradients = {p.name: Gradient(norm) for p, norm in zip(model.parameters, norms, strict=True)}
-        outline = self._outline(site) if trace or self.monitor.tracing else None
-        left_out = self._undecided(site, outline, glimpses) if outline else set()
+        names = [parameter.name for parameter in model.parameters]
+        gradients = {name: Gradient(float(norm)) for name, norm in zip(names, summary.norms, strict=True)}
+        weights = {
+            name: Weight(float(norm), int(checksum), glimpse.astype(float))
+            for name, (norm, checksum, glimpse) in zip(names, summary.weights, strict=False)
+        }
+        silence = {name: Silence(*axes) for name, axes in zip(names, summary.silence, strict=False) if axes}
+        outline = self._outline(site) if is_traced else None
+        left_out = self._undecided(site, outline, weights) if outline else set()
         model.sightings += 1
-        model.was_finite |= all(map(math.isfinite, norms))
-        self.is_undecided = bool(left_out)
+        model.was_finite |= summary.is_finite
         if left_out:
             self.postpone(site)
         elif outline:
             self._postponed.pop(site, None)
         if site.is_bare and self._has_model:
             # Beside a model these are a saliency map or an attack. Only a cut makes their zeros a fault.
+            self.monitor.inputs(names)
+            weights, silence = {}, {}
             left_out |= {
                 n for n, g in gradients.items() if not g.norm and not (outline and n in outline.starved)
             }
+        self.trail.compare(weights)
         idle = {name for name, gradient in gradients.items() if not 0 < gradient.norm < math.inf}
         parameters = [p for p in self._as_meant(site, idle) if p.name not in left_out]
-        graph, flow = (outline.graph, partial(self._flow, site, sample)) if outline else (None, None)
-        observation = Observation(
-            parameters, graph, {TOTAL: loss} if site.has_loss else None, gradients, flow
+        return Observation(
+            parameters,
+            outline.graph if outline else None,
+            {TOTAL: float(summary.loss)} if site.has_loss else None,
+            gradients,
+            partial(self._flow, site, sample) if site.program else None,
+            weights={p.name: weights[p.name] for p in parameters if p.name in weights and not p.frozen},
+            silence=silence,
+            scale=self._scale(site, summary),
+            location=site.location,
+            index=index,
         )
-        self.monitor.observe(observation, scaled=self._is_scaled)
-        for other, since in list(self._postponed.items()):
-            is_settled = self._model(other) is model and model.sightings > 1
-            if is_settled or self.monitor.steps > since + MAX_DELAY:
-                self.observe_structure(other)
+
+    def structure(self, site: GradientCall, index: int = 0) -> Observation | None:
+        self._postponed.pop(site, None)
+        if not (outline := self._outline(site)):
+            return None
+        return Observation(self._as_meant(site, outline.starved), outline.graph, index=index)
 
     def postpone(self, site: GradientCall) -> None:
         """Its structure is read now, in its own context, and judged once the optimizer has been seen."""
         if self._outline(site):
             self._postponed.setdefault(site, self.monitor.steps)
 
-    def observe_structure(self, site: GradientCall) -> None:
-        self._postponed.pop(site, None)
-        if outline := self._outline(site):
-            self.monitor.observe(Observation(self._as_meant(site, outline.starved), outline.graph))
+    def settle(self, is_last: bool = False) -> None:
+        """Judge the structures that have waited for long enough."""
+        for site, since in list(self._postponed.items()):
+            is_due = is_last or self._model(site).sightings > 1 or self.monitor.steps > since + MAX_DELAY
+            if is_due and (observation := self.structure(site)):
+                self.monitor.observe(observation)
 
     def observe_frozen(self, parameters: Sequence[Parameter]) -> None:
         """A call had nothing to differentiate."""
         self.monitor.observe(Observation(parameters, gradients={}))
 
-    def finish(self) -> None:
-        for site in list(self._postponed):
-            with self.lock, self.attempt("A gradient call"):
-                self.observe_structure(site)
+    def look_at_end(self, error: BaseException | None) -> Observation | None:
+        with unguarded():
+            self.trail.before_gradient_call()
+            self.settle(is_last=True)
+            known = {p.name: p for model in list(self._models.values()) for p in model.parameters}
+            prints = jax.device_get({name: fingerprint(a) for name, a in self.trail.latest(known).items()})
+        weights = {
+            name: Weight(float(n), int(c), glimpse.astype(float)) for name, (n, c, glimpse) in prints.items()
+        }
+        return Observation([known[name] for name in weights], weights=weights) if weights else None
 
     def explain_backward(self, site: GradientCall, error: Exception) -> None:
         if site.program is not None and (structure := self._structure(site)).certain_failures():
@@ -180,19 +230,23 @@ class Observer:
         ]:
             self.monitor.raised(Observation(affected, gradients=failures), error)
 
-    def _undecided(
-        self, site: GradientCall, outline: _Outline, glimpses: Callable[[], Sequence[Any]]
-    ) -> set[str]:
+    def _scale(self, site: GradientCall, summary: Summary) -> float | None:
+        if site.factor is None or not summary.factor > 0:
+            return None
+        model = self._model(site)
+        model.is_scaled |= bool(site.factor.is_declared or summary.factor >= SMALLEST_BY_HAND)
+        return float(summary.factor) if model.is_scaled else None
+
+    def _undecided(self, site: GradientCall, outline: _Outline, weights: Mapping[str, Weight]) -> set[str]:
         """The starved parameters that the first update may yet show to be frozen, or to follow others."""
         model = self._model(site)
         starved = {p.name for p in self._as_meant(site, outline.starved) if not p.frozen} & outline.starved
-        if groups := copies.mirrored(model.parameters, outline.graph, starved):
-            with swallowed("comparing a network with its copy"):
-                now = dict(zip((p.name for p in model.parameters), jax.device_get(glimpses()), strict=True))
-                found = (pairs for pairs in groups if copies.follows(pairs, model.glimpses, now))
-                model.followers.update(name for pairs in found for name, _ in pairs)
-                model.glimpses = now
-        return starved if not model.sightings and (groups or "optax" in sys.modules) else set()
+        if weights and (groups := copies.mirrored(model.parameters, outline.graph, starved)):
+            now = {name: weight.glimpse for name, weight in weights.items()}
+            found = (pairs for pairs in groups if copies.follows(pairs, model.glimpses, now))
+            model.followers.update(name for pairs in found for name, _ in pairs)
+            model.glimpses = now
+        return starved if not model.sightings and (model.glimpses or "optax" in sys.modules) else set()
 
     def _as_meant(self, site: GradientCall, idle: Collection[str]) -> list[Parameter]:
         """The parameters, with those frozen that get no gradient and that the script does not train.
@@ -200,14 +254,17 @@ class Observer:
         One that gets a gradient stays as it is, since a later optimizer with no mask would go unseen.
         """
         model = self._model(site)
-        intent = self._declarations.about(site.parameters)
+        intent = self.declarations.about(site.parameters)
         is_all_frozen = all(p.frozen or p.name in intent.frozen for p in site.parameters)
         declared = intent.frozen | intent.left_out
-        parameters = list(model.parameters)
+        parameters, masked = list(model.parameters), []
         for index, (own, parameter) in enumerate(zip(site.parameters, parameters, strict=True)):
             is_meant = own.name in declared or index in site.discarded or parameter.name in model.followers
+            masked += [parameter.name] if is_meant else []
             if not parameter.frozen and (is_all_frozen or (is_meant and parameter.name in idle)):
                 parameters[index] = parameter._replace(frozen="not_trainable")
+        if masked:
+            self.monitor.handled(Handling("masked", masked))
         return parameters
 
     def _model(self, site: GradientCall) -> _Model:
@@ -215,7 +272,9 @@ class Observer:
         key = tuple(site.parameters)
         if site.is_bare and self._has_model:  # The shape of an input changes with the batch.
             key = tuple(p._replace(shape=(None,) * len(p.shape)) for p in key)
-        if key not in self._models:
+        with self._naming:
+            if key in self._models:
+                return self._models[key]
             parameters, count = site.parameters, 1
             while any(self._shapes.get(p.name, p.shape) != p.shape for p in parameters):
                 label = site.label if count == 1 else f"{site.label}#{count}"
@@ -242,9 +301,6 @@ class Observer:
             with self.attempt("The structure of a gradient call"):
                 structure = self._structure(site)
                 site.outlines[names] = _Outline(structure.graph, frozenset(names) - structure.connected())
-            # Training in float16 comes with a loss scale, which overflows now and then on purpose.
-            outputs = (var.aval for eqn in nested_equations(site.program.eqns) for var in eqn.outvars)
-            self._is_scaled |= any(getattr(aval, "dtype", None) == jnp.float16 for aval in outputs)
         outline: _Outline | None = site.outlines[names]
         return outline
 
@@ -255,7 +311,7 @@ class Observer:
             self.monitor.caveat(_NOT_REPLAYED)
             return None
         # A collective over the axis of an enclosing vmap, for one, cannot run alone.
-        with swallowed("replaying a step"):
+        with swallowed("replaying a step"), unguarded():
             inputs, devices = sample()
             return Replay(places, Rules(), devices).flow(program, inputs) if inputs else None
         return None

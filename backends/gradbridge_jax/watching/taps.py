@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from gradbridge.plugin import Parameter
+from gradbridge.plugin import Location, Parameter
 from gradbridge_jax.jaxprs.devices import Devices
-from gradbridge_jax.jaxprs.program import Program
-from gradbridge_jax.measuring import in_device_memory, safe_norm
+from gradbridge_jax.jaxprs.program import Program, called_body
+from gradbridge_jax.measuring import fingerprint, in_device_memory, safe_norm, silent_slices
+from gradbridge_jax.watching.scales import Factor
 
 BatchAxes = tuple[tuple[int | None, ...], ...]
 """For each enclosing vmap, outermost first, the axis that it added to each operand."""
-GLIMPSE_SIZE = 16
 
 
 @dataclass(eq=False)
@@ -38,6 +38,8 @@ class GradientCall:
     """Otherwise it is a `vjp` or `jacrev` of another kind of function, and a zero stands in for the loss."""
     unexamined: str | None = None
     """Why it is only counted. It has no parameters then."""
+    location: Location | None = None
+    factor: Factor | None = None
     discarded: frozenset[int] = frozenset()
     """The parameters whose gradient the compiled step never reads."""
     outlines: dict[tuple[str, ...], Any] = field(default_factory=dict)
@@ -53,12 +55,29 @@ class Sample(NamedTuple):
     devices: Devices | None = None
 
 
+class Summary(NamedTuple):
+    """What is measured at one gradient call. A pulse leaves out the weights and the silence."""
+
+    loss: Any
+    factor: Any
+    """The value of the site's factor, or 0 if there is none."""
+    norms: Sequence[Any]
+    weights: Sequence[Any] = ()
+    silence: Sequence[Any] = ()
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.loss) and np.isfinite(self.norms).all())
+
+
 class Reading(NamedTuple):
     """What passes through a tap: the loss, the gradients, and the inputs of the site's program."""
 
     site: GradientCall
     operands: Sequence[Any]
     batch_axes: BatchAxes = ()
+    originals: Sequence[Any] = ()
+    """The parameters, each as it was before any cast that the loss was given instead."""
 
     @property
     def gradients(self) -> Sequence[Any]:
@@ -68,14 +87,29 @@ class Reading(NamedTuple):
     def inputs(self) -> Sequence[Any]:
         return self.operands[1 + len(self.site.parameters) :]
 
-    def summary(self) -> list[Any]:
-        """The loss, then the norm of each gradient."""
-        loss = jnp.mean(self.operands[0]).real.astype(float) if self.site.has_loss else jnp.zeros(())
-        return [loss, *map(safe_norm, self.gradients)]
+    @property
+    def weights(self) -> Sequence[Any]:
+        return self.originals or self.inputs[: len(self.site.parameters)]
 
-    def glimpses(self) -> list[Any]:
-        """The first few values of each parameter."""
-        return [in_device_memory(v).ravel()[:GLIMPSE_SIZE] for v in self.inputs[: len(self.site.parameters)]]
+    def pulse(self) -> Summary:
+        loss = _mean(self.operands[0]) if self.site.has_loss else np.float32(0)
+        factor: Any = np.float32(0)
+        if found := self.site.factor:
+            if found.position is None:
+                factor = np.float32(found.constant)
+            elif self.inputs:
+                factor = _mean(self.inputs[found.position])
+        return Summary(loss, factor, list(map(safe_norm, self.gradients)))
+
+    def summary(self) -> Summary:
+        silence = [self._silence(index, gradient) for index, gradient in enumerate(self.gradients, 1)]
+        return self.pulse()._replace(weights=list(map(fingerprint, self.weights)), silence=silence)
+
+    def _silence(self, index: int, gradient: Any) -> tuple[Any, Any] | None:
+        is_zero = in_device_memory(gradient) == 0
+        for axes in self.batch_axes:
+            is_zero = is_zero if axes[index] is None else is_zero.all(axes[index])
+        return silent_slices(is_zero) if jnp.ndim(is_zero) and is_zero.size else None
 
     def sample(self) -> Sample:
         """Of a batch it takes the first member with a NaN or Inf, or else the first."""
@@ -100,6 +134,11 @@ class Reading(NamedTuple):
         return Sample(reading.inputs)
 
 
+@jax.jit
+def _mean(value: Any) -> Any:
+    return jnp.mean(value.real.astype(float))
+
+
 def _blend(rows: Any, axis: int) -> Any:
     """A cotangent that stands for all rows of a Jacobian. Equal weights would cancel in a softmax."""
     weights = jnp.linspace(1, 2, rows.shape[axis]).astype(rows.dtype)
@@ -118,6 +157,23 @@ TAP.multiple_results = True
 
 def tap(reading: Reading) -> None:
     TAP.bind(*reading.operands, site=reading.site, batch_axes=reading.batch_axes)
+
+
+def bodies(eqn: Any) -> list[Any]:
+    """The bodies in which a tap can be followed."""
+    if eqn.primitive.name == "while":
+        return [eqn.params["body_jaxpr"].jaxpr]
+    is_followed = called_body(eqn) or eqn.primitive.name in ("scan", "cond", "shard_map")
+    return list(jaxprs_in_params(eqn.params)) if is_followed else []
+
+
+def steps_in(eqns: Sequence[Any]) -> int:
+    """How many gradient calls they make. A cond counts as its longest branch, a while loop as one turn."""
+    steps = 0
+    for eqn in eqns:
+        inner = max((steps_in(body.eqns) for body in bodies(eqn)), default=int(eqn.primitive is TAP))
+        steps += inner * eqn.params["length"] if eqn.primitive.name == "scan" else inner
+    return steps
 
 
 @TAP.def_impl

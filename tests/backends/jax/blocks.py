@@ -7,6 +7,7 @@ from flax import nnx
 from jax.experimental import sparse
 
 from gradbridge.testing import Blocks
+from tests.backends.jax.routes import ROUTES
 
 
 def stop_gradient(x):
@@ -69,4 +70,7 @@ BLOCKS = Blocks(
     stateful=stateful,
     sparse_rows=lambda indices, rows, shape: sparse.BCOO((rows, indices[:, None]), shape=shape),
     trains=True,
+    routes=ROUTES,
+    sigmoid=lambda x: jax.nn.sigmoid(x),
+    derivative=lambda function, x: jax.grad(function)(x),
 )

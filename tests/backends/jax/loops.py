@@ -1,5 +1,7 @@
 """A model of two parameters, losses with known faults, and loops that train it under a watch."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 from jax import grad
@@ -49,8 +51,20 @@ def watched(train, **options):
     return report
 
 
+def counts(report):
+    """How many steps and updates the summary gives."""
+    (summary,) = (caveat for caveat in report.caveats if caveat.startswith("Judged over"))
+    steps, updates = (re.search(rf"([\d,]+) {noun}", summary) for noun in ("step", "update"))
+    return int(steps[1].replace(",", "")), int(updates[1].replace(",", "")) if updates else 0
+
+
+def only_problem(report):
+    assert len(problems(report)) == 1, report
+    return problems(report)[0]
+
+
 def assert_one_problem(report, kind, *names):
-    (finding,) = problems(report)
+    finding = only_problem(report)
     assert (finding.kind, finding.parameters) == (kind, names), report
     assert blamed(finding).endswith("# culprit"), report
 

@@ -17,6 +17,7 @@ from gradbridge_jax.watching import eager, replay
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
+    counts,
     dead,
     descend,
     fit,
@@ -78,7 +79,7 @@ def guarded_run(guard, loss, wrap, count=16):
 def test_a_jitted_loop_runs_under_a_guard(guard):
     results = []
     report = watched(lambda: results.append(guarded_run(guard, noisy, jax.jit)))
-    assert report.ok and not report.structural and "Judged over 16 steps." in report.caveats, report
+    assert report.ok and not report.structural and counts(report)[0] == 16, report
     jax.tree.map(np.testing.assert_array_equal, results[0], guarded_run(guard, noisy, jax.jit))
 
 
@@ -282,7 +283,7 @@ def test_eager_sees_a_step_that_was_compiled_earlier_and_each_turn_of_a_scan():
     step(start())
     report = watched(lambda: step(start()), eager=True)
     assert_one_problem(report, "non_differentiable", "a")
-    assert "Judged over 4 steps." in report.caveats
+    assert counts(report)[0] == 4
 
 
 def test_an_older_jax_gets_one_sentence(monkeypatch):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.backends.jax.loops import counts
 from tests.support import assert_faulty_script, assert_healthy_script, run_watched
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -21,7 +22,7 @@ def test_faulty_flax(tmp_path):
 def test_healthy_gan(tmp_path):
     (report,) = assert_healthy_script(tmp_path, SCRIPTS / "gan.py").reports
     assert list(report) == ["0", "1", "generator.0", "generator.1"]
-    assert "Judged over 80 steps." in report.caveats
+    assert counts(report)[0] == 80
 
 
 def test_faulty_gan(tmp_path):

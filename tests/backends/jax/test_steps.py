@@ -14,6 +14,7 @@ import gradbridge
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
+    counts,
     dead,
     descend,
     healthy,
@@ -63,7 +64,7 @@ def test_a_healthy_loop(how, wrap):
     results = []
     report = watched(lambda: results.append(repeat(wrap(descent(how, healthy)), 4)), steps=1)
     assert report.ok and list(report) == ["a", "b"] and not report.structural, report
-    assert "Judged over 4 steps." in report.caveats
+    assert counts(report)[0] == 4
     jax.tree.map(np.testing.assert_array_equal, results[0], repeat(wrap(descent(how, healthy)), 4))
 
 
@@ -101,7 +102,7 @@ def test_a_pull_back_may_cross_a_jit():
 
     report = watched(train)
     assert_one_problem(report, "non_differentiable", "a")
-    assert not report.structural and "Judged over 2 steps." in report.caveats
+    assert not report.structural and counts(report)[0] == 2
 
 
 @WRAPS
@@ -118,7 +119,7 @@ def test_a_vjp_inside_a_custom_rule_is_no_step():
     same = jax.custom_vjp(lambda x: x)
     same.defvjp(lambda x: (x, x), lambda x, ct: vjp(lambda x, unused: x, x, x)[1](ct)[:1])
     report = watched(lambda: jax.grad(lambda p: healthy({**p, "a": same(p["a"])}))(start()))
-    assert report.ok and list(report) == ["a", "b"] and "Judged over 1 step." in report.caveats
+    assert report.ok and list(report) == ["a", "b"] and counts(report)[0] == 1
 
 
 @WRAPS
@@ -182,7 +183,7 @@ def test_a_second_model_in_a_thread(wrap, loss):
         worker.join()
 
     report = watched(run)
-    assert "Judged over 60 steps." in report.caveats
+    assert counts(report)[0] == 60
     if loss is healthy:
         assert report.ok and len(report.parameters) == 4
     else:

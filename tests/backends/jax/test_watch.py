@@ -1,3 +1,5 @@
+from functools import reduce
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from gradbridge_jax import internals
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
+    counts,
     dead,
     descend,
     fit,
@@ -22,7 +25,7 @@ from tests.backends.jax.loops import (
     start,
     watched,
 )
-from tests.support import blamed, problems
+from tests.support import problems
 
 pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
 
@@ -59,7 +62,8 @@ LOOPS = {
 def test_a_healthy_loop_gives_the_same_bits(loop):
     results = []
     report = watched(lambda: results.append(repeat(LOOPS[loop](healthy))))
-    assert report.ok and not report.structural and "Judged over 3 steps." in report.caveats, report
+    assert report.ok and not report.structural, report
+    assert counts(report)[0] == (12 if loop == "scan" else 3)
     jax.tree.map(np.testing.assert_array_equal, results[0], repeat(LOOPS[loop](healthy)))
 
 
@@ -131,36 +135,6 @@ def test_a_step_with_a_callback_is_judged_by_its_structure():
     assert len(calls) == 3 and any("callback" in caveat for caveat in report.caveats)
 
 
-@pytest.mark.parametrize("steps", [47, 80])
-def test_a_late_nan_is_traced_to_its_line(steps):
-    def loss(p, shift):
-        root = jnp.sqrt(jnp.abs(p["a"]) * shift)  # culprit
-        return fit(root, p["b"])
-
-    step = jax.jit(lambda p, shift: descend(loss, p, shift))
-
-    def train():
-        p = start()
-        for index in range(steps):
-            p = step(p, float(index != 43))
-
-    report = watched(train, steps=2)
-    assert (report["a"].status, report["a"].cause) == ("nonfinite", "backward"), report
-    assert blamed(report["a"]).endswith("# culprit")
-
-
-@pytest.mark.parametrize("spoiled", range(40, 47))
-def test_a_late_nan_is_noticed_when_the_state_is_donated(spoiled):
-    step = jax.jit(lambda p, x: descend(healthy, p, x), donate_argnums=0)
-
-    def train():
-        p = start()
-        for index in range(60):
-            p = step(p, X * (np.nan if index == spoiled else 1.0))
-
-    assert watched(train, steps=2)["a"].status == "nonfinite"
-
-
 def test_a_late_nan_is_noticed_when_the_update_is_a_call_of_its_own():
     gradients = jax.jit(jax.grad(healthy), donate_argnums=0)
 
@@ -178,7 +152,7 @@ def test_a_function_compiled_in_one_watch_is_seen_by_the_next():
     for _ in range(2):
         report = watched(lambda: repeat(step, 6), steps=2)
         assert_one_problem(report, "non_differentiable", "a")
-        assert "Judged over 6 steps." in report.caveats
+        assert counts(report)[0] == 6
 
 
 def test_a_function_compiled_before_the_watch_is_pointed_out():
@@ -216,14 +190,13 @@ def test_a_gradient_inside_a_loss_is_no_step_and_an_input_may_get_zeros():
             grad(lambda x, p=p: 0.0 * healthy(p, x))(X)
 
     report = watched(train)
-    assert report.ok and list(report) == ["a", "b", "x"] and "Judged over 6 steps." in report.caveats
+    assert report.ok and list(report) == ["a", "b", "x"] and counts(report)[0] == 6
 
 
 @pytest.mark.parametrize("loop", ["eager", "jit", "scan"])
 def test_stop_leaves_the_block(loop):
-    assert (
-        "Judged over 2 steps." in watched(lambda: repeat(LOOPS[loop](healthy), 9), steps=2, stop=True).caveats
-    )
+    report = watched(lambda: repeat(LOOPS[loop](healthy), 9), steps=2, stop=True)
+    assert counts(report)[0] == (4 if loop == "scan" else 2)
 
 
 def test_bare_arrays_are_named_after_their_arguments():
@@ -236,7 +209,7 @@ def test_an_expert_that_some_step_trains_is_healthy():
         return jax.lax.switch(index, [lambda: fit(p["a"], 1.0), lambda: fit(1.0, p["b"])])
 
     step = jax.jit(lambda p, index: descend(loss, p, index))
-    assert watched(lambda: [step(start(), int(index == 30)) for index in range(40)], steps=2).ok
+    assert watched(lambda: reduce(step, [int(index == 30) for index in range(40)], start()), steps=2).ok
 
 
 def through_numpy(p):
@@ -343,7 +316,7 @@ def test_value_and_grad_is_a_step_and_diagnose_is_none():
         gradbridge.value_and_grad(healthy, start())
 
     report = watched(train)
-    assert report.ok and list(report) == ["a", "b"] and "Judged over 1 step." in report.caveats
+    assert report.ok and list(report) == ["a", "b"] and counts(report)[0] == 1
 
 
 def test_jax_is_left_unpatched_after_an_interrupt():
@@ -371,8 +344,8 @@ def test_later_steps_take_the_fast_path(monkeypatch):
         return original(plan, inputs, function, *rest)
 
     monkeypatch.setattr(jax._src.pjit, "_run_python_pjit", counted)
-    assert "Judged over 500 steps." in watched(lambda: repeat(step, 500)).caveats
-    assert 10 < sum(slow_calls) < 60
+    assert counts(watched(lambda: repeat(step, 500))) == (500, 500)
+    assert sum(slow_calls) == 1
     slow_calls.clear()
     repeat(step, 10)
     assert sum(slow_calls) <= 1

@@ -1,0 +1,187 @@
+"""Seeing the calls of jitted functions, among them JAX's own eager operations.
+
+A call on JAX's Python path is seen before it runs, and one on the C++ path only afterwards. So a step that
+donates its inputs is sent down the Python path whenever the monitor wants them.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+
+from gradbridge import GradbridgeWarning
+from gradbridge_jax import internals
+from gradbridge_jax.guards import own_work
+from gradbridge_jax.jaxprs.program import nested_equations
+from gradbridge_jax.watching.compiled import CompiledCall, CompiledStep
+from gradbridge_jax.watching.lineage import has_gradient
+from gradbridge_jax.watching.observer import Observer
+from gradbridge_jax.watching.replay import Shadow, shadow_of
+
+STEP = "A jitted step"
+_UPDATE = "What the script does with a gradient"
+_COMPILED_EARLIER = (
+    "The jitted function {!r} was traced before the watch began, so its gradients are not seen. "
+    "Call jax.clear_caches() before the watch."
+)
+
+
+class _Running(threading.local):
+    function: Any = None
+
+
+# It outlives a watch, as the taps in JAX's caches do, so that the next watch compiles nothing again.
+_shadows: weakref.WeakKeyDictionary[Any, Shadow | None] = weakref.WeakKeyDictionary()
+
+
+class Dispatch:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._monitor, self._trail = observer, observer.monitor, observer.trail
+        self._running = _Running()
+        self._steps: weakref.WeakKeyDictionary[Any, CompiledStep | None] = weakref.WeakKeyDictionary()
+        """By jaxpr."""
+        self._functions: dict[int, tuple[weakref.ref[Any], set[CompiledStep | None]]] = {}
+        """What each function behind a jit has been traced to."""
+        self._cached: weakref.WeakKeyDictionary[Any, CompiledStep] = weakref.WeakKeyDictionary()
+        """The jitted functions that donate, and are on the C++ path."""
+        self._has_warned = self._has_donation = False
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        try:
+            with (
+                internals.intercept_dispatch(self._call, self._execute),
+                internals.after_fast_calls(self._after_fast_call) as self._join_thread,
+            ):
+                for jitted in internals.compiled_functions():  # Those compiled earlier show themselves once.
+                    internals.take_slow_path(jitted)
+                yield
+        finally:
+            internals.evictions.withdraw()
+
+    def _call(self, original: Callable[..., Any], plan: Any, inputs: Any, function: Any, *rest: Any) -> Any:
+        self._running.function = function if internals.is_dispatched_directly(plan) else None
+        try:
+            return original(plan, inputs, function, *rest)
+        finally:
+            self._running.function = None
+
+    def _execute(self, original: Callable[..., Any], *inputs: Any, jaxpr: Any, **options: Any) -> Any:
+        monitor, function, step = self._monitor, self._running.function, None
+        if monitor.paused or own_work:
+            return original(*inputs, jaxpr=jaxpr, **options)
+        with self._observer.attempt(STEP):
+            self._join_thread()
+            step = self._step_of(jaxpr, function, options["name"])
+            self._has_donation |= (donates := any(options["donated_invars"]))
+            if step and donates:
+                step.changes_inputs = True
+        if step is None:
+            result = original(*inputs, jaxpr=jaxpr, **options)
+            if self._trail and not self._observer.nesting:
+                with self._observer.attempt(_UPDATE):
+                    if function is not None and internals.is_operation(function):
+                        self._trail.follow_operation(options["name"], inputs, result[0])
+                    elif has_gradient(self._trail.marks_of(inputs)):
+                        self._trail.follow_call(jaxpr, inputs, result[0])
+            return result
+        with self._stepping(step, lambda: inputs) as call:
+            result = original(*inputs, jaxpr=jaxpr, **options)
+            with self._observer.attempt(STEP):
+                call.ran(result[0])
+        with monitor.guard():
+            if function is None or (step.changes_inputs and self._wants_inputs(step)):
+                return internals.uncached(result, function)
+        return result
+
+    def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
+        function = internals.function_behind(jitted)
+        _, steps = self._functions.get(id(function), (None, ()))
+        if not (any(steps) or self._trail) or own_work or self._monitor.paused:
+            return
+        if any(steps):
+            self._after_fast_step(jitted, args, kwargs, output, steps)
+        elif not self._observer.nesting and any(
+            marks := self._trail.marks_of(leaves := _leaves((args, kwargs)))
+        ):
+            with self._observer.attempt(_UPDATE):
+                if function is None or internals.is_operation(function):
+                    self._trail.follow_operation(jitted.__name__, leaves, _leaves(output))
+                elif has_gradient(marks):
+                    self._trail.follow_call(*internals.flat_call(jitted, args, kwargs), _leaves(output))
+
+    def _after_fast_step(self, jitted: Any, args: Any, kwargs: Any, output: Any, steps: Any) -> None:
+        step = next(iter(steps))
+        if len(steps) > 1:
+            with self._observer.attempt(STEP):
+                step = self._steps.get(internals.flat_call(jitted, args, kwargs)[0])
+        if step is not None:
+            if step.changes_inputs:
+                self._cached[jitted] = step
+            stepping = self._stepping(step, lambda: internals.flat_call(jitted, args, kwargs)[1])
+            with stepping as call, self._observer.attempt(STEP):
+                call.ran(_leaves(output))
+
+    @contextmanager
+    def _stepping(self, step: CompiledStep, inputs: Callable[[], Sequence[Any]]) -> Iterator[CompiledCall]:
+        call = CompiledCall(step, inputs, self._has_donation)
+        with self._observer.attempt(_UPDATE):
+            self._trail.before_gradient_call()
+        try:
+            with self._monitor.compiled(call):
+                yield call
+        finally:
+            step.is_saved = call.was_saved
+            call.end()
+        with self._observer.attempt(STEP):
+            self._observer.settle()
+            for jitted, other in list(self._cached.items()):
+                if self._wants_inputs(other):
+                    internals.take_slow_path(jitted)
+                    self._cached.pop(jitted, None)
+
+    def _wants_inputs(self, step: CompiledStep) -> bool:
+        return step.is_saved or self._monitor.wants_inputs(CompiledCall(step, tuple, False))
+
+    def _step_of(self, jaxpr: Any, function: Any, name: str) -> CompiledStep | None:
+        if function is not None and internals.is_operation(function):
+            return None
+        if jaxpr not in self._steps:
+            self._steps[jaxpr] = None
+            if jaxpr not in _shadows:
+                _shadows[jaxpr] = shadow_of(jaxpr)
+            if (shadow := _shadows[jaxpr]) is not None:
+                self._steps[jaxpr] = CompiledStep(
+                    jaxpr, shadow, self._observer, self._observer.locator.here()
+                )
+            elif function is not None:
+                self._warn_if_compiled_earlier(jaxpr, name)
+        step = self._steps[jaxpr]
+        if function is not None:
+            key, functions = id(function), self._functions
+            functions.setdefault(key, (weakref.ref(function, lambda _: functions.pop(key, None)), set()))[
+                1
+            ].add(step)
+        return step
+
+    def _warn_if_compiled_earlier(self, jaxpr: Any, name: str) -> None:
+        if self._has_warned:
+            return
+        sources = [eqn.source_info for eqn in nested_equations(jaxpr.eqns)]
+        has_backward_pass = any("transpose(" in str(source.name_stack) for source in sources)
+        if has_backward_pass and internals.has_only_unhooked_grads({source.traceback for source in sources}):
+            self._has_warned = True
+            self._monitor.caveat(_COMPILED_EARLIER.format(name))
+            with suppress(GradbridgeWarning):  # A script that turns warnings into errors must go on.
+                warnings.warn(_COMPILED_EARLIER.format(name), GradbridgeWarning, stacklevel=1)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = jax.tree_util.tree_leaves(tree)
+    return leaves

@@ -1,0 +1,220 @@
+"""Telling the monitor about updates, and finding the eager ones by following arrays between calls."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gradbridge.plugin import Handling, Location, Monitor, Update, Weight, swallowed
+from gradbridge_jax import recognition
+from gradbridge_jax.guards import unguarded
+from gradbridge_jax.tracing.places import Places
+from gradbridge_jax.watching.lineage import Change, Mark, OfGradient, OfWeight, Owner, derive, has_gradient
+from gradbridge_jax.watching.survey import Survey, Value, bound
+
+_PRIMITIVES = {
+    "multiply": "mul",
+    "subtract": "sub",
+    "true_divide": "div",
+    "negative": "neg",
+    "_where": "select_n",
+}
+_MAX_SURVEYS = 8
+_GATED = (
+    "An update is made only under a condition, as in gradient accumulation. It is counted only where the "
+    "weights were seen to change."
+)
+
+
+def describe(changes: Sequence[Change]) -> Update:
+    """The factors are numbers, arrays, functions that give one, or None if they are not known."""
+    rates, sources = {}, {}
+    with unguarded():
+        for owner, gradient, _, _ in changes:
+            name = owner.parameter.name
+            if gradient.factors and all(factor is not None for factor in gradient.factors):
+                with swallowed("reading a learning rate"):
+                    rates[name] = math.prod(map(_number, gradient.factors))
+            if len(gradient.sources) == 1 and (source := next(iter(gradient.sources))).call == owner.call:
+                sources[name] = source.parameter.name
+    parameters = [change.owner.parameter._replace(dtype=change.dtype) for change in changes]
+    return Update(parameters, changes[0].location, rates, sources=sources)
+
+
+def _number(factor: Any) -> float:
+    value = factor() if callable(factor) else factor
+    # An array that the host has read can no longer be donated.
+    return float(np.abs(jnp.copy(value) if recognition.is_array(value) else value).item())
+
+
+def by_call(changes: Iterable[Change]) -> dict[Hashable, list[Change]]:
+    """An update is all that is done to the parameters of one gradient call."""
+    groups: dict[Hashable, list[Change]] = {}
+    for change in changes:
+        groups.setdefault(change.owner.call, []).append(change)
+    return groups
+
+
+def in_call(changes: Iterable[Change], inputs: Sequence[Any], caller: Location | None) -> list[Change]:
+    """A survey's changes as one call makes them. `caller` stands in for a line that lies in a library."""
+    scalars, known = scalars_among(inputs), dict[Value, Any]()
+    return [
+        change._replace(
+            by=change.by._replace(factors=bound(change.by.factors, scalars, known)),
+            location=_users(change.location, caller),
+        )
+        for change in changes
+    ]
+
+
+def scalars_among(inputs: Sequence[Any]) -> dict[int, Any]:
+    return {position: value for position, value in enumerate(inputs) if getattr(value, "shape", ()) == ()}
+
+
+def _users(location: Location | None, caller: Location | None) -> Location | None:
+    return location if location and _locator.is_user_file(location.file) else caller or location
+
+
+_locator = Places().locator
+
+
+class Trail:
+    """The marks of the arrays that are alive. It keeps none of them so."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._marks: dict[int, tuple[weakref.ref[Any], Mark]] = {}
+        self._surveys: weakref.WeakKeyDictionary[Any, dict[object, Survey]] = weakref.WeakKeyDictionary()
+        self._pending: dict[Owner, Change] = {}
+        self._gated: dict[str, Change] = {}
+        self._checksums: dict[str, float] = {}
+        self._replaced: dict[str, tuple[weakref.ref[Any], Location | None]] = {}
+        self._latest: dict[str, weakref.ref[Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
+    def mark(self, pairs: Iterable[tuple[Any, Mark]]) -> None:
+        marks = self._marks
+        for array, mark in pairs:
+            if mark is None:
+                marks.pop(id(array), None)
+            elif _can_be_followed(array):
+                marks[id(array)] = weakref.ref(array, partial(marks.pop, id(array))), mark
+
+    def marks_of(self, arrays: Iterable[Any]) -> list[Mark]:
+        return [self._marks.get(id(array), (None, None))[1] for array in arrays]
+
+    def follow_operation(self, name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        """One of JAX's own has run."""
+        if any(marks := self.marks_of(operands)):
+            for result in results:
+                mark = derive(_PRIMITIVES.get(name, name), operands, marks, result, _locator.here)
+                self.mark([(result, mark)])
+                if type(mark) is OfWeight and mark.change:
+                    self._note(mark, operands, marks, result)
+
+    def follow_call(self, jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        """A jitted function with no gradient call has run, and was given a gradient."""
+        marks = self.marks_of(inputs)
+        key = tuple(map(_bare, marks))
+        surveys = self._surveys.setdefault(jaxpr, {})
+        if key not in surveys:
+            if len(surveys) >= _MAX_SURVEYS:
+                surveys.clear()
+            surveys[key] = Survey(jaxpr, key)
+        survey, caller = surveys[key], _locator.here()
+        self.note_dropped(survey.dropped, caller)
+        self.mark_results(survey, inputs, results)
+        self._pending.update((change.owner, change) for change in in_call(survey.changes, inputs, caller))
+        self.note_replaced(survey, inputs, caller)
+        self.note_written(survey, results)
+
+    def mark_results(self, survey: Survey, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        scalars, known = scalars_among(inputs), dict[Value, Any]()
+        for value, result in zip(survey.outputs, results, strict=True):
+            mark = value.mark
+            if type(mark) is OfGradient and mark.factors:
+                mark = mark._replace(factors=bound(mark.factors, scalars, known))
+            self.mark([(result, OfWeight(mark.owner) if type(mark) is OfWeight else mark)])
+
+    def note_dropped(self, changes: Iterable[Change], caller: Location | None) -> None:
+        for location, names in _names_by_place((c.owner.parameter.name, c.location) for c in changes).items():
+            self._monitor.handled(Handling("dropped", names, _users(location, caller)))
+
+    def note_replaced(self, survey: Survey, inputs: Sequence[Any], caller: Location | None) -> None:
+        changed = {change.owner for change in survey.changes}
+        for position, owner in survey.read.items():
+            if owner in changed and _can_be_followed(inputs[position]):
+                self._replaced[owner.parameter.name] = weakref.ref(inputs[position]), caller
+
+    def note_written(self, survey: Survey, results: Sequence[Any]) -> None:
+        self._latest.update((name, weakref.ref(results[i])) for i, name in survey.written.items())
+
+    def note_gated(self, changes: Iterable[Change]) -> None:
+        self._gated.update((change.owner.parameter.name, change) for change in changes)
+        self._monitor.caveat(_GATED)
+
+    def before_gradient_call(self, weights: Iterable[tuple[str, Any]] = ()) -> None:
+        """Tell the updates since the last one, and whether it reads the very arrays that they replaced."""
+        pending, self._pending = self._pending, {}
+        for call, changes in by_call(pending.values()).items():
+            if any(change.by.is_gated for change in changes):
+                self.note_gated(changes)
+            else:
+                self._monitor.update(call, partial(describe, changes))
+        found = ((name, array, self._replaced.pop(name, None)) for name, array in weights)
+        stale = ((name, old[1]) for name, array, old in found if old and old[0]() is array)
+        for location, names in _names_by_place(stale).items():
+            self._monitor.handled(Handling("dropped", names, location))
+
+    def compare(self, weights: Mapping[str, Weight]) -> None:
+        """Weights that have changed show that the condition of their update has held."""
+        moved = [
+            n
+            for n in self._gated.keys() & weights
+            if self._checksums.get(n, weights[n].checksum) != weights[n].checksum
+        ]
+        self._checksums.update((name, weight.checksum) for name, weight in weights.items())
+        for call, changes in by_call(self._gated[name] for name in sorted(moved)).items():
+            self._monitor.update(call, partial(describe, changes))
+
+    def latest(self, names: Collection[str]) -> dict[str, Any]:
+        """What the last update of each wrote, if the script still has it."""
+        arrays = {name: self._latest[name]() for name in names if name in self._latest}
+        return {name: array for name, array in arrays.items() if array is not None and not array.is_deleted()}
+
+    def _note(self, mark: OfWeight, operands: Sequence[Any], marks: Sequence[Mark], result: Any) -> None:
+        """An operation has updated a weight, or has gone on with the result of that, as a cast does."""
+        assert mark.change is not None
+        name = mark.owner.parameter.name
+        if is_update := has_gradient(marks) and len(operands) == 2:
+            old = next(array for array, each in zip(operands, marks, strict=True) if type(each) is OfWeight)
+            self._replaced[name] = weakref.ref(old), mark.change.location
+            self._latest[name] = weakref.ref(result)
+        if is_update or mark.owner in self._pending:
+            self._pending[mark.owner] = mark.change
+
+
+def _bare(mark: Mark) -> Mark:
+    """Without what differs from one step to the next."""
+    if type(mark) is OfGradient:
+        return mark._replace(factors=(None,) * bool(mark.factors))
+    return OfWeight(mark.owner) if type(mark) is OfWeight else mark
+
+
+def _can_be_followed(value: Any) -> bool:
+    return type(value).__name__ in ("ArrayImpl", "ndarray")
+
+
+def _names_by_place(pairs: Iterable[tuple[str, Location | None]]) -> dict[Location | None, list[str]]:
+    groups: dict[Location | None, list[str]] = {}
+    for name, location in pairs:
+        groups.setdefault(location, []).append(name)
+    return groups
