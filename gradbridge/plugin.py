@@ -11,7 +11,7 @@ from gradbridge.contract.custom_rules import (
     users_definition,
 )
 from gradbridge.contract.dense import DenseRequest
-from gradbridge.contract.hookspecs import hookimpl
+from gradbridge.contract.hookspecs import Explanation, hookimpl
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable
 from gradbridge.debug import log_fallback, swallowed
@@ -35,6 +35,7 @@ from gradbridge.evidence.measurements import (
 from gradbridge.evidence.observation import Flow, FlowBuilder, Observation, Size
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
 from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
+from gradbridge.toolkit.documenting import document_exports
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
 from gradbridge.toolkit.locator import Frame, Locator
 from gradbridge.toolkit.nesting import (
@@ -63,6 +64,7 @@ __all__ = [
     "Differentiation",
     "Example",
     "Experiment",
+    "Explanation",
     "Failure",
     "Flow",
     "FlowBuilder",
@@ -125,3 +127,12 @@ __all__ = [
     "unique_names",
     "users_definition",
 ]
+
+document_exports(
+    __name__,
+    [
+        *(f"gradbridge.contract.{name}" for name in ("backend", "hookspecs", "watching")),
+        *(f"gradbridge.evidence.{name}" for name in ("events", "graph", "measurements", "vocabulary")),
+        "gradbridge.toolkit.locator",
+    ],
+)

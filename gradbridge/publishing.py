@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, get_args
 
 from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.excuses import Excuses
@@ -14,32 +14,45 @@ from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.evidence.graph import Graph
-from gradbridge.evidence.vocabulary import Severity
 from gradbridge.report import Finding, Report
-from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.catalogue import KINDS, Kind
+from gradbridge.wording.names import NameSummary
 
 
 def checked_excuses(ignore: str | Iterable[str], allow: str | Iterable[str]) -> Excuses:
     excuses = Excuses(
-        _texts("ignore", ignore, "name patterns such as 'head.*'"),
-        _texts("allow", allow, "kinds of finding such as 'zeroed'"),
+        checked_texts("ignore", ignore, "name patterns such as 'head.*'"),
+        checked_texts("allow", allow, "kinds of finding such as 'zeroed'"),
     )
     for kind in excuses.allow:
         if kind == "not_observed":
             raise UsageError("not_observed cannot be allowed: it says that gradbridge did not look.")
-        # A plugin's check may find kinds of its own.
-        if kind not in KINDS and not registry().manager.hook.gradbridge_check.get_hookimpls():
+        if kind not in KINDS and kind not in registry().kinds() and not _has_undescribed_check():
             raise unknown_kind(kind)
     return excuses
 
 
+def _has_undescribed_check() -> bool:
+    """Such a plugin may find any kind."""
+    hooks = registry().manager.hook
+    described = {each.plugin_name for each in hooks.gradbridge_kinds.get_hookimpls()}
+    return any(each.plugin_name not in described for each in hooks.gradbridge_check.get_hookimpls())
+
+
+def all_kinds() -> dict[str, Kind]:
+    """The built-in kinds of finding, and then those of plugins."""
+    described = ((name, each) for name, each in registry().kinds().items() if name not in KINDS)
+    return KINDS | {n: Kind(None, e.severity, "", "", e.hint, e.meaning, e.intended) for n, e in described}
+
+
 def unknown_kind(kind: str) -> UsageError:
-    close = difflib.get_close_matches(kind, KINDS, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"The kinds are {', '.join(KINDS)}."
+    known = all_kinds()
+    close = difflib.get_close_matches(kind, known, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"The kinds are {', '.join(known)}."
     return UsageError(f"There is no kind of finding named {kind!r}. {advice}")
 
 
-def _texts(argument: str, given: str | Iterable[str], wanted: str) -> tuple[str, ...]:
+def checked_texts(argument: str, given: str | Iterable[str], wanted: str) -> tuple[str, ...]:
     texts = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for text in texts:
         if not isinstance(text, str):
@@ -62,17 +75,22 @@ def build_report(backend: Backend, assessment: Assessment, excuses: Excuses) -> 
 
 def publish(report: Report, graph: Graph | None, excuses: Excuses) -> Report:
     """Add the findings of the plugins' checks, and hand the result to their sinks."""
-    plugins = registry()
-    results = plugins.each_result("gradbridge_check", _checked_findings, report=report, graph=graph)
-    if extra := [excuses.softened(finding) for findings in results for finding in findings]:
+    hooks = registry().manager.hook
+    if found := [
+        finding for findings in hooks.gradbridge_check(report=report, graph=graph) for finding in findings
+    ]:
+        names = NameSummary({verdict.name: verdict.shape for verdict in report.parameters})
+        extra = [excuses.softened(_with_names(finding, report, names)) for finding in found]
         report = replace(report, findings=by_severity([*report.findings, *extra]))
-    list(plugins.each_result("gradbridge_report", bool, report=report))
+    hooks.gradbridge_report(report=report)
     return report
 
 
-def _checked_findings(result: Any) -> list[Finding]:
-    findings = list(result or ())
-    for finding in findings:
-        if not isinstance(finding, Finding) or finding.severity not in get_args(Severity):
-            raise UsageError(f"expected a Finding whose severity is error, warning or note, got {finding!r}")
-    return [replace(finding, parameters=tuple(finding.parameters)) for finding in findings]
+def _with_names(finding: Finding, report: Report, names: NameSummary) -> Finding:
+    """A built-in finding names its parameters in its message. A plugin's may only list them."""
+    words = re.findall(r"[^\s,;:'\"`()]+", f"{finding.message} {finding.detail}")
+    if {*words, *(word.rstrip(".") for word in words)}.issuperset(finding.parameters):
+        return finding
+    are_known = all(name in report for name in finding.parameters)
+    subject = names.describe(finding.parameters) if are_known else ", ".join(map(str, finding.parameters))
+    return replace(finding, detail=f"{finding.detail} It concerns {subject}.".strip())

@@ -11,11 +11,11 @@ from gradbridge.cli.output import checked_output
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
 from gradbridge.errors import GradbridgeWarning, ReportFormatError, UsageError, describe_error
-from gradbridge.publishing import unknown_kind
+from gradbridge.publishing import all_kinds, unknown_kind
 from gradbridge.render import html, terminal
 from gradbridge.render.text import NOTHING_SEEN, Line, report_lines, visible, wrapped
 from gradbridge.saved.files import load_reports, write_atomically
-from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.catalogue import Kind
 
 
 def show(file: Path, html_file: Path | None) -> int:
@@ -33,11 +33,14 @@ def show(file: Path, html_file: Path | None) -> int:
 
 
 def explain(kind: str | None, backend_name: str | None) -> int:
+    catalogue = all_kinds()
     if kind is None:
-        entries = (f"{name}: {entry.meaning}" for name, entry in KINDS.items())
+        entries = (f"{name}: {entry.meaning}" for name, entry in catalogue.items())
         terminal.write(line for entry in entries for line in wrapped(entry, hanging=4))
         return 0
-    kinds = [name for name, entry in KINDS.items() if kind in (name, entry.status, f"{entry.status}/{name}")]
+    kinds = [
+        name for name, entry in catalogue.items() if kind in (name, entry.status, f"{entry.status}/{name}")
+    ]
     if not kinds:
         raise unknown_kind(kind)
     known = registry().backends
@@ -48,7 +51,9 @@ def explain(kind: str | None, backend_name: str | None) -> int:
     preferred = sorted(
         known.values(), key=lambda b: (b.name != backend_name, not _is_installed(b), -len(b.examples()))
     )
-    terminal.write([line for name in kinds for line in (Line(""), *_explanation(name, preferred))][1:])
+    terminal.write(
+        [line for name in kinds for line in (Line(""), *_explanation(name, catalogue[name], preferred))][1:]
+    )
     return 0
 
 
@@ -64,12 +69,12 @@ def backends() -> int:
     return 0
 
 
-def _explanation(name: str, preferred: list[Backend]) -> Iterator[Line]:
-    kind = KINDS[name]
+def _explanation(name: str, kind: Kind, preferred: list[Backend]) -> Iterator[Line]:
     status = f", status {kind.status}" if kind.status else ""
     yield Line(f"{name} ({kind.severity}{status})", kind.severity)
     yield from wrapped(kind.meaning, indent=2)
-    yield from wrapped(f"When it is intended: {kind.intended}", indent=2)
+    if kind.intended:
+        yield from wrapped(f"When it is intended: {kind.intended}", indent=2)
     backend = next((backend for backend in preferred if name in backend.examples()), None)
     if hint := (backend.hints if backend else {}).get(name, kind.hint):
         yield from wrapped(f"hint: {hint}", "hint", indent=2, hanging=6)

@@ -8,13 +8,14 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pluggy
 
 from gradbridge.contract import hookspecs
 from gradbridge.contract.backend import Backend
+from gradbridge.contract.containment import contain_failures
 from gradbridge.contract.problem import Problem
 from gradbridge.debug import log_fallback
 from gradbridge.errors import (
@@ -54,6 +55,7 @@ class Registry:
         try:
             self.manager.register(plugin, name)
             self.manager.check_pending()
+            contain_failures(self.manager, plugin)
             self._offered[name] = self._backends_of(plugin)
         except BaseException:
             self.manager.unregister(plugin, name)
@@ -115,17 +117,10 @@ class Registry:
             raise UsageError(f"The arguments mix frameworks: {found}. Diagnose each framework's part alone.")
         return next(iter(owners), None) or self._fall_back(problem, values[0][1])
 
-    def each_result(self, hook: str, convert: Callable[[Any], Any], **arguments: Any) -> Iterator[Any]:
-        """Call a hook's implementations one by one, so that one which raises stops no other."""
-        for implementation in getattr(self.manager.hook, hook).get_hookimpls():
-            try:
-                yield convert(implementation.function(*(arguments[name] for name in implementation.argnames)))
-            except Exception as error:
-                log_fallback(f"a plugin's {hook} is left out")
-                message = (
-                    f"The plugin {implementation.plugin_name!r} failed in {hook}: {describe_error(error)}"
-                )
-                warnings.warn(message, GradbridgeWarning, stacklevel=2)
+    def kinds(self) -> dict[str, hookspecs.Explanation]:
+        """The kinds of finding that plugins describe."""
+        offers = reversed(self.manager.hook.gradbridge_kinds())
+        return {kind: explanation for offer in offers for kind, explanation in offer.items()}
 
     def _leaves(self, tree: Any) -> Iterator[tuple[str, Any]]:
         def children(value: Any) -> Iterable[tuple[object, Any]] | None:

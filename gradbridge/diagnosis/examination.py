@@ -21,7 +21,7 @@ from gradbridge.diagnosis.escapes import EscapeCheck
 from gradbridge.diagnosis.unseen_uses import HIDDEN_USE, has_hidden_use
 from gradbridge.errors import UsageError, describe_error, describe_type
 from gradbridge.evidence.graph import Graph
-from gradbridge.evidence.measurements import Gradients
+from gradbridge.evidence.measurements import Failure, Gradient, Gradients
 from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.publishing import build_report, checked_excuses, publish
 from gradbridge.report import Link, Report
@@ -153,6 +153,11 @@ def _opened(backend: Backend, problem: Problem) -> Iterator[tuple[Experiment, _H
         generators.restore()
 
 
+def _is_nothing(measured: Gradient | Failure | None) -> bool:
+    """Some frameworks answer with zeros where others answer None."""
+    return measured is None or (isinstance(measured, Gradient) and measured.norm == 0)
+
+
 def _held_names(experiment: Experiment, optimizer: Any) -> set[str] | None:
     if optimizer is None:
         return None
@@ -177,7 +182,9 @@ class _Examination:
         graph, losses = run.graph, run.losses()
         del run  # It may hold the activations.
         if gradients is not None and losses and experiment.repeatable and not graph.blind:
-            missing = (p.name for p in experiment.parameters if not p.frozen and not gradients.get(p.name))
+            missing = (
+                p.name for p in experiment.parameters if not p.frozen and _is_nothing(gradients.get(p.name))
+            )
             if has_hidden_use(self._run_shifted, graph, losses, missing):
                 graph.blind = HIDDEN_USE
         escapes = self._escapes(graph, losses, gradients)

@@ -103,6 +103,7 @@ class Graph:
         return node
 
     def add_parameter(self, name: str) -> int:
+        """Add the node of the parameter with this name, and return it."""
         node = self.parameters[name] = self.add("parameter")
         return node
 

@@ -17,6 +17,8 @@ _SMALLEST_TRUSTED_NORM = 1e-15
 
 
 class Parameter(NamedTuple):
+    """One variable of the model. Its name is unique, and a size that varies is None."""
+
     name: str
     shape: tuple[int | None, ...]
     dtype: str

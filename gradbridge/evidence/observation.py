@@ -14,6 +14,8 @@ from gradbridge.evidence.weights import Silence, Weight
 
 
 class Size(NamedTuple):
+    """How large the gradient at one node is."""
+
     norm: float
     zeros: float
     """The share of its values that are exactly 0. NaN if they were not counted."""
@@ -75,6 +77,7 @@ class FlowBuilder:
         self.sizes: dict[int, Size] = {}
 
     def value(self, node: int, health: Health | None) -> None:
+        """Note what a node holds in the forward pass."""
         if health is not None:
             self.values[node] = health
 

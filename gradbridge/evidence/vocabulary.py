@@ -7,7 +7,11 @@ Severity = Literal["error", "warning", "note"]
 CutCause = Literal[
     "stop_gradient", "non_differentiable", "left_framework", "state_write", "not_recorded", "no_gradient_rule"
 ]
+"""Why an edge passes no gradient. `gradbridge explain CAUSE` describes each."""
 FrozenCause = Literal["not_trainable", "integer_dtype"]
+"""Why a parameter is not meant to get a gradient: it is declared so, or holds integers."""
 Form = Literal["dense", "sparse", "ragged"]
+"""How a gradient is stored: whole, as indices with values, or as rows of unequal length."""
 
 TOTAL = "total"
+"""The name of a lone loss, and of the sum of named terms."""

@@ -129,6 +129,7 @@ class Locator:
         return scopes[::-1]
 
     def is_user_file(self, file: str) -> bool:
+        """Whether a file is neither the framework's, nor a library's, nor part of Python."""
         return self._classify(file) == _USER
 
     def _callers(

@@ -232,7 +232,7 @@ class RunMonitor(Monitor):
         self._has_news = True
         if sample is not None and not self.silent:
             with paused:
-                list(registry().each_result("gradbridge_step", bool, sample=sample))
+                registry().manager.hook.gradbridge_step(sample=sample)
 
     def finish(self, error: BaseException | None) -> None:
         """Look once more, while the hooks are still on. `error` is what ended the script, if anything did."""

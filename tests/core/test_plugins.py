@@ -1,13 +1,18 @@
+import ast
+import inspect
+import pydoc
 import threading
 import types
 from functools import partial
+from typing import Literal, get_origin
 
 import pluggy
 import pytest
 
 import gradbridge
 from gradbridge import Finding, hookimpl
-from gradbridge.plugin import Locator, intercept
+from gradbridge.cli import main
+from gradbridge.plugin import Explanation, Locator, intercept
 from gradbridge.testing import assert_gradients_flow
 from gradbridge.toolkit.locator import call_user_code
 from tests.core.sketches import SketchBackend, healthy, summary, with_cut
@@ -153,3 +158,86 @@ def test_a_module_call_adds_its_path_and_changes_no_line(outer, inner):
     inside, alone = run("block", None, partial(block, run, layer))
     assert inside == alone._replace(module="block.layer")
     assert alone.file == next((file for file in (inner, outer) if "/" not in file), __file__)
+
+
+def test_checks_and_sinks_obey_pluggys_order_and_wrappers(plug_in):
+    calls = []
+
+    def plugin(label, **order):
+        def gradbridge_check():
+            yield Finding(label, "note", label)
+
+        sink = hookimpl(lambda: calls.append(label), **order)
+        return types.SimpleNamespace(
+            gradbridge_check=hookimpl(gradbridge_check, **order), gradbridge_report=sink
+        )
+
+    class Wrapper:
+        @hookimpl(wrapper=True)
+        def gradbridge_check(self):
+            return [[finding for finding in findings if finding.kind != "plain"] for findings in (yield)]
+
+        @hookimpl(hookwrapper=True)
+        def gradbridge_report(self):
+            calls.append("before")
+            yield
+            calls.append("after")
+
+    for each in (plugin("first", tryfirst=True), plugin("plain"), plugin("last", trylast=True), Wrapper()):
+        plug_in(each)
+    assert [finding.kind for finding in healthy("w").report().findings] == ["first", "last"]
+    assert calls == ["before", "first", "plain", "last", "after"]
+
+
+@pytest.mark.parametrize("fails_at", ["start", "end", "result"])
+def test_a_failing_wrapper_stops_no_check(plug_in, fails_at):
+    def wrapper():
+        assert fails_at != "start"
+        yield
+        assert fails_at != "end"
+        return ["no list of findings"]
+
+    plug_in(types.SimpleNamespace(gradbridge_check=hookimpl(lambda: [Finding("mine", "note", "kept")])))
+    plug_in(types.SimpleNamespace(gradbridge_check=hookimpl(wrapper, wrapper=True)), "careless")
+    with pytest.warns(gradbridge.GradbridgeWarning, match="'careless' failed"):
+        assert [finding.message for finding in healthy("w").report().findings] == ["kept"]
+
+
+def test_a_plugin_describes_its_kinds_and_its_findings_show_their_parameters(plug_in, capsys):
+    class Plugin:
+        @hookimpl
+        def gradbridge_kinds(self):
+            return {"too_wild": Explanation("A gradient is above 1000.", hint="clip it.")}
+
+        @hookimpl
+        def gradbridge_check(self):
+            yield Finding("too_wild", "warning", "the gradient is wilder than most", parameters=["wild"])
+            yield Finding("too_wild", "warning", "the gradient of calm is large", parameters=["calm"])
+
+    plug_in(Plugin())
+    report = healthy("calm", "wild").report(allow="too_wild")
+    assert report.ok and [f.detail for f in report.findings] == [
+        "It concerns 1 parameter: wild (2 values).",
+        "",
+    ]
+    with pytest.raises(gradbridge.UsageError, match="Did you mean too_wild"):
+        healthy("w").report(allow="to_wild")
+    for arguments in (["explain"], ["explain", "too_wild"]):
+        assert main(arguments) == 0 and "A gradient is above 1000." in capsys.readouterr().out
+
+
+def test_help_shows_the_whole_contract():
+    for owner in (gradbridge.plugin, gradbridge.testing):
+        for name in owner.__all__:
+            value = getattr(owner, name)
+            if getattr(value, "__name__", None) != name:
+                assert f"{name}:" in owner.__doc__, name
+                if get_origin(value) is Literal:
+                    assert f"{name} = Literal" in pydoc.render_doc(value), name
+                continue
+            shown = " ".join(pydoc.render_doc(value, renderer=pydoc.plaintext).replace("|", " ").split())
+            tree = ast.parse(inspect.getsource(value)).body[0]
+            assert ast.get_docstring(tree), name
+            for statement in tree.body if inspect.isclass(value) else ():
+                if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+                    assert " ".join(statement.value.value.split()) in shown, name
