@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from gradbridge.analysis.excuses import Excuses
 from gradbridge.diagnosis.examination import diagnose
+from gradbridge.publishing import checked_excuses, checked_texts
 from gradbridge.report import Report
 from gradbridge.testing.blocks import Blocks, Mistake, Route, Training
 from gradbridge.testing.conformance import Check, conformance_checks
+from gradbridge.toolkit.documenting import document_exports
 
 __all__ = ["Blocks", "Check", "Mistake", "Route", "Training", "assert_gradients_flow", "conformance_checks"]
 
 
-def assert_gradients_flow(loss: Any, params: Any, *args: Any, **options: Any) -> Report:
+def assert_gradients_flow(
+    loss: Any, params: Any, *args: Any, require: str | Iterable[str] = (), **options: Any
+) -> Report:
     """Fail, with the report as the message, unless `diagnose` finds nothing above a note.
 
-    It takes the arguments of `diagnose`, and returns the report.
+    It takes the arguments of `diagnose`, `verify` and `allow` among them, and returns the report.
+    The parameters that match a pattern in `require` must train, unless they are in `ignore`: it then also
+    fails for what is otherwise a note, such as a frozen layer, and for a pattern that matches nothing.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
-    report = diagnose(loss, params, *args, **options)
-    if not report.ok:
-        raise AssertionError(f"gradients do not flow\n\n{report}")
+    patterns = checked_texts("require", require, "name patterns such as 'encoder.*'")
+    excuses = checked_excuses(options.pop("ignore", ()), ())
+    report = diagnose(loss, params, *args, ignore=excuses.ignore, **options)
+    unmet = [sentence for pattern in patterns for sentence in _unmet(pattern, report, excuses)]
+    if unmet or not report.ok:
+        raise AssertionError("\n".join(["gradients do not flow", *unmet, "", str(report)]))
     return report
+
+
+def _unmet(pattern: str, report: Report, excuses: Excuses) -> Iterator[str]:
+    matches = [verdict for verdict in report.parameters if Excuses((pattern,)).ignores(verdict.name)]
+    if not matches:
+        yield f"{pattern!r} is required, but matches no name. Names here are like {', '.join([*report][:3])}."
+    unheld = {name for each in report.findings if each.kind == "not_in_optimizer" for name in each.parameters}
+    # A wildcard does not ask a step counter to train.
+    matches = [verdict for verdict in matches if verdict.cause != "integer_dtype"] or matches
+    for verdict in matches:
+        # Zeros that are only a note lie behind a zero-initialised factor, and end with the first update.
+        if not excuses.ignores(verdict.name) and (
+            verdict.status not in ("ok", "zero") or verdict.name in unheld
+        ):
+            why = f"{verdict.status} ({verdict.cause})" if verdict.name not in unheld else "in no optimizer"
+            yield f"{verdict.name} is required to train, but is {why}."
+
+
+document_exports(__name__, ["gradbridge.testing.blocks"])
