@@ -1,5 +1,7 @@
 """One answer about gradients in every framework: which parameters the loss reaches, and why not."""
 
+from typing import Any
+
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.registry import register, unregister
 from gradbridge.diagnosis.examination import connectivity, diagnose
@@ -17,8 +19,9 @@ from gradbridge.errors import (
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Gradient
 from gradbridge.gradients.dense import densify, ragged_mask, to_ragged
+from gradbridge.gradients.named import NamedGradients
 from gradbridge.gradients.tools import all_finite, clip_by_global_norm, coalesce, global_norm
-from gradbridge.gradients.training import NamedGradients, value_and_grad
+from gradbridge.gradients.training import value_and_grad
 from gradbridge.report import Finding, Link, Report, Sample, Step, Verdict
 from gradbridge.saved.files import load_reports
 from gradbridge.watching.watcher import Watcher, watch
@@ -61,6 +64,14 @@ __all__ = [
     "value_and_grad",
     "watch",
 ]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext gradbridge` calls this. It adds the cell magic `%%gradbridge`."""
+    from gradbridge.cli.notebook import install
+
+    install(shell)
+
 
 # A tracer that rewrites Python source calls a function with this mark as it is. No backend could set it:
 # such a tracer gets to the first call before any plugin is loaded.

@@ -457,3 +457,8 @@ def varying_axes(aval: Any) -> frozenset[str]:
 def optax_stages() -> Any:
     """The module through which Optax's optimizers find their stages."""
     return sys.modules["optax._src.transform"]
+
+
+def linear_jaxpr(pullback: Any) -> Any:
+    """The tangent program that the result of `jax.vjp` transposes."""
+    return pullback.jaxpr

@@ -74,7 +74,8 @@ def _filled(part: Any, gradients: Mapping[str, Any]) -> Any:
 
 def _flatten(gradients: NamedGradients) -> tuple[Any, Any]:
     children = [(jax.tree_util.DictKey(name), gradient) for name, gradient in gradients.items()]
-    return children, (tuple(gradients), gradients.restructure)
+    layout = gradients.layout()
+    return children, (layout.names, layout.source and layout.source.restructure)
 
 
 def _unflatten(static: tuple[tuple[str, ...], Any], values: Iterable[Any]) -> NamedGradients:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Literal, jaxprs_in_params
 
 import gradbridge
 from gradbridge.plugin import TOTAL, Differentiation, Problem, swallowed
@@ -20,9 +21,11 @@ from gradbridge_jax.tracing.builder import Builder
 from gradbridge_jax.tracing.places import Places
 from gradbridge_jax.tracing.recorder import Recorder
 from gradbridge_jax.tracing.rules import CONVERSION_ERRORS, Rules, is_refusal
+from gradbridge_keras.trees import register_gradients_with_keras
 
 
 def differentiate(problem: Problem) -> Differentiation:
+    register_gradients_with_keras()
     model = Model.checked(problem)
     names = list(model.trainable)
     unreached: set[str] = set()
@@ -30,7 +33,8 @@ def differentiate(problem: Problem) -> Differentiation:
     def loss(values: Mapping[str, Any]) -> tuple[Any, Any]:
         result, changes = model.call(problem, [values[name] for name in names])
         terms, aux = split(problem, result)
-        return sum_of(list(terms.values())), (aux, changes)
+        total = sum_of(list(terms.values()))
+        return problem.scaled(total), (total, aux, changes)
 
     def recorded_loss(values: Mapping[str, Any]) -> tuple[Any, Any]:
         recorder = Recorder()
@@ -46,8 +50,12 @@ def differentiate(problem: Problem) -> Differentiation:
     # Under jit there are no values to look at, but the structure is read only once, while tracing.
     is_traced = internals.is_transformed()
     try:
-        step = jax.value_and_grad(recorded_loss if is_traced else loss, has_aux=True)
-        (value, (aux, changes)), grads = step(dict(zip(names, model.values, strict=True)))
+        values = dict(zip(names, model.values, strict=True))
+        if is_traced:
+            (_, (value, aux, changes)), grads = jax.value_and_grad(recorded_loss, has_aux=True)(values)
+        else:
+            root, pullback, (value, aux, changes) = jax.vjp(loss, values, has_aux=True)
+            (grads,) = pullback(_one(root))
     except Exception as error:
         if isinstance(error, CONVERSION_ERRORS) or is_refusal(error):
             _raise_diagnosis(problem, error)
@@ -56,7 +64,28 @@ def differentiate(problem: Problem) -> Differentiation:
     gradients = {name: None if name in unreached else grads[name] for name in names}
     variables, restructure = model.variables, Restructure(model)
     suspects = () if is_traced else _all_zero(gradients)  # Last, since it waits for the device.
-    return Differentiation(value, aux, gradients, variables, suspects, restructure)
+    structure = (*names, _wiring(internals.linear_jaxpr(pullback))) if suspects else None
+    return Differentiation(value, aux, gradients, variables, suspects, restructure, structure, is_scaled=True)
+
+
+def _one(like: Any) -> Any:
+    with unguarded():
+        return jnp.ones_like(like)
+
+
+def _wiring(jaxpr: Any) -> tuple[object, ...]:
+    """Which operation reads which value. A cut shows in the tangent program as a value that is not read."""
+    numbers = {variable: number for number, variable in enumerate(jaxpr.invars)}
+
+    def numbered(atoms: Sequence[Any]) -> list[int | None]:
+        return [None if isinstance(atom, Literal) else numbers.get(atom) for atom in atoms]
+
+    parts: list[object] = []
+    for equation in jaxpr.eqns:
+        inner = map(_wiring, jaxprs_in_params(equation.params))
+        parts.append((equation.primitive.name, *numbered(equation.invars), *inner))
+        numbers.update({output: len(numbers) + index for index, output in enumerate(equation.outvars)})
+    return *parts, *numbered(jaxpr.outvars)
 
 
 def _raise_diagnosis(problem: Problem, error: Exception) -> None:

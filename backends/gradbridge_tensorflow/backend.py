@@ -55,6 +55,11 @@ class TensorFlowBackend(Backend):
 
         return named_parameters(model) if is_model(model) else None
 
+    def variable_tree(self, model: Any) -> Any:
+        from gradbridge_tensorflow.parameters import is_model
+
+        return list(model.trainable_variables) if is_model(model) else None
+
     def is_variable(self, value: Any) -> bool:
         return gradbridge_keras.is_variable(value) or is_instance(value, "tensorflow", "Variable")
 

@@ -403,3 +403,27 @@ def replica_number() -> int:
 
 def unique_key(variable: Any) -> Any:
     return getattr(variable, "_unique_id", None)
+
+
+def trace_mapping_by(kind: type, identity_of: Callable[[Any], object]) -> None:
+    """Have tf.function tell two mappings of this type apart by more than their keys and values."""
+    from tensorflow.core.function.trace_type import default_types, from_value
+
+    class MappingType(default_types.Dict):
+        def __init__(self, value: Any, context: Any) -> None:
+            super().__init__({key: from_value(member, context) for key, member in value.items()}, kind)
+            self.identity = identity_of(value)
+
+        def _has_same_structure(self, other: Any) -> bool:
+            return getattr(other, "identity", None) == self.identity and super()._has_same_structure(other)
+
+        def most_specific_common_supertype(self, types: Any) -> Any:
+            return self if all(other == self for other in types) else None
+
+        def __eq__(self, other: object) -> bool:
+            return self._has_same_structure(other) and super().__eq__(other)
+
+        def __hash__(self) -> int:
+            return hash(frozenset(self.mapping))
+
+    kind.__tf_tracing_type__ = lambda value, context: MappingType(value, context)  # type: ignore[attr-defined]

@@ -94,7 +94,7 @@ def _result(
 ) -> Differentiation:
     # The zeros are made here, since a variable alone does not say whether they should be symbolic.
     gradients = {name: found[name] if name in found else zeros[name] for name in objective.variables}
-    return Differentiation(total, aux, gradients, objective.variables, suspects=list(zeros))
+    return Differentiation(total, aux, gradients, objective.variables, unreached=list(zeros))
 
 
 def _gradients(library: Library, total: Any, objective: Objective) -> dict[str, Any]:

@@ -66,6 +66,9 @@ class TorchBackend(Backend):
 
         return Inventory(model).variables if is_instance(model, "torch", "nn.Module") else None
 
+    def variable_tree(self, model: Any) -> Any:
+        return list(model.trainable_variables) if gradbridge_keras.is_layer(model) else self.variables(model)
+
     def is_variable(self, value: Any) -> bool:
         return is_instance(value, "torch", "nn.Parameter") or gradbridge_keras.is_variable(value)
 

@@ -111,6 +111,10 @@ def norms(tensors: list[Any], order: float, **options: Any) -> list[Any]:
     return list(torch._foreach_norm(tensors, order, **options))
 
 
+def register_tree_node(kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+    torch.utils._pytree.register_pytree_node(kind, flatten, unflatten)
+
+
 def products(tensors: list[Any], factor: Any) -> list[Any]:
     if in_transform():
         return [tensor * factor for tensor in tensors]

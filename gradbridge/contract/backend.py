@@ -10,7 +10,7 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -110,9 +110,17 @@ class Differentiation:
     variables: Mapping[str, Any]
     """The same parameters, as the framework's optimizers want them."""
     suspects: Collection[str] = ()
-    """Gradients that may be zeros standing in for a cut. The core checks each such set once."""
+    """Gradients that may be zeros standing in for a cut. The core traces the loss to find out."""
     restructure: Callable[[Mapping[str, Any]], Any] | None = None
-    """Arranges gradients, given by name, in the structure of `params`."""
+    """Arranges gradients, given by name, in the structure of `params`. By default see `variable_tree`."""
+    structure: Hashable = None
+    """Equal for calls whose operations and wiring are. Suspects then cost one trace, not one a call."""
+    unreached: Collection[str] = ()
+    """Gradients that are known to be zeros standing in for a cut."""
+    is_scaled: bool = False
+    """`Problem.scaled` was applied before the backward pass. Otherwise the core scales the gradients."""
+    is_rebuilt_from_keys: bool = False
+    """The framework's tree maps keep only a dict's type and keys, so the keys must know the parameters."""
 
 
 class Example(NamedTuple):
@@ -123,7 +131,14 @@ class Example(NamedTuple):
 
 
 class Backend(ABC):
+    """One framework. It reports facts, and the core draws every conclusion.
+
+    `name`, `modules`, `owns` and `experiment` are enough for `diagnose`. `differentiate` adds
+    `value_and_grad`, and `watch` adds `gradbridge run`. Loading it must import no framework and no NumPy.
+    """
+
     name: str
+    """As the user passes it in `backend=`."""
     modules: Sequence[str]
     """The import name of the framework, then of libraries around it that `watch` has to hook."""
     distributions: Sequence[str] = ()
@@ -174,6 +189,10 @@ class Backend(ABC):
 
     def all_variables(self, model: Any) -> Mapping[str, Any] | None:
         """As `variables`, with the frozen ones."""
+        return self.variables(model)
+
+    def variable_tree(self, model: Any) -> Any:
+        """A model's trainable parameters, in the container that its optimizers take. For `tree()`."""
         return self.variables(model)
 
     def is_variable(self, value: Any) -> bool:

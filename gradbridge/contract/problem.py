@@ -29,6 +29,10 @@ class Problem:
     """The loss is a closure that takes no arguments."""
     rewind: Callable[[], None] = lambda: None
     """Puts Python's and NumPy's generators back as the experiment found them."""
+    scale: Any = None
+    """For `differentiate`: the loss scale, which `scaled` applies."""
+    create_graph: bool = False
+    """For `differentiate`: the loss and the gradients must be differentiable in turn."""
 
     @classmethod
     def checked(
@@ -40,6 +44,7 @@ class Problem:
         session: Any = None,
         has_aux: bool = False,
     ) -> Problem:
+        """For the core: make one from a user's arguments, or raise `UsageError`."""
         if feed is not None and not isinstance(feed, Mapping):
             raise UsageError(f"feed is a {describe_type(feed)}. Pass a dict from symbolic inputs to values.")
         if args and not callable(loss):
@@ -63,6 +68,12 @@ class Problem:
             return self.loss
         arguments = () if self.bare else (params, *(self.args if args is None else args))
         return call_user_code(self.loss, *arguments)
+
+    def scaled(self, total: Any) -> Any:
+        """The value to differentiate: the sum of the terms, times the loss scale if there is one."""
+        if self.scale is None:
+            return total
+        return self.scale(total) if callable(self.scale) else total * self.scale
 
     def split(self, result: Any, shape_of: ShapeOf) -> tuple[dict[str, Any], Any]:
         """Take a result of `call` apart into its checked terms and its auxiliary value.

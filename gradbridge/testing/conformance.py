@@ -212,6 +212,10 @@ class _Suite:
         require(gradbridge.densify(native) is native, "a dense input to be returned as it is", native)
         with raises(gradbridge.DensifyError, "a refusal above max_bytes"):
             gradbridge.densify(grads, max_bytes=expected.nbytes - 1)
+        clipped, norm = gradbridge.clip_by_global_norm(grads, 1.0)
+        clipped, norm = gradbridge.densify([clipped["table"], norm], to="numpy")
+        is_right = np.isclose(norm, np.linalg.norm(expected)) and np.allclose(clipped * norm, expected)
+        require(is_right, f"the norm of {expected}, and that over its norm", (norm, clipped))
 
     def value_and_grad(self) -> None:
         def call(params: Any, **options: Any) -> Any:
@@ -226,6 +230,11 @@ class _Suite:
         require(absent is None, "None for an unused parameter", absent)
         with raises(gradbridge.GradientError, "a GradientError for an unused parameter"):
             call(self._params("abc"))
+        value, grads = call(self._params("abc"), ignore="c", scale=4.0)
+        value, tree = gradbridge.densify([value, grads.tree()], to="numpy")
+        require(np.isclose(value, np.tanh(np.multiply(_START["a"], _START["b"])).sum()), "no scale", value)
+        for name, expected in {**real, "c": np.zeros(3)}.items():
+            require(np.allclose(tree[name], 4 * expected, atol=1e-5), f"{name} to get {4 * expected}", tree)
 
     def _params(self, names: str) -> dict[str, Any]:
         return {name: self.blocks.parameter(np.array(_START[name], np.float32)) for name in names}

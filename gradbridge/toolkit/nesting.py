@@ -23,6 +23,7 @@ def container_items(value: Any) -> Iterable[tuple[object, Any]] | None:
 
 
 def join_name(prefix: str, key: object) -> str:
+    """The dotted path of a member."""
     return f"{prefix}.{key}" if prefix else str(key)
 
 
@@ -54,7 +55,8 @@ def rebuilt(container: Any, members: list[Any]) -> Any:
     """A container of the same type and keys, with other members."""
     if isinstance(container, MutableMapping):
         result = copy.copy(container) if isinstance(container, dict) else type(container)()
-        result.update(zip(container, members, strict=True))
+        for key, member in zip(container, members, strict=True):  # A subclass's `update` may take less.
+            result[key] = member
         return result
     if isinstance(container, Mapping):
         return type(container)(dict(zip(container, members, strict=True)))  # type: ignore[call-arg]

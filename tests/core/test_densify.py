@@ -67,3 +67,11 @@ def test_bad_input():
     ]:
         with pytest.raises(gradbridge.GradbridgeError, match=message):
             call()
+
+
+def test_a_nesting_that_is_too_deep():
+    nesting = np.ones(1)
+    for _ in range(5000):
+        nesting = [nesting]
+    with pytest.raises(gradbridge.DensifyError, match="nested too deeply"):
+        densify(nesting)

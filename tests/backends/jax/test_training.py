@@ -78,7 +78,8 @@ def test_the_diagnosis_comes_with_an_error_of_jax(construct):
     assert caught.value.report["param"].status == "blocked" and caught.value.__cause__ is not None
 
 
-def test_a_healthy_step_runs_the_loss_once_and_a_dead_unit_is_traced_once():
+def test_a_healthy_step_runs_the_loss_once_and_a_dead_unit_is_traced_once(monkeypatch):
+    monkeypatch.setattr("gradbridge.gradients.training._connected", {})
     calls = []
 
     def counted(loss):
@@ -124,3 +125,31 @@ def test_equinox_gets_the_tree_of_filter_grad():
     model = eqx.nn.MLP(3, 1, 4, 1, activation=jnp.tanh, key=jax.random.key(0))
     tree = eqx.filter_jit(gradbridge.value_and_grad)(loss, model)[1].tree()
     assert eqx.tree_equal(tree, eqx.filter_jit(eqx.filter_grad(loss))(model), rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jitted loss"])
+def test_two_models_of_one_type_are_judged_apart(wrap):
+    @jax.tree_util.register_static
+    class Silence:
+        def __init__(self, function):
+            self.function = function
+
+    loss = wrap(lambda p: p["silence"].function(p["w"]).sum())
+    for function, is_cut in [(jax.nn.relu, False), (jnp.round, True), (jax.nn.relu, False)]:
+        model = {"w": -jnp.ones(2), "silence": Silence(function)}
+        assert (gradbridge.value_and_grad(loss, model, missing="none")[1]["w"] is None) == is_cut
+
+
+@both_ways
+def test_a_loss_scale_saves_a_half_precision_gradient(wrap):
+    def loss(w):
+        return (w.astype("float16") * 2.0**-14).astype("float32").sum() * 2.0**-14
+
+    def gradient(scale):
+        value, grads = wrap(lambda w, scale: gradbridge.value_and_grad(loss, w, scale=scale))(
+            jnp.ones(()), scale
+        )
+        assert value == 2.0**-28
+        return grads.tree() / scale
+
+    assert (gradient(1.0), gradient(2.0**15)) == (0, 2.0**-28)
