@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser, with_values = _parser()
+    parser, with_values = parser_and_options()
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     own, program = _split(arguments, with_values)
     options = parser.parse_args(own)
@@ -54,7 +54,7 @@ def _split(arguments: list[str], with_values: Collection[str]) -> tuple[list[str
     return arguments[:index], arguments[index:]
 
 
-def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+def parser_and_options() -> tuple[argparse.ArgumentParser, list[str]]:
     """The parser, and those options of `run` that take a value."""
     parser = _Parser(prog="gradbridge", description="Find out why a model does not train, and on which line.")
     parser.add_argument("--version", action="version", version=f"gradbridge {gradbridge.__version__}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import re
+import sys
 from typing import NamedTuple
 
 
@@ -21,7 +23,8 @@ class Location(NamedTuple):
     source: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        cell = cell_of(self.file)
+        return f"cell {cell}, line {self.line}" if cell else f"{self.file}:{self.line}"
 
     @property
     def site(self) -> tuple[object, ...]:
@@ -38,5 +41,14 @@ class Location(NamedTuple):
         return self._replace(source=self.text or None, library=self.library and self.library.with_source())
 
 
+def cell_of(file: str) -> int | None:
+    """The number of the cell that the running IPython has compiled under this name."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and shell.compile.format_code_name(file)
+    number = label and re.search(r"\d+", label[1])
+    return int(number[0]) if number else None
+
+
 def site_of(location: Location | None) -> tuple[object, ...] | None:
+    """A location's `site`, or None for none."""
     return location.site if location else None

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gradbridge.evidence.location import Location
+from gradbridge.evidence.location import Location, cell_of
 from gradbridge.render.layers import MAGNITUDE_KINDS, decades, layers_of, samples_of, share_of, troubles_of
 from gradbridge.report import Finding, Report, Step
 from gradbridge.wording.catalogue import KINDS
@@ -187,6 +187,8 @@ def tally(report: Report) -> str:
 
 def short_place(location: Location) -> str:
     """The path below the working directory or the folder of installed packages, and the line."""
+    if cell_of(location.file):
+        return str(location)
     file = location.file.rpartition(f"-packages{os.sep}")[2]
     try:
         file = file.removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else file

@@ -15,10 +15,13 @@ from gradbridge.render import terminal, text
 from gradbridge.report import Finding, Report
 
 SECONDS_BETWEEN_SAVES = 30.0
+Sink = Callable[[Sequence[Report]], None]
 
 
 class Announcer:
-    def __init__(self, save: Callable[[], None] | None) -> None:
+    def __init__(self, save: Callable[[], None] | None, show: Sink | None = None) -> None:
+        """`show` takes the place of printing the final reports."""
+        self._show = show
         self._save, self._saved_at = save, -SECONDS_BETWEEN_SAVES
         self._told: dict[object, Finding] = {}
 
@@ -39,6 +42,8 @@ class Announcer:
         self._checkpoint()
         if reports:
             self.print(self._closing_lines(reports))
+            if self._show is not None:
+                self._show(reports)
         else:
             self.print(line for sentence in otherwise for line in text.wrapped(sentence, "warning"))
 
@@ -69,7 +74,7 @@ class Announcer:
                 yield from text.wrapped(
                     f"withdrawn, as later steps showed otherwise: {finding.message}", "ok"
                 )
-        for report in reports:
+        for report in reports if self._show is None else ():
             yield from text.report_lines(report)
 
     def _checkpoint(self) -> None:

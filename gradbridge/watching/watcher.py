@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from gradbridge.tensorboard import logging_to
 from gradbridge.toolkit.frames import hide_frames
 from gradbridge.toolkit.imports import on_import
 from gradbridge.toolkit.locator import counted_as_source
-from gradbridge.watching.announcer import Announcer
+from gradbridge.watching.announcer import Announcer, Sink
 from gradbridge.watching.monitor import RunMonitor, StopWatching
 from gradbridge.watching.options import Options, Path
 from gradbridge.watching.schedule import DEFAULT_STEPS
@@ -49,9 +49,9 @@ def watch(
 class Watcher:
     """The result of `watch`. Its public members are `reports` and `ok`."""
 
-    def __init__(self, options: Options, save: Callable[[Sequence[Report]], None] | None = None) -> None:
+    def __init__(self, options: Options, save: Sink | None = None, show: Sink | None = None) -> None:
         self._options = options
-        self._announcer = Announcer(save and (lambda: save(self.reports)))
+        self._announcer = Announcer(save and (lambda: save(self.reports)), show)
         self._too_old: dict[str, None] = {}
         self._monitors: list[RunMonitor] = []
         self._hooks: ExitStack | None = None
