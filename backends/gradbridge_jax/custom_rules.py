@@ -113,7 +113,7 @@ class _Finder:
         for info in (function, internals.backward_function(eqn)):
             if info.func_filename and self._places.locator.is_user_file(info.func_filename):
                 location = below_decorators(Location(info.func_filename, info.func_lineno, info.func_name))
-        known = list(function.arg_names or ())[-len(eqn.invars) :] if location else []
+        known = internals.argument_names(eqn)[-len(eqn.invars) :] if location else []
         names = [""] * (len(eqn.invars) - len(known)) + known
         inputs = tuple(names[index] or f"argument {index + 1}" for index in live)
         return CustomRule(function.func_name, location, self._places.of(eqn, outer).location, inputs)
@@ -180,7 +180,7 @@ class _Application(Application):
         return [_widened(np.asarray(self._found()[self._eqn][index]), np.float32) for index in self._live]
 
     def forward(self, values: Sequence[Any]) -> list[Any]:
-        return self._run(self._forward, values, self._avals)
+        return self._run(self._primal, values, self._avals)
 
     def backward(self, values: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
         # JAX's cotangents are the conjugates of gradients.
@@ -196,6 +196,10 @@ class _Application(Application):
             operands[index] = value
         results = bind(silenced(self._eqn), operands)
         return [results[index] for index in self._floats]
+
+    def _primal(self, *values: Any) -> Any:
+        """What a gradient call computes, which a rule may make differ from a plain call."""
+        return jax.vjp(self._forward, *values)[0]
 
     def _backward(self, *arguments: Any) -> Sequence[Any]:
         count = len(self._live)

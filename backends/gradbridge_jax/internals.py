@@ -77,6 +77,12 @@ def backward_function(eqn: Any) -> Any:
     return _rule_parts(eqn)[-1].debug_info
 
 
+def argument_names(eqn: Any) -> list[str]:
+    """Of a custom rule's operands, less the constants that lead them."""
+    forward = eqn.params.get("fwd_jaxpr_thunk")
+    return list(custom_function(eqn).arg_names or (forward and forward.debug_info.arg_names) or ())
+
+
 def functions_of_rule(eqn: Any) -> list[Any]:
     """The Python functions that a custom rule's equation still holds."""
     callbacks = [each.params["callback"] for each in _own_equations(eqn) if "callback" in each.params]

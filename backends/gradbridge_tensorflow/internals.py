@@ -43,6 +43,7 @@ _TARGETS = {
     "custom operations": "eager.record:record_operation",
     "taped operations": "eager.execute:record_gradient",
     "custom gradients": "ops.custom_gradient:_eager_mode_decorator",
+    "symbolic custom gradients": "ops.custom_gradient:_graph_mode_decorator",
     "gradient rules": "framework.registry:Registry.lookup",
     "zero gradients": "ops.default_gradient:zeros_like",
     "symbolic gradients": "ops.gradients_util:_GradientsHelper",
@@ -137,6 +138,22 @@ def tensor_protocol(name: str, method: Callable[..., Any]) -> Iterator[None]:
                 _additions[name] -= 1
                 if not _additions[name]:
                     delattr(owner, name)
+
+
+def are_watched(values: Sequence[Any]) -> list[bool] | None:
+    """For each value, whether a tape would pass gradient on from it. None if no tape watches any."""
+    found = [
+        value.trainable
+        if isinstance(value, tf.Variable)
+        else isinstance(value, tf.Tensor) and bool(record.should_record_backprop([value]))
+        for value in values
+    ]
+    return found if any(found) else None
+
+
+def with_signature_of(function: Any, wrapper: Callable[..., Any]) -> Any:
+    """TensorFlow reads a signature its own way."""
+    return tf.__internal__.decorator.make_decorator(function, wrapper)
 
 
 def host_values(tensor: Any) -> Any:

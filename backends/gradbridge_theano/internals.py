@@ -163,6 +163,16 @@ def is_transparent(op: Any) -> bool:
     return not overridden and getattr(op, "_lop_is_default", True)
 
 
+def gradient_overrides(op: Any) -> list[Any]:
+    """The functions that an OpFromGraph was given in place of its own gradient."""
+    if not is_a(op, "OpFromGraph"):
+        return []
+    given = [getattr(op, name, None) for name in (*_OVERRIDES, "_lop_op")]
+    return [
+        each for value in given for each in (value if isinstance(value, list) else [value]) if callable(each)
+    ]
+
+
 def wrapped_function(op: Any) -> Any:
     """The Python function inside an op that `as_op` made."""
     return getattr(op, "_FromFunctionOp__fn", None)

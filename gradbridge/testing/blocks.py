@@ -108,6 +108,9 @@ class Blocks:
     """Keyword arguments for every call, such as `feed`."""
     known_gaps: Mapping[str, str] = field(default_factory=dict)
     """The names of checks that are expected to fail, with the reasons. One that passes is then a failure."""
+    custom_rule: Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]] | None = None
+    """Claims `wrong_gradient`. Makes an operation of two values from `forward(x, y)` and from
+    `backward(upstream, x, y)`, which gives their two gradients. Define the rule inside this function."""
     routes: Sequence[Route] = ()
     """Claims `watch`: each story of a training run is told on each route. Values must also support `@`."""
     sigmoid: Operation | None = None

@@ -78,6 +78,7 @@ class _Suite:
             (blocks.integer_parameter, self.integer_dtype),
             (blocks.stateful, self.state_is_kept),
             (blocks.sparse_rows, self.densify),
+            (blocks.custom_rule, self.wrong_gradient),
         ]
         yield from ((claim.__name__, partial(claim, block)) for block, claim in optional if block)
         if blocks.trains:
@@ -242,8 +243,23 @@ class _Suite:
     def _product(self, p: Any) -> Any:
         return self.blocks.sum(self.blocks.tanh(p["a"] * p["b"]))
 
-    def _diagnose(self, loss: Loss, params: Any) -> Report:
-        report = gradbridge.diagnose(self.blocks.wrap(loss), params, **self.blocks.options)
+    def wrong_gradient(self, custom_rule: Any) -> None:
+        def diagnosed(factor: float, verify: bool) -> Report:
+            rule = custom_rule(lambda x, y: x * x * y, lambda g, x, y: (2 * g * x * y, factor * g * x * x))
+            return self._diagnose(
+                lambda p: self.blocks.sum(rule(p["a"], p["b"])), self._params("ab"), verify=verify
+            )
+
+        report = diagnosed(1.0, verify=True)
+        require(not report.findings and "passed" in str(report.caveats), "a right rule to pass", report)
+        report = diagnosed(1.05, verify=False)
+        require(report.ok and "unverified" in str(report.caveats), "a rule to be counted", report)
+        report = diagnosed(1.05, verify=True)
+        self._expect_finding(report, "wrong_gradient", custom_rule)
+        require(str(report.findings).count("1.05 times") == 1, "the factor, for one input", report)
+
+    def _diagnose(self, loss: Loss, params: Any, **options: Any) -> Report:
+        report = gradbridge.diagnose(self.blocks.wrap(loss), params, **self.blocks.options, **options)
         text = report.to_json()
         require(Report.from_json(text).to_json() == text, "a report that survives saving", text)
         return report

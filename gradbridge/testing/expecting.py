@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import CodeType
 
 from gradbridge.report import Finding, Verdict
 from gradbridge.testing.blocks import Operation
@@ -12,9 +13,12 @@ from gradbridge.testing.blocks import Operation
 
 def is_blamed_on(subject: Verdict | Finding, block: Operation) -> bool:
     """Whether a verdict or finding names a line of a block's function."""
-    code = block.__code__
-    lines = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
-    return subject.location is not None and subject.location[:2] in lines
+    return subject.location is not None and subject.location[:2] in _lines(block.__code__)
+
+
+def _lines(code: CodeType) -> set[tuple[str, int | None]]:
+    own = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
+    return own.union(*(_lines(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def require(condition: object, expected: str, found: object) -> None:

@@ -21,10 +21,12 @@ from gradbridge.plugin import (
     Nudge,
     Problem,
     Run,
+    Verifier,
     ancestors,
     log_fallback,
 )
 from gradbridge_tensorflow import internals, measuring, state
+from gradbridge_tensorflow.custom_rules import Listener
 from gradbridge_tensorflow.diagnosis.own_calls import OwnCalls
 from gradbridge_tensorflow.losses import shape_of
 from gradbridge_tensorflow.parameters import (
@@ -107,6 +109,15 @@ class EagerExperiment(Experiment):
             return False
         self.is_untraceable = self._is_cut_eagerly()
         return self.is_untraceable
+
+    @contextmanager
+    def listening_for_rules(self, verifier: Verifier) -> Iterator[None]:
+        listener = Listener(verifier)
+        with listener.hooked():
+            yield
+            if listener.in_graphs:  # Only an eager pass shows their inputs.
+                self.problem.rewind()
+                self.flow()
 
     def run_shifted(self, names: Sequence[str]) -> Run:
         self.saved.restore()

@@ -41,19 +41,19 @@ def here() -> Location | None:
 def running() -> Location | None:
     """As `here`, and quick. Eager code is seldom translated, though Keras 2 does it to a loss."""
     location = LOCATOR.here()
-    return here() if _is_translated(location) else location
+    return here() if is_translated(location) else location
 
 
 def of_eager(rule: Rule, detailed: bool) -> Place:
     if not detailed:
         return Place(running(), rule.label)
     place = _detailed(rule, list(_live_frames()), internals.eager_scope())
-    if _is_translated(place.location):
+    if is_translated(place.location):
         return _detailed(rule, internals.current_frames(), internals.eager_scope())
     return place
 
 
-def _is_translated(location: Location | None) -> bool:
+def is_translated(location: Location | None) -> bool:
     return location is not None and "__autograph_generated" in location.file
 
 

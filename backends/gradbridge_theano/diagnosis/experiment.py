@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,8 +17,10 @@ from gradbridge.plugin import (
     Parameter,
     Problem,
     Run,
+    Verifier,
     describe_type,
 )
+from gradbridge_theano.custom_rules import offer_rules
 from gradbridge_theano.evaluation.interpreter import Interpreter
 from gradbridge_theano.evaluation.measurement import Measurement
 from gradbridge_theano.internals import Library
@@ -43,8 +45,13 @@ def experiment(library: Library, problem: Problem) -> Iterator[Experiment]:
 
 
 class _Run(Run):
-    def __init__(self, graph: Graph, measurement: Measurement | None) -> None:
-        self.graph, self._measurement = graph, measurement
+    def __init__(
+        self, graph: Graph, measurement: Measurement | None, offer: Callable[[Verifier], None]
+    ) -> None:
+        self.graph, self._measurement, self._offer = graph, measurement, offer
+
+    def offer_rules(self, verifier: Verifier) -> None:
+        self._offer(verifier)
 
     def losses(self) -> Mapping[str, float] | None:
         return self._measurement.losses if self._measurement else None
@@ -79,13 +86,18 @@ class _Experiment(Experiment):
         order = ordered(objective.outputs)
         _refuse_random_variables(objective, order)
         self._latest, self._is_nudged = None, nudge is not None
+        values = None
         if has_data(self._problem, order.leaves):
             required = [leaf for leaf in order.leaves if is_free(leaf)]
             values = fed_values(self._library, self._problem.feed, order.leaves, required)
             self._latest = Measurement(self._interpreter, self._rules, objective, values)
         structure = Builder(self._rules, objective, escapes, measured=self._latest is not None)
         self._first = self._first or (structure, self._latest)
-        return _Run(structure.graph, self._latest)
+        return _Run(
+            structure.graph,
+            self._latest,
+            lambda verifier: offer_rules(verifier, self._library, objective, values),
+        )
 
     def flow(self) -> Flow | None:
         self._has_bad_values = True

@@ -20,7 +20,7 @@ from gradbridge_theano.tracing.operations import core_of, has_custom_rule, ident
 from gradbridge_theano.tracing.traversal import ordered
 
 Positions = tuple[int, ...]
-_RULE_METHODS = ("grad", "L_op", "pullback")
+RULE_METHODS = ("grad", "L_op", "pullback")
 # The time that `grad` takes grows with the square of an op's inputs, and a loss may sum thousands.
 _WIDE = 64
 _OTHER = -1
@@ -69,10 +69,10 @@ class Rules:
 
     def is_user_code(self, op: Any) -> bool:
         core = core_of(op)
-        return is_a(core, "FromFunctionOp") or self._user_wrote(core, ("perform", "impl", *_RULE_METHODS))
+        return is_a(core, "FromFunctionOp") or self._user_wrote(core, ("perform", "impl", *RULE_METHODS))
 
     def _ask(self, node: Any, inputs: Positions, outputs: Positions, keep_settings: bool) -> Rule:
-        if self._spare_user_code and self._user_wrote(core_of(node.op), _RULE_METHODS):
+        if self._spare_user_code and self._user_wrote(core_of(node.op), RULE_METHODS):
             return Rule(_declared_edges(node, inputs, outputs, Edge("gradient", frozenset(outputs))))
         copy = stand_in(self.library, node, keep_settings)
         cotangents = {index: self._cotangent(copy.outputs[index]) for index in outputs}

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import gradbridge_keras
 from gradbridge.plugin import Monitor, call_from, intercept
 from gradbridge_keras.optimizers import calls_per_update, update_counter
-from gradbridge_torch import internals
+from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.parameters import tensor_of
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.uncompiled import run_eagerly
@@ -76,6 +76,7 @@ def watched(monitor: Monitor) -> Iterator[None]:
         _follow_construction(observer, stack)
         monitor.at_end(observer.last_look)
         stack.callback(observer.close)
+        stack.enter_context(custom_rules.listening(monitor.verifier))
         if monitor.eager:
             stack.enter_context(run_eagerly(observer.untraced))
         observer.follow_schedule()

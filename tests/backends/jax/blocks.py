@@ -48,6 +48,12 @@ def stateful():
     return model, lambda model: jnp.sum((model(x) - x) ** 2), lambda: model.mean[...]
 
 
+def custom_rule(forward, backward):
+    rule = jax.custom_vjp(forward)
+    rule.defvjp(lambda x, y: (forward(x, y), (x, y)), lambda saved, upstream: backward(upstream, *saved))
+    return rule
+
+
 BLOCKS = Blocks(
     backend="jax",
     parameter=jnp.asarray,
@@ -73,4 +79,5 @@ BLOCKS = Blocks(
     routes=ROUTES,
     sigmoid=lambda x: jax.nn.sigmoid(x),
     derivative=lambda function, x: jax.grad(function)(x),
+    custom_rule=custom_rule,
 )

@@ -52,6 +52,15 @@ _CUTS = {
     "state_write": through_a_variable,
 }
 
+
+def custom_rule(forward, backward):
+    @tf.custom_gradient
+    def rule(x, y):
+        return forward(x, y), lambda upstream: backward(upstream, x, y)
+
+    return lambda x, y: rule(1.0 * x, 1.0 * y)
+
+
 BLOCKS = Blocks(
     backend="tensorflow",
     parameter=tf.Variable,
@@ -78,6 +87,7 @@ BLOCKS = Blocks(
         fit_route("fit", keras),
         fit_route("fit in Keras 2, three steps a call", keras_2, steps_per_execution=3),
     ],
+    custom_rule=custom_rule,
 )
 
 TRACED_BLOCKS = replace(

@@ -5,7 +5,7 @@ import scipy.sparse
 
 from gradbridge.testing import Blocks, Route
 from tests.backends.theano.helpers import Double, DoubleWithRule
-from tests.backends.theano.installed import NAME, gradient, library, sigmoid, stream, tt
+from tests.backends.theano.installed import NAME, Apply, Op, gradient, library, sigmoid, stream, tt
 
 _UNREWRITTEN = library.Mode("py", None)
 
@@ -103,6 +103,24 @@ ROUTES = [
     Route("set_value", by_hand, half="float16"),
 ]
 
+
+def custom_rule(forward, backward):
+    class Rule(Op):
+        def make_node(self, x, y):
+            inputs = [x.type(), y.type()]
+            self.function = compiled(inputs, forward(*inputs))
+            return Apply(self, [x, y], [forward(x, y).type()])
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = self.function(*inputs)
+
+        def grad(self, inputs, upstream):
+            found = zip(inputs, backward(*upstream, *inputs), strict=True)
+            return [x.zeros_like() if gradient is None else gradient for x, gradient in found]
+
+    return Rule()
+
+
 BLOCKS = Blocks(
     backend=NAME,
     parameter=library.shared,
@@ -126,6 +144,7 @@ BLOCKS = Blocks(
     stateful=stateful,
     sparse_rows=sparse_rows,
     trains=True,
+    custom_rule=custom_rule,
     routes=ROUTES,
     sigmoid=lambda x: sigmoid(x),
     derivative=lambda function, x: library.grad(function(x), x),

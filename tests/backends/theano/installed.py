@@ -16,6 +16,7 @@ sparse = importlib.import_module(f"{NAME}.sparse")
 gradient = importlib.import_module(f"{NAME}.gradient")
 ifelse = importlib.import_module(f"{NAME}.ifelse").ifelse
 until = importlib.import_module(f"{NAME}.scan.utils").until
+Apply = importlib.import_module(f"{NAME}.graph.basic").Apply
 Op = importlib.import_module(f"{NAME}.graph.op").Op
 OpFromGraph = importlib.import_module(f"{NAME}.compile.builders").OpFromGraph
 RandomStream = importlib.import_module(f"{NAME}.tensor.random.utils").RandomStream

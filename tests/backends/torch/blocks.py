@@ -71,6 +71,21 @@ ROUTES = [
     Route("compiled", partial(train, compiled=True), MISTAKES, half="bfloat16", holds=True, needs_eager=True),
 ]
 
+
+def custom_rule(forward, backward):
+    class Rule(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, y):
+            context.save_for_backward(x, y)
+            return forward(x, y)
+
+        @staticmethod
+        def backward(context, upstream):
+            return backward(upstream, *context.saved_tensors)
+
+    return lambda x, y: Rule.apply(x, y)
+
+
 BLOCKS = Blocks(
     backend="torch",
     parameter=parameter,
@@ -97,6 +112,7 @@ BLOCKS = Blocks(
         torch.tensor(rows)[None], torch.tensor(values), shape, check_invariants=True
     ),
     trains=True,
+    custom_rule=custom_rule,
     routes=ROUTES,
     sigmoid=lambda x: x.sigmoid(),
     derivative=derivative,

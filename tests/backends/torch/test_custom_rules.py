@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge
+from tests.across.planted_rules import SEEDS, check_planted_errors, passes, wrong
+from tests.backends.torch.blocks import BLOCKS
 
 
 def function(forward, backward):
@@ -30,14 +32,6 @@ def verified(apply, dtype=torch.float32, **options):
     torch.manual_seed(0)
     model, x = nn.Linear(4, 6).to(dtype), torch.randn(8, 4).to(dtype)
     return gradbridge.diagnose(lambda m: apply(m(x)).square().mean(), model, **{"verify": True, **options})
-
-
-def wrong(report):
-    return [f for f in report.findings if f.kind == "wrong_gradient" and f.severity == "error"]
-
-
-def passes(report):
-    return report.ok and "passed verification" in str(report.caveats)
 
 
 WRONG_SINE = function(torch.sin, lambda x, g: -g * x.cos())
@@ -213,3 +207,8 @@ def test_the_hint_for_a_broken_rule_is_to_mend_it(backward):
     assert finding.kind == "backward_failed"
     assert "wrap" not in finding.hint
     assert "one gradient for each" in finding.hint
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_planted_errors_are_found_and_the_originals_pass(seed):
+    check_planted_errors(BLOCKS, seed)
