@@ -34,6 +34,7 @@ _RULE = """
 _RIGHT_RULE = _DOUBLE.format(rule=_RULE.format(gradient="2 * cotangents[0]"))
 _LOG = "loss = tt.sum(tt.log({}) + b)"
 
+_OPTIONS = {"not_in_optimizer": ", optimizer=updates", "wrong_gradient": ", verify=True"}
 _BODIES = {
     "stop_gradient": (f"loss = tt.sum(({_STOP}(w * x) + b) ** 2)", _HEALTHY),
     "non_differentiable": (
@@ -69,6 +70,7 @@ _BODIES = {
         "loss = tt.sum(tt.sqrt(w * x - 0.5 + 1e-8) + b)",
     ),
     "backward_failed": (_DOUBLE.format(rule=_RULE.format(gradient="2 * cotangents[0].sum()")), _RIGHT_RULE),
+    "wrong_gradient": (_DOUBLE.format(rule=_RULE.format(gradient="cotangents[0]")), _RIGHT_RULE),
     "dead_term": (
         f"{_HEALTHY} + 0.1 * tt.sum(tt.neq(w, 0))",
         f"{_HEALTHY} + 0.1 * tt.sum(abs(w))",
@@ -82,9 +84,64 @@ _BODIES = {
 }
 
 
-def examples_for(library: str) -> dict[str, Example]:
-    def program(kind: str, body: str) -> str:
-        text = _PROGRAM.format(body=body, options=", optimizer=updates" if kind == "not_in_optimizer" else "")
-        return text.replace("LIBRARY", library)
+# For what only a whole run shows.
+_RUN = """\
+import numpy as np
+import LIBRARY
+import LIBRARY.tensor as tt
+import gradbridge
 
-    return {kind: Example(*(program(kind, body) for body in bodies)) for kind, bodies in _BODIES.items()}
+rng = np.random.default_rng(0)
+w = LIBRARY.shared(rng.normal(0, 0.3, (4, 16)), name="w")
+v = LIBRARY.shared(rng.normal(0, 0.3, (4, 16)), name="v")
+x, batch = tt.dmatrix("x"), rng.uniform(-1, 1, (32, 4))
+
+with gradbridge.watch() as watcher:
+    hidden = {hidden}
+    loss = tt.mean((hidden + x @ v - 1) ** 2)
+    dw, dv = LIBRARY.grad(loss, [w, v])
+    {training}
+(report,) = watcher.reports
+"""
+_DESCENT = """\
+updates = {{w: w - {rate} * {first}, v: v - {rate} * {second}}}
+    train = LIBRARY.function([x], loss{passed})
+    for _ in range(20):
+        train(batch)"""
+_ACCUMULATION = """\
+total = LIBRARY.shared(np.zeros((4, 16)))
+    add = LIBRARY.function([x], loss, updates={{total: total + dw, v: v - 0.1 * dv}})
+    apply = LIBRARY.function([], updates={{w: w - 0.1 * total{clearing}}})
+    for _ in range(20):
+        add(batch)
+        apply()"""
+
+
+def _run(hidden: str = "x @ w", training: str | None = None, **changes: object) -> str:
+    settings = {"rate": 0.1, "first": "dw", "second": "dv", "passed": ", updates=updates", **changes}
+    return _RUN.format(hidden=hidden, training=training or _DESCENT.format(**settings))
+
+
+_DEEP = "x @ w\n    for _ in range(12):\n        hidden = {}tt.tanh(hidden) / 4"
+_RUNS = {
+    "vanishing": (_run(_DEEP.format("")), _run(_DEEP.format("hidden + "))),
+    "exploding": (_run(rate=100), _run()),
+    "dead_units": (_run("tt.maximum(x @ w - 0.95, 0)"), _run("tt.maximum(x @ w, 0)")),
+    "not_updated": (_run(passed=""), _run()),
+    "stale_gradient": (
+        _run(training=_ACCUMULATION.format(clearing="")),
+        _run(training=_ACCUMULATION.format(clearing=", total: tt.zeros_like(total)")),
+    ),
+    "wrong_update": (_run("tt.tanh(x @ w)", first="dv", second="dw"), _run("tt.tanh(x @ w)")),
+}
+
+
+def examples_for(library: str) -> dict[str, Example]:
+    programs = {
+        kind: [_PROGRAM.format(body=body, options=_OPTIONS.get(kind, "")) for body in bodies]
+        for kind, bodies in _BODIES.items()
+    }
+    return {
+        kind: Example(broken.replace("LIBRARY", library), fixed.replace("LIBRARY", library))
+        for kind, (broken, fixed) in {**programs, **_RUNS}.items()
+    }
