@@ -1,28 +1,29 @@
-"""Writes report.html, the page that the README shows."""
-
-from itertools import pairwise
-from pathlib import Path
+"""The run whose page the README shows: gradbridge run --html report.html docs/examples/picture.py"""
 
 import torch
 from torch import nn
 
-import gradbridge
 
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(12))
+        self.shortcut = nn.Linear(16, 1)
+        self.head = nn.Linear(16, 1)
 
-def stack(*widths):
-    pairs = pairwise(widths)
-    return nn.Sequential(*(layer for pair in pairs for layer in (nn.Linear(*pair), nn.Sigmoid())))
-
-
-def loss(model, x):
-    features = model.trunk(x)
-    scores = model.router(features)
-    code = scores.argmax(-1)
-    rebuilt = model.decoder(features + model.codes(code))
-    return {"rebuild": (rebuilt - x).square().mean(), "sparsity": 1e-4 * features.abs().mean()}
+    def forward(self, x):
+        hidden = x
+        for layer in self.layers:
+            hidden = torch.sigmoid(layer(hidden))
+        return self.head(hidden) + self.shortcut(x)
 
 
 torch.manual_seed(0)
-parts = {"trunk": stack(8, 32, 32, 32, 32, 16), "router": stack(16, 16, 4), "codes": nn.Embedding(4, 16)}
-model = nn.ModuleDict({**parts, "decoder": stack(16, 32, 32, 32, 32, 8)})
-Path("report.html").write_text(gradbridge.diagnose(loss, model, torch.rand(64, 8)).to_html())
+model = Model()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.005)
+for _ in range(400):
+    x = torch.randn(64, 16)
+    loss = (model(x) - x[:, :1] - x[:, 1:2] * x[:, 2:3]).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()

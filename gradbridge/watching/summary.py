@@ -40,7 +40,7 @@ def coverage(record: Record, steps: int) -> Iterator[str]:
     sampled = (
         "every step"
         if record.samples >= steps
-        else f"{record.samples:,} of them, up to step {record.last_sample:,}"
+        else f"{counted(record.samples, 'step')}, up to step {record.last_sample:,}"
     )
     has_pulses = record.pulses >= steps > record.samples and record.episodes.trusts_pulses
     yield f"Whether the gradient {questions} was checked in {sampled}."
