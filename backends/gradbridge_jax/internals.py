@@ -343,6 +343,9 @@ class _SharedHook:
         both.__wrapped__ = other  # type: ignore[attr-defined]
         return both if other is None or callable(other) else other  # The third value is "unset".
 
+    def join_thread(self) -> None:
+        self.set_local(self.get_local())
+
     def get_global(self) -> Any:
         return _unjoined(self.slot.get_global())
 
@@ -364,7 +367,7 @@ def _unjoined(hook: Any) -> Any:
 def after_fast_calls(hook: Callable[..., None]) -> Iterator[Callable[[], None]]:
     """Call `hook(jitted, args, kwargs, output)` after each hit in the C++ cache, as jax_debug_nans does.
 
-    A thread that has set a hook of its own has to call the result.
+    Another thread that has set a hook of its own has to call the result.
     """
     api: Any = sys.modules["jax._src.api"]
     slot = api._post_hook_state
@@ -372,7 +375,8 @@ def after_fast_calls(hook: Callable[..., None]) -> Iterator[Callable[[], None]]:
     try:
         shared.set_global(slot.get_global())
         api._post_hook_state = shared
-        yield lambda: shared.set_local(shared.get_local())
+        shared.join_thread()
+        yield shared.join_thread
     finally:
         shared.is_active, api._post_hook_state = False, slot
         slot.set_global(shared.get_global())
@@ -458,6 +462,10 @@ def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
 def varying_axes(aval: Any) -> frozenset[str]:
     """The mesh axes along which a value inside a shard_map differs between devices."""
     return frozenset(getattr(getattr(aval, "mat", None), "varying", ()))
+
+
+def is_optax_update(code: CodeType) -> bool:
+    return code.co_name == "update_fn" and f"{os.sep}optax{os.sep}" in code.co_filename
 
 
 def optax_stages() -> Any:

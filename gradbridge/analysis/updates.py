@@ -207,7 +207,8 @@ class Updates:
                     yield _conclude(reason, location, names)
 
     def _never_stepped(self, standing: Standing, still: Sequence[str]) -> Iterator[Conclusion]:
-        if standing.held is None or (self.count and not self._treatments):
+        is_made = any(action == "optimizer_made" for action, _ in self._handlings)
+        if (standing.held is None and not is_made) or (self.count and not self._treatments):
             return
         # Some optimizers learn their parameters only from their first update.
         held = standing.held or (() if self.count else still)

@@ -64,7 +64,7 @@ class CompiledStep:
         is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
         self.loss = losses[:1] if is_plain else []
         self.norms = {i: survey.gradients[v] for i, v in floats.items() if is_plain and v in survey.gradients}
-        observer.trail.note_dropped(survey.dropped, caller)
+        observer.trail.note_survey(survey, caller)
 
 
 class CompiledCall(Replayable):

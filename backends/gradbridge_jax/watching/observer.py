@@ -163,6 +163,8 @@ class Observer:
                 n for n, g in gradients.items() if not g.norm and not (outline and n in outline.starved)
             }
         self.trail.compare(weights)
+        if model.sightings > 1 and self.trail.only_measures:
+            self.monitor.handled(Handling("read", names))
         idle = {name for name, gradient in gradients.items() if not 0 < gradient.norm < math.inf}
         parameters = [p for p in self._as_meant(site, idle) if p.name not in left_out]
         return Observation(

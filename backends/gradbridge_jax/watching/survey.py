@@ -19,6 +19,7 @@ from gradbridge_jax.watching.lineage import (
     GATE,
     Change,
     Mark,
+    OfGradient,
     OfWeight,
     Owner,
     derive,
@@ -74,6 +75,7 @@ class Survey:
         self._roots: list[Value] = []
         self._made: dict[Owner, tuple[Change, Value, int]] = {}
         self._calls: Counter[Hashable] = Counter()
+        self.feeds_optax = False
         self.losses: list[Value] = []
         self.gradients: dict[Value, str] = {}
         inputs = [Value(var.aval) for var in closed.jaxpr.invars]
@@ -88,6 +90,8 @@ class Survey:
             if type(mark := value.mark) is OfWeight and mark.change
         }
         """The results that are new weights."""
+        self.uses_gradients = any(type(v.mark) is OfGradient and v not in self.gradients for v in self.outputs)
+        """Whether some result is computed from them."""
         live = _behind([*self._roots, *self.outputs])
         final = {m.owner: m.change for v in self.outputs if type(m := v.mark) is OfWeight and m.change}
         self.changes = [final.get(o, change) for o, (change, value, _) in self._made.items() if value in live]
@@ -130,6 +134,9 @@ class Survey:
             return self._cond(eqn, operands)
         if eqn.effects:
             self._roots += operands
+        if name == "mul" and not self.feeds_optax and has_gradient(operand.mark for operand in operands):
+            stacks = (internals.frames(each.source_info.traceback) for each in self._enclosing)
+            self.feeds_optax = any(internals.is_optax_update(code) for stack in stacks for code, _ in stack)
         results = [self._result(name, operands, var.aval) for var in eqn.outvars]
         depth = 1 + max((operand.depth for operand in operands), default=0)
         is_pure = not eqn.effects and "callback" not in params and depth < _MAX_FORMULA_DEPTH

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.plugin import Handling, Location, Monitor, Update, Weight, swallowed
-from gradbridge_jax import recognition
+from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.tracing.places import Places
 from gradbridge_jax.watching.lineage import Change, Mark, OfGradient, OfWeight, Owner, derive, has_gradient
@@ -96,6 +97,12 @@ class Trail:
         self._checksums: dict[str, float] = {}
         self._replaced: dict[str, tuple[weakref.ref[Any], Location | None]] = {}
         self._latest: dict[str, weakref.ref[Any]] = {}
+        self._uses_gradients = self._feeds_optimizer = False
+
+    @property
+    def only_measures(self) -> bool:
+        """Whether the script computes with its gradients, and has handed none to an optimizer."""
+        return self._uses_gradients and not self._feeds_optimizer
 
     def __bool__(self) -> bool:
         return bool(self._marks)
@@ -114,6 +121,10 @@ class Trail:
     def follow_operation(self, name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
         """One of JAX's own has run."""
         if any(marks := self.marks_of(operands)):
+            if not self._feeds_optimizer and has_gradient(marks):
+                self._uses_gradients = True
+                stack = traceback.walk_stack(None)
+                self._feeds_optimizer = any(internals.is_optax_update(frame.f_code) for frame, _ in stack)
             for result in results:
                 mark = derive(_PRIMITIVES.get(name, name), operands, marks, result, _locator.here)
                 self.mark([(result, mark)])
@@ -130,7 +141,7 @@ class Trail:
                 surveys.clear()
             surveys[key] = Survey(jaxpr, key)
         survey, caller = surveys[key], _locator.here()
-        self.note_dropped(survey.dropped, caller)
+        self.note_survey(survey, caller)
         self.mark_results(survey, inputs, results)
         self._pending.update((change.owner, change) for change in in_call(survey.changes, inputs, caller))
         self.note_replaced(survey, inputs, caller)
@@ -144,8 +155,11 @@ class Trail:
                 mark = mark._replace(factors=bound(mark.factors, scalars, known))
             self.mark([(result, OfWeight(mark.owner) if type(mark) is OfWeight else mark)])
 
-    def note_dropped(self, changes: Iterable[Change], caller: Location | None) -> None:
-        for location, names in _names_by_place((c.owner.parameter.name, c.location) for c in changes).items():
+    def note_survey(self, survey: Survey, caller: Location | None) -> None:
+        self._uses_gradients |= survey.uses_gradients
+        self._feeds_optimizer |= survey.feeds_optax or bool(survey.changes)
+        dropped = ((change.owner.parameter.name, change.location) for change in survey.dropped)
+        for location, names in _names_by_place(dropped).items():
             self._monitor.handled(Handling("dropped", names, _users(location, caller)))
 
     def note_replaced(self, survey: Survey, inputs: Sequence[Any], caller: Location | None) -> None:
@@ -197,7 +211,7 @@ class Trail:
         if is_update := has_gradient(marks) and len(operands) == 2:
             old = next(array for array, each in zip(operands, marks, strict=True) if type(each) is OfWeight)
             self._replaced[name] = weakref.ref(old), mark.change.location
-            self._latest[name] = weakref.ref(result)
+            self._latest[name], self._feeds_optimizer = weakref.ref(result), True
         if is_update or mark.owner in self._pending:
             self._pending[mark.owner] = mark.change
 

@@ -11,7 +11,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import gradbridge
-from tests.backends.jax.loops import X, counts, descend, fit, healthy, only_problem, start, watched
+from tests.backends.jax.loops import X, counts, descend, fit, healthy, only_problem, singular, start, watched
 from tests.support import blamed
 
 pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
@@ -167,7 +167,7 @@ def test_a_factor_by_hand_is_a_scale_only_if_it_is_large(factor, shown):
 
 
 def test_float16_alone_excuses_no_nan():
-    report = watched(lambda: jax.grad(in_half(fragile))(start(), BAD))
+    report = watched(lambda: jax.grad(in_half(singular))(start()))
     assert_born_at(report, 1)
 
 

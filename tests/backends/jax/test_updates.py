@@ -84,6 +84,13 @@ def test_an_update_by_hand_beside_an_average_of_the_weights(style):
     assert report.findings == () and counts(report) == (12, 12), report
 
 
+def test_eager_updates_are_seen_after_the_script_has_checked_for_nans():
+    with_optax("eager", optax.sgd(0.1))
+    with jax.debug_nans(True):
+        healthy(start())
+    assert counts(with_optax("eager", optax.sgd(0.1))) == (12, 12)
+
+
 @pytest.mark.parametrize("style", ["jitted", "jitted_apart"])
 def test_long_accumulation(style):
     assert with_optax(style, optax.MultiSteps(optax.adam(0.01), 128), steps=140).findings == ()
@@ -93,8 +100,17 @@ def test_long_accumulation(style):
 def test_gradients_that_are_only_measured(wrap):
     norm = wrap(lambda p, x: optax.tree.norm(jax.grad(healthy)(p, x)))
     p = start()
-    report = watched(lambda: [norm(p, X * index) for index in range(1, 13)])
+    report = watched(lambda: [optax.adam(0.1).init(p), *(norm(p, X * index) for index in range(1, 13))])
     assert report.findings == () and counts(report) == (12, 0)
+
+
+@EACH_STYLE
+def test_updates_that_are_computed_and_never_applied(style):
+    def update(p, gradients, state):
+        return p, optax.adam(0.01).update(gradients, state)[1]
+
+    (finding,) = problems(trained(style, update, optax.adam(0.01).init(start())))
+    assert finding.kind == "not_updated" and "never steps" in finding.detail
 
 
 @EACH_STYLE
