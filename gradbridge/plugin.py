@@ -16,7 +16,7 @@ from gradbridge.contract.problem import Problem
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable
 from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type
-from gradbridge.evidence.events import Action, Handling, Pulse, Update
+from gradbridge.evidence.events import Action, Handling, Pulse, Refusal, Update
 from gradbridge.evidence.graph import Cut, Graph, Reason, Role, ancestors, descendants
 from gradbridge.evidence.location import Location, site_of
 from gradbridge.evidence.measurements import (
@@ -48,6 +48,7 @@ from gradbridge.toolkit.nesting import (
 )
 from gradbridge.toolkit.patching import intercept
 from gradbridge.toolkit.pause import Pause
+from gradbridge.toolkit.raising import is_from_numpy, values_at
 from gradbridge.toolkit.recognition import is_instance
 from gradbridge.toolkit.script_names import ScriptNames, script_variables
 
@@ -87,6 +88,7 @@ __all__ = [
     "Problem",
     "Pulse",
     "Reason",
+    "Refusal",
     "Replayable",
     "Role",
     "Run",
@@ -111,6 +113,7 @@ __all__ = [
     "hookimpl",
     "host_norm",
     "intercept",
+    "is_from_numpy",
     "is_instance",
     "is_stand_in",
     "is_trusted_norm",
@@ -126,6 +129,7 @@ __all__ = [
     "swallowed",
     "unique_names",
     "users_definition",
+    "values_at",
 ]
 
 document_exports(

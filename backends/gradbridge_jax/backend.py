@@ -9,7 +9,17 @@ from types import MappingProxyType
 from typing import Any
 
 import gradbridge_keras
-from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Locator, Monitor, Problem, leaves
+from gradbridge.plugin import (
+    Backend,
+    Differentiation,
+    Example,
+    Experiment,
+    Locator,
+    Monitor,
+    Problem,
+    Refusal,
+    leaves,
+)
 from gradbridge_jax import recognition
 from gradbridge_jax.hints import HINTS
 
@@ -44,6 +54,11 @@ class JaxBackend(Backend):
         from gradbridge_jax.watching.hooks import watch
 
         return watch(module, monitor)
+
+    def refusal(self, error: Exception) -> Refusal | None:
+        from gradbridge_jax.watching.refusals import refusal_in
+
+        return refusal_in(error)
 
     def examples(self) -> Mapping[str, Example]:
         from gradbridge_jax.examples import EXAMPLES

@@ -476,3 +476,11 @@ def optax_stages() -> Any:
 def linear_jaxpr(pullback: Any) -> Any:
     """The tangent program that the result of `jax.vjp` transposes."""
     return pullback.jaxpr
+
+
+def before_sparse_flattening(function: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
+    """`sparse.grad` differentiates a function of bare buffers. These are the script's own two."""
+    if getattr(function, "__qualname__", None) != "flatten_fun_for_sparse_ad.<locals>.fun_flat":
+        return None
+    held = inspect.getclosurevars(function).nonlocals
+    return held["fun"], held["tree1"].unflatten(held["tree2"].unflatten(args))

@@ -8,7 +8,16 @@ from types import MappingProxyType
 from typing import Any
 
 import gradbridge_keras
-from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, is_instance
+from gradbridge.plugin import (
+    Backend,
+    Differentiation,
+    Example,
+    Experiment,
+    Monitor,
+    Problem,
+    Refusal,
+    is_instance,
+)
 from gradbridge_tensorflow.hints import HINTS
 from gradbridge_tensorflow.recognition import is_tensor_like
 
@@ -39,6 +48,11 @@ class TensorFlowBackend(Backend):
         from gradbridge_tensorflow.watching import watch
 
         return watch(module, monitor)
+
+    def refusal(self, error: Exception) -> Refusal | None:
+        from gradbridge_tensorflow.watching.refusals import refusal_in
+
+        return refusal_in(error)
 
     def examples(self) -> Mapping[str, Example]:
         from gradbridge_tensorflow.examples import EXAMPLES

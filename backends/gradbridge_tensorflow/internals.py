@@ -444,3 +444,15 @@ def trace_mapping_by(kind: type, identity_of: Callable[[Any], object]) -> None:
             return hash(frozenset(self.mapping))
 
     kind.__tf_tracing_type__ = lambda value, context: MappingType(value, context)  # type: ignore[attr-defined]
+
+
+def translated_frames(error: BaseException) -> list[Frame]:
+    """Where an exception was raised in code that AutoGraph has translated, innermost frame first."""
+    stack = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
+    return [(frame.filename, frame.lineno, frame.function_name) for frame in stack]
+
+
+def translated_message(error: BaseException) -> str | None:
+    """The exception's type and text, without the frames that AutoGraph puts before them."""
+    text = getattr(getattr(error, "ag_error_metadata", None), "cause_message", None)
+    return text and text.partition("\n")[0]

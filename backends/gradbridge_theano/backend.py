@@ -10,7 +10,16 @@ from types import MappingProxyType
 from typing import Any
 
 from gradbridge import BackendUnavailableError, UsageError
-from gradbridge.plugin import Backend, Differentiation, Example, Experiment, Monitor, Problem, describe_error
+from gradbridge.plugin import (
+    Backend,
+    Differentiation,
+    Example,
+    Experiment,
+    Monitor,
+    Problem,
+    Refusal,
+    describe_error,
+)
 from gradbridge_theano.hints import HINTS
 from gradbridge_theano.internals import Library, library_named
 from gradbridge_theano.recognition import is_free, is_shared, is_sparse, library_of
@@ -36,6 +45,11 @@ class _SymbolicBackend(Backend):
         from gradbridge_theano.watching.hooks import hooked
 
         return hooked(self._library(), monitor)
+
+    def refusal(self, error: Exception) -> Refusal | None:
+        from gradbridge_theano.watching.refusals import refusal_in
+
+        return refusal_in(self._library(), error)
 
     def examples(self) -> Mapping[str, Example]:
         from gradbridge_theano.examples import examples_for

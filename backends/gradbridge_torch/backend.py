@@ -16,6 +16,7 @@ from gradbridge.plugin import (
     Experiment,
     Monitor,
     Problem,
+    Refusal,
     is_instance,
 )
 from gradbridge_torch.hints import HINTS
@@ -50,6 +51,11 @@ class TorchBackend(Backend):
         if module == "keras":
             return hooks.keras_watched(monitor)
         return hooks.watched(monitor) if module == "torch" else hooks.compiler_watched(monitor)
+
+    def refusal(self, error: Exception) -> Refusal | None:
+        from gradbridge_torch.watching.refusals import refusal_in
+
+        return refusal_in(error)
 
     def examples(self) -> Mapping[str, Example]:
         from gradbridge_torch.examples import EXAMPLES

@@ -35,7 +35,10 @@ HINTS = MappingProxyType(
             "create the optimizer after the model is complete, or add them with add_param_group. Layers in "
             "a plain list need an nn.ModuleList."
         ),
-        "duplicate_indices": "call coalesce() on it, or gradbridge.densify(grads), before you clip or log.",
+        "not_dense": (
+            "make the lookup with sparse=False, or set p.grad = gradbridge.densify(p.grad) first. To stay "
+            "sparse, use SparseAdam or plain SGD, and gradbridge's clip_by_global_norm and all_finite."
+        ),
         "rank_mismatch": (
             "use these parameters on every rank, if need be as loss + 0 * p.sum(), or give DDP "
             "find_unused_parameters=True."

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from gradbridge.analysis.biases import Biases, excused
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.analysis.forms import lookups_in
 from gradbridge.analysis.links import Escapes, Row, rows_of, trainable_nodes
 from gradbridge.analysis.magnitudes import Magnitudes, examine
 from gradbridge.analysis.origins import Origins
 from gradbridge.analysis.terms import HiddenCut, dead_terms, partial_cuts
+from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Failure, Gradient, Parameter
 from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.evidence.vocabulary import TOTAL, Status
@@ -64,6 +66,8 @@ class Assessment:
     structural: bool = False
     caveats: Sequence[str] = ()
     magnitudes: Magnitudes | None = None
+    lookups: Mapping[str, Location] = field(default_factory=dict)
+    """Where the gradients that are sparse are made so."""
 
     @property
     def good_norms(self) -> dict[str, float]:
@@ -102,6 +106,8 @@ def assess(observation: Observation, escapes: Escapes | None = None, *, sized: b
     if graph is not None and discarded:
         _excuse(judgements, filter(Biases(graph, _learning(judgements)).is_dropped, discarded))
     result.connectivity = _connectivity(judgements, rows)
+    if graph is not None and any(j.gradient and j.gradient.form == "sparse" for j in judgements.values()):
+        result.lookups = lookups_in(graph)
     if graph is not None and rows[TOTAL].reach.crossed:
         trainable = trainable_nodes(graph, observation.parameters)
         healthy = {node: name for node, name in trainable.items() if judgements[name].fault is None}

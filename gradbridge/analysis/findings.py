@@ -51,8 +51,7 @@ class FindingWriter:
             found.append(
                 self._finding("nonfinite_loss", fault, (), "note" if fault.benign else "error", value=value)
             )
-        repeats = [n for n, j in assessment.judgements.items() if j.gradient and j.gradient.duplicate_indices]
-        found += self._write("duplicate_indices", Fault("duplicate_indices"), repeats)
+        found += self._of_repeats()
         unheld = Fault("not_in_optimizer")
         found += self._write(unheld.kind, unheld, [n for n in assessment.unheld if n not in assessment.fixed])
         fixed = [name for name in assessment.unheld if name in assessment.fixed]
@@ -76,6 +75,17 @@ class FindingWriter:
                 fault = fault._replace(location=sourced(place), detail=_ALL_FROZEN)
             severity: Severity | None = "error" if all_frozen else "note" if fault.benign else None
             yield from self._write(fault.kind, fault, list(faults), severity)
+
+    def _of_repeats(self) -> Iterator[Finding]:
+        """One note for each lookup, unless a problem has named it already."""
+        assessment, groups = self.assessment, dict[Location | None, list[str]]()
+        told = {step.location for fault, _, _ in assessment.conclusions for step in fault.related}
+        for name, judgement in assessment.judgements.items():
+            if judgement.gradient and judgement.gradient.duplicate_indices:
+                groups.setdefault(assessment.lookups.get(name), []).append(name)
+        for place, names in groups.items():
+            if place is None or place not in told:
+                yield from self._write("duplicate_indices", Fault("duplicate_indices", location=place), names)
 
     def _of_dead_terms(self) -> Iterator[Finding]:
         judgements = self.assessment.judgements

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.analysis.forms import told_lookups
 from gradbridge.analysis.motion import Motions
 from gradbridge.evidence.events import Action, Handling, Update
 from gradbridge.evidence.location import Location, site_of
@@ -112,7 +113,7 @@ class Updates:
         treatment = next((self._treatments[name] for name in names if name in self._treatments), self._latest)
         return (treatment.location, treatment.rate) if treatment else (None, None)
 
-    def wrong(self, standing: Standing) -> Iterator[Conclusion]:
+    def wrong(self, standing: Standing, lookups: Mapping[str, Location]) -> Iterator[Conclusion]:
         """Updates that change the weights by something other than their gradient."""
         treatments = self._treatments
         stale = [name for name, t in treatments.items() if t.reused >= _UPDATES and name in standing.norms]
@@ -131,7 +132,9 @@ class Updates:
                 "unreduced": True,
             }
             if names and is_wrong.get(action):
-                yield _conclude(action, location, names, amount=amount)
+                found = _conclude(action, location, names, amount=amount)
+                related = told_lookups(names, lookups) if action == "clipped_repeats" else ()
+                yield found._replace(fault=found.fault._replace(related=related))
 
     def lost(self, standing: Standing) -> list[Conclusion]:
         """Weights that stay put for a reason that was seen. Each is in one conclusion at most."""

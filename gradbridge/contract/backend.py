@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gradbridge.contract.custom_rules import Verifier
 from gradbridge.contract.problem import Problem
 from gradbridge.errors import UsageError, describe_type
+from gradbridge.evidence.events import Refusal
 from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.measurements import Gradients, Parameter
 from gradbridge.evidence.observation import Flow
@@ -182,6 +183,13 @@ class Backend(ABC):
     def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
         """Hook the gradient calls of one of `modules`, which has just been imported, until exit."""
         return nullcontext()
+
+    def refusal(self, error: Exception) -> Refusal | None:
+        """Whether the exception that ends a watched script is about a sparse or ragged value.
+
+        It is asked only in a run that has had such a gradient. `values_at` and `is_from_numpy` help to tell.
+        """
+        return None
 
     def variables(self, model: Any) -> Mapping[str, Any] | None:
         """The trainable parameters of a model by name, or None if it is not a model. For `like=model`."""

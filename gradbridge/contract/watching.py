@@ -9,7 +9,10 @@ from typing import TypeVar
 
 from gradbridge.contract.custom_rules import Verifier
 from gradbridge.evidence.events import Handling, Pulse, Update
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.measurements import Parameter
 from gradbridge.evidence.observation import Observation
+from gradbridge.evidence.vocabulary import Form
 
 State = TypeVar("State")
 LazyPulse = Pulse | Callable[[], Pulse]
@@ -143,6 +146,10 @@ class Monitor(ABC):
         `requested` says that the call named these parameters, as opposed to reaching whatever it could.
         `scaled` says that a loss scaler is in use though its scale is not known.
         """
+
+    @abstractmethod
+    def irregular(self, parameters: Iterable[Parameter], form: Form, graph: Graph | None = None) -> None:
+        """A gradient call gives these a sparse or ragged gradient. Needed where no `Gradient` says so."""
 
     @abstractmethod
     def raised(self, observation: Observation, error: BaseException) -> None:

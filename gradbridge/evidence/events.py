@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.measurements import Parameter
+from gradbridge.evidence.vocabulary import Form
 
 
 class Pulse(NamedTuple):
@@ -78,3 +79,15 @@ class Handling(NamedTuple):
     names: Collection[str]
     location: Location | None = None
     amount: float | None = None
+
+
+class Refusal(NamedTuple):
+    """The script has raised because some code does not take a value of this form. It may be no gradient."""
+
+    form: Form
+    location: Location | None
+    """The script's line that raised."""
+    shapes: Collection[tuple[int | None, ...]] = ()
+    """Of the values in that form which the line names, if it names any."""
+    message: str | None = None
+    """The exception's type and cause, where the first line of its text does not give them."""

@@ -14,7 +14,17 @@ DEFAULT_MAX_OPERATIONS = 2_000_000
 LIMIT_VARIABLE = "GRADBRIDGE_MAX_OPERATIONS"
 
 Role = Literal[
-    "sum", "stack", "scale", "quotient", "reduce", "input", "broadcast", "affine", "activation", "derivative"
+    "sum",
+    "stack",
+    "scale",
+    "quotient",
+    "reduce",
+    "input",
+    "broadcast",
+    "affine",
+    "activation",
+    "derivative",
+    "lookup",
 ]
 """What an operation does, as far as the analysis cares. Most operations have no role.
 
@@ -28,6 +38,7 @@ broadcast: repeats its input along axes.
 affine: applies a weight and adds a bias in one operation, as a fused dense or normalising layer does.
 activation: is an elementwise function with a flat part, such as a ReLU, a clip or a sigmoid.
 derivative: is the result of a gradient call inside the forward pass.
+lookup: reads some rows of its input, and may give that a sparse gradient.
 """
 
 

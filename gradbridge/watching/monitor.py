@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
 from gradbridge.analysis.assessment import Assessment, assess
+from gradbridge.analysis.forms import lookups_in
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, State
 from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence.events import Handling, Update
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.measurements import Parameter
 from gradbridge.evidence.observation import Observation
+from gradbridge.evidence.vocabulary import Form
 from gradbridge.report import Report
 from gradbridge.toolkit.pause import paused
 from gradbridge.verifying.verifier import Verifier
@@ -132,6 +136,12 @@ class RunMonitor(Monitor):
             self.add(
                 step, observation, record.assess(step, observation), record.updates.count, requested, scaled
             )
+
+    def irregular(self, parameters: Iterable[Parameter], form: Form, graph: Graph | None = None) -> None:
+        with self._lock:
+            self._record.forms.lookups |= {} if graph is None else lookups_in(graph)
+            for parameter in parameters:
+                self._record.forms.record(parameter, form)
 
     def raised(self, observation: Observation, error: BaseException) -> None:
         if self.paused:
@@ -248,6 +258,10 @@ class RunMonitor(Monitor):
                 with self.attempt("The end of the run"):
                     if observation := look(None if isinstance(error, StopWatching) else error):
                         self._record.add_last_look(self.steps + 1, observation)
+            if isinstance(error, Exception) and self._record.forms.irregular:
+                with self.attempt("The script's exception"):
+                    if refusal := self._backend.refusal(error):
+                        self._record.forms.blame(refusal, describe_error(error))
 
     def release(self) -> None:
         """Let go of the script's tensors."""

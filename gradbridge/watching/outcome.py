@@ -49,6 +49,11 @@ def final(record: Record, step: int, is_complete: bool) -> Assessment:
         caveats=list(record.caveats),
     )
     _conclude(record, result, step, record.ledger.unheld(), True, is_complete or step >= LONG_RUN)
+    result.lookups = record.forms.lookups
+    if refused := record.forms.refused:
+        result.conclusions.append(refused)
+        for name in refused.parameters:  # The script may have raised while its first step was being compiled.
+            result.judgements.setdefault(name, Judgement(record.forms.irregular[name][0], None))
     healthy = {name for name, judgement in result.judgements.items() if judgement.fault is None}
     result.partial_cuts = [cut for cut in record.partial_cuts.values() if healthy.issuperset(cut.parameters)]
     result.connectivity = {TOTAL: {name: connection_of(j) for name, j in result.judgements.items()}}
@@ -119,7 +124,7 @@ def _conclude(
         record.trends.conclusions(record.motions, norms, {*idle, *unheld, *result.fixed, *ledger.inputs})
     )
     explained |= {name for conclusion in weak for name in conclusion.parameters}
-    result.conclusions += [*lost, *weak, *updates.wrong(standing)]
+    result.conclusions += [*lost, *weak, *updates.wrong(standing, record.forms.lookups)]
     if episode is None:
         result.conclusions += updates.lost_somehow(standing, explained)
     result.caveats = [*result.caveats, *standing.unchecked]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gradbridge.analysis.assessment import Assessment, assess
+from gradbridge.analysis.forms import Forms
 from gradbridge.analysis.magnitudes import MOSTLY_SILENT, silent_share
 from gradbridge.analysis.motion import Changes, Motions
 from gradbridge.analysis.terms import HiddenCut
@@ -31,7 +32,7 @@ class Record:
         """`rerun` gives the command that traces a step, with compilation switched off if it is told so."""
         self.schedule, self._rerun = schedule, rerun
         self.ledger, self.episodes, self.updates = Ledger(), Episodes(self._command_for), Updates()
-        self.motions, self.trends, self.history = Motions(), Trends(), History()
+        self.motions, self.trends, self.history, self.forms = Motions(), Trends(), History(), Forms()
         self.pulses = self.samples = self.last_sample = self.last_look = 0
         self.wants_a_trace = False
         self.losses: dict[str, float] = {}
@@ -103,6 +104,9 @@ class Record:
         if found.structural:
             return None
         gradients = {name: j.gradient for name, j in found.judgements.items() if j.gradient}
+        self.forms.lookups |= found.lookups
+        for name, gradient in gradients.items():
+            self.forms.record(found.judgements[name].parameter, gradient.form)
         norms = {name: gradient.norm for name, gradient in gradients.items()}
         self.trends.record_step(step, found.losses.get(TOTAL), math.hypot(*norms.values()))
         if episode is None:

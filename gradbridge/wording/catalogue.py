@@ -259,12 +259,22 @@ KINDS: dict[str, Kind] = {
         "reduced across ranks.",
         "Never.",
     ),
+    "not_dense": Kind(
+        None,
+        "error",
+        "the script cannot handle the gradient of {parameters}",
+        "",
+        "call gradbridge.densify(grads) first. To clip or check it without making it dense, use gradbridge's "
+        "clip_by_global_norm, global_norm and all_finite.",
+        "A watched script raises where it treats a sparse or ragged gradient as an ordinary array.",
+        "Never.",
+    ),
     "duplicate_indices": Kind(
         None,
         "note",
         "the sparse gradient repeats rows for {parameters}",
         "Norms and clipping computed from its stored values are wrong until the repeats are summed.",
-        "call gradbridge.densify(grads) before you clip, log or average.",
+        "call gradbridge.coalesce(grads) before you clip, log or average.",
         "A sparse gradient repeats rows, which makes norms and clipping wrong until it is coalesced.",
         "Whenever a batch looks one row up twice, and the optimizer sums the repeats.",
     ),

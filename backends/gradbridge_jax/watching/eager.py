@@ -69,6 +69,9 @@ class Recording:
                 )
             elif self._is_staged or (has_loss and not is_inexact(result[0])):  # Its values may never be seen.
                 self._observer.postpone(site)
+            if sparse := self._arguments.sparse:
+                named = zip(self._names, self._observer.parameters_of(site), strict=True)
+                self._observer.monitor.irregular([p for name, p in named if name in sparse], "sparse")
             self.site = site
         return result
 

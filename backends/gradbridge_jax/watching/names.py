@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from gradbridge.plugin import Locator, intercept
 from gradbridge_jax import recognition
-from gradbridge_jax.internals import Request
+from gradbridge_jax.internals import Request, before_sparse_flattening
 from gradbridge_jax.jaxprs.trees import Path, flatten, is_linen_state, name_of
 
 _LIFTERS = ("flax.", "equinox._ad", "equinox._module", "haiku.", "jax.", "gradbridge.", "gradbridge_jax.")
@@ -31,6 +31,11 @@ class Arguments:
         self.positions = models if models and request.argnums is None else differentiated
         self.chosen = [p in self.positions for p in differentiated for _ in jax.tree.leaves(self.args[p])]
         """For each leaf that JAX differentiates, whether it counts as a parameter."""
+        self._buffers = (
+            _buffers_of(*own) if (own := before_sparse_flattening(self.function, self.args)) else []
+        )
+        self.sparse = {self._buffers[p][0] for p in self.positions if self._buffers and self._buffers[p][1]}
+        """The names of those that are the stored values of a sparse array."""
 
     @property
     def label(self) -> str:
@@ -38,6 +43,8 @@ class Arguments:
 
     def names(self) -> list[str]:
         """One for each chosen leaf, in JAX's order."""
+        if self._buffers:
+            return [self._buffers[position][0] for position in self.positions]
         prefixed = self.is_bare or len(self.positions) > 1
         names = []
         for position in self.positions:
@@ -58,12 +65,27 @@ class Arguments:
     def _argument_name(self, position: int) -> str:
         if recognition.is_equinox(self.args[position]):
             return type(self.args[position]).__name__
-        try:
-            parameter = list(inspect.signature(self.function).parameters.values())[position]
-        except (IndexError, TypeError, ValueError):
-            return f"arg{position}"
-        is_named = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        return parameter.name if is_named else f"arg{position}"
+        return _argument_name(self.function, position)
+
+
+def _buffers_of(function: Any, args: Sequence[Any]) -> list[tuple[str, bool]]:
+    """For each leaf, the name of the array that it belongs to, and whether that is sparse."""
+    found = []
+    for position, argument in enumerate(args):
+        flat = flatten(argument, recognition.is_sparse)
+        for path, array in zip(flat.paths, flat.leaves, strict=True):
+            name = name_of(path) or _argument_name(function, position)
+            found += [(name, recognition.is_sparse(array))] * len(jax.tree.leaves(array))
+    return found
+
+
+def _argument_name(function: Any, position: int) -> str:
+    try:
+        parameter = list(inspect.signature(function).parameters.values())[position]
+    except (IndexError, TypeError, ValueError):
+        return f"arg{position}"
+    is_named = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    return parameter.name if is_named else f"arg{position}"
 
 
 def _is_bare(argument: Any) -> bool:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from gradbridge.plugin import Graph, Pause
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.measuring import form_of
 from gradbridge_tensorflow.tracing import tapes
 from gradbridge_tensorflow.tracing.backward import Backward
 from gradbridge_tensorflow.tracing.builder import Builder, Cell, node_of
@@ -45,6 +46,9 @@ class SymbolicCalls:
             request = self._request(call, tf.nest.flatten(results))
             if not call.sources:
                 observer.asked_for_nothing(internals.variables_read(tf.compat.v1.get_default_graph()))
+            for form in {form_of(result) for result in request.results.values()} - {"dense"}:
+                irregular = [p for p in request.parameters() if form_of(request.results[p.name]) == form]
+                self._monitor.irregular(irregular, form, self._graph_so_far(request))
             # With a None the script may well raise before the graph ever runs.
             if request.lacking:
                 graph = self._graph_so_far(request)

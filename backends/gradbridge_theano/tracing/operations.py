@@ -32,6 +32,7 @@ _NAMES = {
 _ROLES: dict[Role, tuple[str, ...]] = {
     "sum": ("Add", "Sub"),
     "stack": ("MakeVector",),
+    "lookup": ("AdvancedSubtensor1",),
     "activation": ("Clip", "Tanh", "Sigmoid", "ScalarSigmoid", "Softplus", "ScalarSoftplus"),
     "quotient": ("TrueDiv",),
     "reduce": ("Sum", "Mean"),

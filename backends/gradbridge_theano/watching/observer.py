@@ -16,7 +16,7 @@ from gradbridge.plugin import TOTAL, Monitor, Observation, call_from
 from gradbridge_theano.internals import Library
 from gradbridge_theano.measuring import is_finite
 from gradbridge_theano.parameters import Values, is_trainable
-from gradbridge_theano.recognition import is_numeric, is_shared, library_of
+from gradbridge_theano.recognition import is_numeric, is_shared, is_sparse, library_of
 from gradbridge_theano.stacks import calling_frame, package_of_frame
 from gradbridge_theano.tracing.builder import Builder
 from gradbridge_theano.tracing.objective import Objective
@@ -264,7 +264,9 @@ class Observer:
         if roots and objective:
             self._marks.add_gradients(objective, {n: roots[v] for n, v in objective.variables.items()})
             self._training.asked(objective.variables)
-            self._monitor.observe(self._structure(objective))
+            self._monitor.observe(seen := self._structure(objective))
+            if sparse := [p for p in seen.parameters if is_sparse(roots[objective.variables[p.name]])]:
+                self._monitor.irregular(sparse, "sparse", seen.graph)
 
     def _note_function(self, function: Any, signature: Signature) -> None:
         marks = self._marks

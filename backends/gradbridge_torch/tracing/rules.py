@@ -77,6 +77,7 @@ _COLLECTIVES = names(
 _ROLES: dict[Role, frozenset[str]] = {
     "sum": names("add sub subtract rsub"),
     "stack": names("stack"),
+    "lookup": names("embedding embedding_bag gather"),
     "scale": names(
         "mul multiply neg negative positive to type type_as float double half bfloat16 cpu cuda clone "
         "contiguous view reshape flatten squeeze unsqueeze alias"
