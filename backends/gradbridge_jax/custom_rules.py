@@ -33,6 +33,7 @@ from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.tracing.places import Place, Places
 from gradbridge_jax.tracing.rules import Rules
 
+Inputs = Callable[[], Sequence[Any]]
 _ITERATIONS = 2
 """A rule in a scan is judged on its second iteration, since the first often starts from zeros."""
 
@@ -43,13 +44,25 @@ class Use(NamedTuple):
     live: Sequence[int]
 
 
-def offer_rules(verifier: Verifier, program: Program, inputs: Callable[[], Sequence[Any]]) -> None:
+def offer_rules(verifier: Verifier, program: Program, uses: Sequence[Use], inputs: Inputs | None) -> None:
     """`inputs` gives the values of the program's inputs, or nothing. It is called only to verify."""
-    uses = [use for use in uses_in(program) if verifier.wants(use.rule)]
-    found = cache(partial(_operands, program, inputs, {use.eqn for use in uses}))
-    holders = [function for use in uses for function in internals.functions_of_rule(use.eqn)]
+    uses = [use for use in uses if verifier.wants(use.rule)]
+    found = inputs and cache(partial(_operands, program, inputs, {use.eqn for use in uses}))
+    holders = holders_in(program) if uses and found and verifier.enabled else []
     for use in uses:
-        verifier.offer(use.rule, partial(_Application, use, found, holders) if verifier.enabled else None)
+        verifier.offer(use.rule, found and partial(_Application, use, found, holders))
+
+
+def holders_in(program: Program) -> list[object]:
+    """The user's functions that running a program again may call."""
+    places = Places()
+    equations = nested_equations(program.eqns)
+    return [
+        f
+        for e in equations
+        if places.is_users_rule(e) or "callback" in e.params
+        for f in internals.functions_of(e)
+    ]
 
 
 def uses_in(program: Program) -> list[Use]:
@@ -119,15 +132,15 @@ class _Finder:
         return CustomRule(function.func_name, location, self._places.of(eqn, outer).location, inputs)
 
 
-def _operands(
-    program: Program, inputs: Callable[[], Sequence[Any]], wanted: Collection[Any]
-) -> dict[Any, Any]:
+def _operands(program: Program, inputs: Inputs, wanted: Collection[Any]) -> dict[Any, Any]:
     """What the wanted equations get, from a run of the program."""
     found: dict[Any, Any] = {}
 
     def run(eqns: Sequence[Any], env: dict[Any, Any]) -> None:
         last_reader = {var: eqn for eqn in eqns for var in variables(eqn.invars)}
         for eqn in eqns:
+            if eqns is program.eqns and len(found) == len(wanted):
+                return
             if eqn.primitive is ESCAPE or (quiet := silenced(eqn)) is None:
                 continue
             operands = read(env, eqn.invars)

@@ -83,17 +83,11 @@ def argument_names(eqn: Any) -> list[str]:
     return list(custom_function(eqn).arg_names or (forward and forward.debug_info.arg_names) or ())
 
 
-def functions_of_rule(eqn: Any) -> list[Any]:
-    """The Python functions that a custom rule's equation still holds."""
-    callbacks = [each.params["callback"] for each in _own_equations(eqn) if "callback" in each.params]
-    return [
-        *(part.f for part in _rule_parts(eqn)),
-        *(getattr(each, "callback_func", None) for each in callbacks),
-    ]
-
-
-def _own_equations(eqn: Any) -> Sequence[Any]:
-    return eqn.params["call_jaxpr"].jaxpr.eqns if "call_jaxpr" in eqn.params else ()  # type: ignore[no-any-return]
+def functions_of(eqn: Any) -> list[Any]:
+    """The Python functions that the equation of a custom rule or of a callback still holds."""
+    if "callback" in eqn.params:
+        return [getattr(eqn.params["callback"], "callback_func", None)]
+    return [part.f for part in _rule_parts(eqn)]
 
 
 def _rule_parts(eqn: Any) -> Sequence[Any]:

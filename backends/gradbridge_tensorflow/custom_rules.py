@@ -7,7 +7,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +46,7 @@ class _Call(NamedTuple):
 
 
 class Listener:
-    """An eager call is offered with its inputs. One in a graph waits for `offer_in` to supply them."""
+    """An eager call is offered with its inputs. One in a graph waits for `offer` to supply them."""
 
     def __init__(self, verifier: Verifier) -> None:
         self._verifier = verifier
@@ -62,22 +62,23 @@ class Listener:
         ):
             yield
 
-    def offer_in(self, graph: Any, values_of: Callable[[list[Any]], Sequence[Any]]) -> None:
-        """`values_of` gives what some of the graph's tensors hold in one call, with None for the unknown."""
-        wanted = {}
-        for operation in _operations(graph) if self.in_graphs else ():
-            name = gradient_override(operation)
-            if name in self.in_graphs and self._verifier.wants(self.in_graphs[name][0].rule):
-                call, results = self.in_graphs[name]
-                wanted.setdefault(
-                    name, operation.inputs[results : results + len(tf.nest.flatten(call.arguments))]
-                )
-        tensors = [tensor for inputs in wanted.values() for tensor in inputs]
-        found = cache(lambda: dict(zip(map(id, tensors), values_of(tensors), strict=True)))
-        for name, inputs in wanted.items():
-            call = self.in_graphs[name][0]
-            given = partial(lambda inputs: [found()[id(tensor)] for tensor in inputs], inputs)
-            self._verifier.offer(call.rule, partial(_Application, call, given))
+    def wanted_in(self, graph: Any) -> dict[str, Any]:
+        """The operations that stand for rules whose inputs are wanted, by the name of each gradient."""
+        names = {name for name, (call, _) in self.in_graphs.items() if self._verifier.wants(call.rule)}
+        operations = _operations(graph) if names else ()
+        return {
+            name: operation for operation in operations if (name := gradient_override(operation)) in names
+        }
+
+    def arguments_of(self, name: str) -> slice:
+        """Where the rule's arguments are among the inputs of its operation."""
+        call, results = self.in_graphs[name]
+        return slice(results, results + len(tf.nest.flatten(call.arguments)))
+
+    def offer(self, name: str, arguments: Sequence[Any]) -> None:
+        """An argument that is not known is None."""
+        call = self.in_graphs[name][0]
+        self._verifier.offer(call.rule, partial(_Application, call, arguments))
 
     def _around(self, original: Original, function: Any, args: Any, kwargs: Any) -> Any:
         key, is_eager = getattr(function, "__code__", None), tf.executing_eagerly()
@@ -102,7 +103,7 @@ class Listener:
             rule = CustomRule(function.__name__, location, applied, tuple(names[index] for index in live))
             if is_eager and self._verifier.enabled:
                 call = _Call(rule, function, (args, kwargs), live, variables)
-                self._verifier.offer(rule, partial(_Application, call, lambda: given))
+                self._verifier.offer(rule, partial(_Application, call, given))
                 return
             self._verifier.offer(rule)
             if self._verifier.enabled and registered:
@@ -169,17 +170,12 @@ def _is_served(gradients: Sequence[Any], index: int) -> bool:
 
 
 class _Application(Application):
-    def __init__(self, call: _Call, given: Callable[[], Sequence[Any]]) -> None:
-        self._call, self._find = call, given
-        self.holders = [call.function, call.arguments]
-
-    @cached_property
-    def _given(self) -> list[Any]:
-        found = self._find()
-        shells = tf.nest.flatten(self._call.arguments)
-        if any(value is None and shell is _SYMBOLIC for value, shell in zip(found, shells, strict=True)):
+    def __init__(self, call: _Call, given: Sequence[Any]) -> None:
+        shells = tf.nest.flatten(call.arguments)
+        if any(value is None and shell is _SYMBOLIC for value, shell in zip(given, shells, strict=True)):
             raise UnverifiableError("its inputs were not seen in the compiled step. With --eager they are")
-        return [*found, *self._call.variables]
+        self._call, self._given = call, [*given, *call.variables]
+        self.holders = [call.function, call.arguments]
 
     @cached_property
     def values(self) -> Sequence[Any]:  # type: ignore[override]
@@ -218,9 +214,10 @@ class _Application(Application):
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        self.values  # noqa: B018 (A replay guards the script's state itself.)
         saved = state.SavedVariables()
         with ExitStack() as stack:
+            stack.enter_context(internals.eager_mode())
+            stack.enter_context(internals.stop_recording())
             stack.enter_context(internals.kept_seed_sequence())
             stack.callback(saved.restore)
             stack.enter_context(saved.under(tf.distribute.get_strategy()))

@@ -86,6 +86,7 @@ dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")
 rank: Callable[[Any], int] = methodcaller("_rank")
 size: Callable[[Any], int] = methodcaller("_num_elements")
 stop_recording: Callable[[], AbstractContextManager[None]] = record.stop_recording
+eager_mode: Callable[[], AbstractContextManager[None]] = context.eager_mode
 is_recording: Callable[[], bool] = record.could_possibly_record
 copy_handle_data: Callable[[Any, Any], None] = handle_data_util.copy_handle_data
 operation_definition: Callable[[str], Any] = op_def_registry.get

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from gradbridge.plugin import Application, CustomRule, Location, UnverifiableError, Verifier, users_definition
 from gradbridge_theano.evaluation.interpreter import Interpreter, Kernel, checked
-from gradbridge_theano.internals import Library, body_of, gradient_overrides, is_transparent
+from gradbridge_theano.internals import Library, body_of, gradient_overrides, is_transparent, wrapped_function
 from gradbridge_theano.parameters import Values
 from gradbridge_theano.recognition import is_continuous
 from gradbridge_theano.tracing.objective import Objective
@@ -32,18 +33,40 @@ class _Use(NamedTuple):
     is_inner: bool
 
 
-def offer_rules(verifier: Verifier, library: Library, objective: Objective, values: Values | None) -> None:
-    """`values` are those of the free inputs, and of shared variables that may have changed since."""
-    finder = _Finder(library, Rules(library, spare_user_code=not verifier.enabled))
-    if not finder.holds_rules(ordered(objective.outputs).nodes):
-        return
-    live = set(objective.trainable.values())
-    uses = finder.uses(list(objective.terms.values()), list(objective.held), live, Places(library), False)
-    holders = [core_of(use.node.op) for use in uses]
-    inner = cache(partial(_inner_arguments, library, objective, values))
-    for use in uses:
-        application = partial(_Application, finder.rules, use, values, inner, holders)
-        verifier.offer(use.rule, application if verifier.enabled and values is not None else None)
+class UsersRules:
+    """Those through which an objective passes a gradient to a parameter."""
+
+    def __init__(self, verifier: Verifier, library: Library, objective: Objective) -> None:
+        self._verifier, self._objective = verifier, objective
+        self._rules = Rules(library, spare_user_code=not verifier.enabled)
+        finder, nodes = _Finder(library, self._rules), ordered(objective.outputs).nodes
+        self._holders = holders_of(users_nodes(self._rules, nodes))
+        self._uses: list[_Use] = []
+        if finder.holds_rules(nodes):
+            ends, live = list(objective.terms.values()), set(objective.trainable.values())
+            with verifier.rerunning(self._holders if verifier.enabled else ()):
+                self._uses = finder.uses(ends, list(objective.held), live, Places(library), False)
+
+    def offer(self, values: Values | None) -> None:
+        """`values` are those of the free inputs, and of shared variables that may have changed since."""
+        inner = cache(partial(_inner_arguments, self._rules.library, self._objective, values))
+        for use in self._uses:
+            application = partial(_Application, self._rules, use, values, inner, self._holders)
+            self._verifier.offer(use.rule, None if values is None else application)
+
+
+def users_nodes(rules: Rules, nodes: Sequence[Any]) -> Iterator[Any]:
+    """Those whose op runs the user's Python, at any depth."""
+    for node in nodes:
+        if rules.is_user_code(node.op):
+            yield node
+        if body := body_of(core_of(node.op)):
+            yield from users_nodes(rules, ordered(body.outputs, body.inputs).nodes)
+
+
+def holders_of(nodes: Iterable[Any]) -> list[object]:
+    ops = [core_of(node.op) for node in nodes]
+    return [*ops, *map(wrapped_function, ops)]
 
 
 class _Finder:
@@ -102,7 +125,9 @@ class _Finder:
 
 
 def _input_name(node: Any, index: int) -> str:
-    return str(node.inputs[index].name or f"argument {index + 1}")
+    own = list(inspect.signature(core_of(node.op).make_node).parameters.values())
+    is_named = len(own) == len(node.inputs) and own[index].kind == own[index].POSITIONAL_OR_KEYWORD
+    return own[index].name if is_named else str(node.inputs[index].name or f"argument {index + 1}")
 
 
 class _Spy(Interpreter):
@@ -124,7 +149,7 @@ class _Spy(Interpreter):
 
 
 def _inner_arguments(
-    library: Library, objective: Objective, values: Values
+    library: Library, objective: Objective, values: Values | None
 ) -> dict[Hashable, list[list[Any]]]:
     spy = _Spy(library)
     spy.evaluate(objective.outputs, values)

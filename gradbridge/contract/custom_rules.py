@@ -93,7 +93,11 @@ class Verifier(ABC):
 
     @abstractmethod
     def offer(self, rule: CustomRule, application: Callable[[], Application] | None = None) -> None:
-        """The loss passes through this use. Leave `application` out unless `enabled`."""
+        """The loss passes through this use. `application` is called only if `enabled`."""
+
+    @abstractmethod
+    def rerunning(self, holders: Sequence[object]) -> AbstractContextManager[object]:
+        """Surrounds any other work that runs the user's rules again. See `Application.holders`."""
 
     @abstractmethod
     def overlooked(self, sentence: str) -> None:

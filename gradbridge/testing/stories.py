@@ -51,6 +51,7 @@ class _Stories:
             (blocks.sqrt, self.late_nan_derivative),
             (blocks.relu, self.late_zero),
             (blocks.relu, self.hinge_reaches_zero),
+            (blocks.custom_rule, self.wrong_rule),
         ]
         if route.sees_weights:
             claims += [
@@ -124,6 +125,20 @@ class _Stories:
 
         report, _ = self._watch(self._training(loss, steps=80))
         require(report.ok and report.loss["total"] == 0, "a loss of 0 and no alarm", report)
+
+    def wrong_rule(self, custom_rule: Any) -> None:
+        def training(factor: float) -> Training:
+            rule = custom_rule(lambda x, y: x * y, lambda g, x, y: (g * y, factor * g * x))
+            return self._training(lambda p, x: self._error(rule(x @ p["a"], x @ p["b"]), x), 4, rate=1e-3)
+
+        options = {"verify": True, "eager": self.route.needs_eager}
+        report, weights = self._watch(training(1.0), **options)
+        require(not report.findings and "passed" in str(report.caveats), "a right rule to pass", report)
+        report, plain = self._watch(training(1.0))
+        require(report.ok and "verified" in str(report.caveats), "a rule to be counted", report)
+        require(all(np.array_equal(plain[k], weights[k]) for k in plain), "the same weights", weights)
+        finding = self._only_problem(training(1.05), "wrong_gradient", custom_rule, **options)
+        require("1.05 times" in finding.detail, "the factor", finding)
 
     def makes(self, mistake: Mistake) -> None:
         finding = self._only_problem(replace(self._training(), mistake=mistake), _KIND_OF[mistake])

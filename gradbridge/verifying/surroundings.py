@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.toolkit.locator import Locator
+from gradbridge.toolkit.quiet import without_warnings
 
 _MAX_OBJECTS = 20_000
 _MAX_MEMBERS = 200
@@ -34,6 +35,7 @@ def undisturbed(holders: Iterable[object]) -> Iterator[None]:
         _Saver(stack.callback).save(holders)
         stack.enter_context(redirect_stdout(_Muted(sys.stdout)))  # type: ignore[type-var]
         stack.enter_context(redirect_stderr(_Muted(sys.stderr)))  # type: ignore[type-var]
+        stack.enter_context(without_warnings())
         stack.enter_context(np.errstate(all="ignore"))
         yield
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -75,6 +76,11 @@ class Verifier(contract.Verifier):
                 record.uses[rule] += 1
                 self._pending[rule] = application
 
+    def rerunning(self, holders: Sequence[object]) -> AbstractContextManager[object]:
+        from gradbridge.verifying.surroundings import undisturbed
+
+        return undisturbed(holders) if holders else nullcontext()
+
     def overlooked(self, sentence: str) -> None:
         self._overlooked[sentence] = None
 
@@ -120,7 +126,8 @@ class Verifier(contract.Verifier):
             advice = (
                 f"{self._switch} compares {'it' if len(records) == 1 else 'each'} with its forward function."
             )
-            return [f"{_counted(records)} went unverified ({_names(records)}). {advice}"] if records else []
+            count = [f"{_counted(records)} went unverified ({_names(records)}). {advice}"] if records else []
+            return [*count, *self._overlooked]
         doubtful = [record for record in records if not record.is_wrong and (record.doubt or not record.uses)]
         right = [record for record in records if record.judged and not record.finding and not record.doubt]
         sentences = [

@@ -27,7 +27,7 @@ from gradbridge.plugin import (
     swallowed,
 )
 from gradbridge_jax import internals, recognition
-from gradbridge_jax.custom_rules import offer_rules
+from gradbridge_jax.custom_rules import offer_rules, uses_in
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.program import Program
 from gradbridge_jax.losses import split
@@ -81,7 +81,8 @@ class JaxRun(Run):
         }
 
     def offer_rules(self, verifier: Verifier) -> None:
-        offer_rules(verifier, self.program, lambda: self.values if self._has_data else ())
+        inputs = (lambda: self.values) if self._has_data else None
+        offer_rules(verifier, self.program, uses_in(self.program), inputs)
 
     def _measure(self, names: Sequence[str]) -> Gradients:
         losses, gradients = measure(self.program, self.values, names, self._compiled)

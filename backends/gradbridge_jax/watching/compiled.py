@@ -17,11 +17,12 @@ from gradbridge_jax.jaxprs.program import is_mutable
 from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.measuring import in_device_memory, safe_norm
 from gradbridge_jax.watching import updates
+from gradbridge_jax.watching.collector import Tap
 from gradbridge_jax.watching.lineage import OfGradient, OfWeight
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.replay import FEW_SLOTS, Shadow
 from gradbridge_jax.watching.survey import Survey
-from gradbridge_jax.watching.taps import Reading
+from gradbridge_jax.watching.taps import Reading, Sample
 
 MAX_PULSE_VALUES = 2**22
 """A loop whose steps have more norms than this in all is judged by its samples alone."""
@@ -105,13 +106,7 @@ class CompiledCall(Replayable):
     def save(self) -> Sequence[Any] | None:
         self.was_saved = True
         with unguarded():
-            inputs = list(self.inputs())
-            if any(map(_is_gone, inputs)):
-                return None
-            arrays = [i for i, value in enumerate(inputs) if self._copies and recognition.is_array(value)]
-            for position, copy in zip(arrays, _copied([inputs[i] for i in arrays]), strict=True):
-                inputs[position] = copy
-            return list(map(_snapshot, inputs))
+            return None if any(map(_is_gone, self.inputs())) else self._kept(self.inputs())
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
         shadow, observer = self._step.shadow, self._step.observer
@@ -124,6 +119,7 @@ class CompiledCall(Replayable):
                 return []
             if self._described is None and self._find_inputs is not None:
                 self._described = self._describe(inputs)
+            self._offer_rules(inputs, wanted)
             try:
                 if shadow.obstacle is None:
                     return list(self._observe(inputs, wanted))
@@ -178,6 +174,29 @@ class CompiledCall(Replayable):
             is_finite, *numbers = np.asarray(self._look).tolist()
         loss = numbers.pop(0) if step.loss else None
         return Pulse(bool(is_finite), loss, dict(zip(step.norms.values(), numbers, strict=True)) or None)
+
+    def _kept(self, inputs: Sequence[Any]) -> list[Any]:
+        kept = list(inputs)
+        arrays = [i for i, value in enumerate(kept) if self._copies and recognition.is_array(value)]
+        for position, copy in zip(arrays, _copied([kept[i] for i in arrays]), strict=True):
+            kept[position] = copy
+        return list(map(_snapshot, kept))
+
+    def _offer_rules(self, inputs: Sequence[Any], wanted: Sequence[int]) -> None:
+        shadow, observer = self._step.shadow, self._step.observer
+        taps = [
+            tap for tap in shadow.taps if shadow.may_verify and observer.wants_rules(tap.eqn.params["site"])
+        ]
+        kept = self._kept(inputs) if taps else []
+
+        def sample(tap: Tap) -> Sample:
+            # A loop's first step comes last, since weights that start at 0 or 1 hide many a mistake.
+            indices = [*wanted[1 : 1 + len(shadow.taps)], wanted[0]]
+            samples = (shadow.sample(kept, index, tap, False) for index in indices)
+            return next((each for each in samples if each.inputs), Sample(()))
+
+        for tap in taps:
+            observer.offer_rules(tap.eqn.params["site"], partial(sample, tap))
 
     def _describe(self, inputs: Sequence[Any]) -> list[Update]:
         changes = updates.in_call(self._step.changes, inputs, self._step.caller)

@@ -30,6 +30,7 @@ from gradbridge.plugin import (
     swallowed,
 )
 from gradbridge_jax import internals
+from gradbridge_jax.custom_rules import Use, holders_in, offer_rules, uses_in
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.program import CALLBACKS, Program, nested_equations
 from gradbridge_jax.measuring import fingerprint
@@ -50,7 +51,7 @@ MAX_DELAY = 10
 
 _NOT_REPLAYED = (
     "The loss holds a custom rule or a callback, which is not run a second time while watching. "
-    "gradbridge.diagnose finds where its zeros and NaNs arise."
+    "--verify or gradbridge.diagnose finds where its zeros and NaNs arise."
 )
 
 
@@ -58,6 +59,8 @@ class _Outline(NamedTuple):
     graph: Graph
     starved: frozenset[str]
     """The parameters to which the loss has no path."""
+    uses: Sequence[Use]
+    """Of hand-written rules."""
 
 
 @dataclass
@@ -121,6 +124,20 @@ class Observer:
             is_traced = monitor.tracing or is_new or not summary.is_finite
             monitor.observe(self.observation(site, summary, reading.sample, is_traced))
             self.settle()
+            if is_traced and self.wants_rules(site):
+                self.offer_rules(site, reading.sample)
+
+    def wants_rules(self, site: GradientCall) -> bool:
+        outline = self._outline(site) if self.monitor.verify else None
+        return outline is not None and any(self.monitor.verifier.wants(use.rule) for use in outline.uses)
+
+    def offer_rules(self, site: GradientCall, sample: Callable[[], Sample]) -> None:
+        def inputs() -> Sequence[Any]:
+            found = sample()
+            return () if found.devices else found.inputs
+
+        if site.program and (outline := self._outline(site)):
+            offer_rules(self.monitor.verifier, site.program, outline.uses, inputs)
 
     def pulse(self, site: GradientCall, summary: Summary) -> Pulse:
         names = (parameter.name for parameter in self.parameters_of(site))
@@ -217,6 +234,19 @@ class Observer:
         if site.program is not None and (structure := self._structure(site)).certain_failures():
             self._postponed.pop(site, None)
             self.monitor.raised(Observation(self._model(site).parameters, structure.graph), error)
+        else:
+            self._explain_rules(site, error)
+
+    def _explain_rules(self, site: GradientCall, error: Exception) -> None:
+        """JAX names no line for a malformed rule, so each is traced alone to see which raises this error."""
+        if site.program is None or not (holders := holders_in(site.program)):
+            return
+        with self.monitor.verifier.rerunning(holders):
+            failures = Builder(self._program(site), Places(), Rules()).possible_failures()
+        same = {n: f for n, f in failures.items() if f"raises {type(error).__name__}" in (f.detail or "")}
+        if affected := [parameter for parameter in self._model(site).parameters if parameter.name in same]:
+            self._postponed.pop(site, None)
+            self.monitor.raised(Observation(affected, gradients=same), error)
 
     def explain_forward(self, site: GradientCall, error: Exception, refused: Any) -> None:
         """The trace ends at the error, so only the parameters behind that get a verdict."""
@@ -231,6 +261,8 @@ class Observer:
             parameter for parameter in self._model(site).parameters if parameter.name in failures
         ]:
             self.monitor.raised(Observation(affected, gradients=failures), error)
+        else:
+            self._explain_rules(site, error)
 
     def _scale(self, site: GradientCall, summary: Summary) -> float | None:
         if site.factor is None or not summary.factor > 0:
@@ -302,21 +334,33 @@ class Observer:
             site.outlines[names] = None
             with self.attempt("The structure of a gradient call"):
                 structure = self._structure(site)
-                site.outlines[names] = _Outline(structure.graph, frozenset(names) - structure.connected())
+                starved, uses = frozenset(names) - structure.connected(), uses_in(site.program)
+                site.outlines[names] = _Outline(structure.graph, starved, uses)
+                offer_rules(self.monitor.verifier, site.program, uses, None)
         outline: _Outline | None = site.outlines[names]
         return outline
 
     def _flow(self, site: GradientCall, sample: Callable[[], Sample]) -> Flow | None:
         program, places = self._program(site), Places()
         equations = list(nested_equations(program.eqns))
-        if any(map(places.is_users_rule, equations)) or calls_user_code(equations):
+        is_users = any(map(places.is_users_rule, equations)) or calls_user_code(equations)
+        if is_users and not (self.monitor.verify and may_run_again(equations)):
             self.monitor.caveat(_NOT_REPLAYED)
             return None
         # A collective over the axis of an enclosing vmap, for one, cannot run alone.
-        with swallowed("replaying a step"), unguarded():
+        with (
+            swallowed("replaying a step"),
+            unguarded(),
+            self.monitor.verifier.rerunning(holders_in(program) if is_users else ()),
+        ):
             inputs, devices = sample()
             return Replay(places, Rules(), devices).flow(program, inputs) if inputs else None
         return None
+
+
+def may_run_again(equations: Sequence[Any]) -> bool:
+    """Under --verify. Other callbacks than these declare that they have no effects."""
+    return not any(eqn.primitive.name == "io_callback" and eqn.outvars for eqn in equations)
 
 
 def calls_user_code(equations: Sequence[Any]) -> bool:

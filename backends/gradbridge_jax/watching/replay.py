@@ -12,7 +12,7 @@ import numpy as np
 from gradbridge_jax.jaxprs.devices import Devices
 from gradbridge_jax.jaxprs.program import nested_equations, variables, with_copied_refs
 from gradbridge_jax.watching.collector import Collector, Extract, Layout, Log, Tap, taps_in
-from gradbridge_jax.watching.observer import calls_user_code
+from gradbridge_jax.watching.observer import calls_user_code, may_run_again
 from gradbridge_jax.watching.taps import TAP, GradientCall, Reading, Sample, Summary, bodies, steps_in
 
 FEW_SLOTS = 64
@@ -54,8 +54,10 @@ class Shadow:
         self.taps = list({tap.eqn: tap for tap in taps}.values())
         self.sites: list[GradientCall] = list(dict.fromkeys(tap.eqn.params["site"] for tap in taps))
         self.steps = steps_in(jaxpr.eqns)
-        self.obstacle = _CALLS_BACK if calls_user_code(list(nested_equations(jaxpr.eqns))) else None
+        equations = list(nested_equations(jaxpr.eqns))
+        self.obstacle = _CALLS_BACK if calls_user_code(equations) else None
         """Why it cannot be run."""
+        self.may_verify = may_run_again(equations)
         note_discarded_gradients(jaxpr)
         # The jaxpr itself is not held, since it is the weak key under which this is kept.
         self._body = _Body((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradbridge.plugin import Experiment, Flow, Gradients, Graph, Nudge, Problem, Run
+from gradbridge.plugin import CustomRule, Experiment, Flow, Gradients, Graph, Nudge, Problem, Run, Verifier
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import named_parameters
 from gradbridge_tensorflow.tf1.graphs import described, session_of, terms_of, traced
-from gradbridge_tensorflow.tf1.sessions import Evaluation, Shadow, missing_inputs
+from gradbridge_tensorflow.tf1.sessions import Evaluation, Shadow, ancestors, is_tied, missing_inputs
+from gradbridge_tensorflow.tracing import places
 
 
 class SymbolicExperiment(Experiment, Run):
@@ -44,6 +45,12 @@ class SymbolicExperiment(Experiment, Run):
 
     def gradients(self) -> Gradients | None:
         return self._evaluated().gradients if self._feed is not None else None
+
+    def offer_rules(self, verifier: Verifier) -> None:
+        """The graph is built already, so the functions of its rules are gone. They can only be counted."""
+        for operation in ancestors(self._terms.values()):
+            if is_tied([operation]) and (place := places.location_of(operation)) and not place.library:
+                verifier.offer(CustomRule("custom_gradient", None, place, ("input",)))
 
     def flow(self) -> Flow | None:
         return self._evaluated().flow()

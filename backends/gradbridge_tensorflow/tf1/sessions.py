@@ -142,7 +142,7 @@ class Shadow:
 
         def run(fetches: Any) -> Any:
             with v1.Session(graph=self._graph) as own:
-                self._initialise(own, values, named_feed)
+                _initialise(own, self.original, self._needed, values, named_feed)
                 return own.run(fetches, named_feed)
 
         names = {name: term.name for name, term in self._terms.items()}
@@ -187,23 +187,6 @@ class Shadow:
             self._summaries = {
                 name: measuring.summary(g) for name, g in self.gradients.items() if g is not None
             }
-
-    def _initialise(self, session: Any, values: Mapping[str, Any], feed: Mapping[str, Any]) -> None:
-        known = [v for v in all_variables(self.original) if v.name in values]
-        given = {variable.initializer.inputs[1].name: values[variable.name] for variable in known}
-        if len(given) == len(known):
-            session.run([variable.initializer.name for variable in known], given)
-        else:  # Variables share an initial value.
-            for variable in known:
-                session.run(
-                    variable.initializer.name, {variable.initializer.inputs[1].name: values[variable.name]}
-                )
-        for variable in _in_order_of_need(
-            variables_among(self.original, self._needed), all_variables(self.original)
-        ):
-            if variable.name not in values:
-                session.run(variable.initializer.name, feed)
-        session.run([op.name for op in self.original.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
 
     def _flow(self, run: Callable[[Any], Any], gradients: Gradients) -> Flow | None:
         backward = self._backward
@@ -250,6 +233,33 @@ class Shadow:
         return bool(
             is_number and tensor.op.type not in ("Switch", "RefSwitch") and internals.is_fetchable(tensor.op)
         )
+
+
+def evaluated(tensors: Sequence[Any], feed: Mapping[Any, Any], values: Mapping[str, Any]) -> list[Any]:
+    """In a session of our own, whose random numbers are not taken from the script's."""
+    graph = tensors[0].graph
+    named_feed = flat_feed(graph, feed)
+    with v1.Session(graph=graph) as own:
+        _initialise(own, graph, ancestors(tensors), values, named_feed)
+        return list(own.run(list(tensors), named_feed))
+
+
+def _initialise(
+    session: Any, graph: Any, needed: Collection[Any], values: Mapping[str, Any], feed: Mapping[str, Any]
+) -> None:
+    known = [v for v in all_variables(graph) if v.name in values]
+    given = {variable.initializer.inputs[1].name: values[variable.name] for variable in known}
+    if len(given) == len(known):
+        session.run([variable.initializer.name for variable in known], given)
+    else:  # Variables share an initial value.
+        for variable in known:
+            session.run(
+                variable.initializer.name, {variable.initializer.inputs[1].name: values[variable.name]}
+            )
+    for variable in _in_order_of_need(variables_among(graph, needed), all_variables(graph)):
+        if variable.name not in values:
+            session.run(variable.initializer.name, feed)
+    session.run([op.name for op in graph.get_collection(v1.GraphKeys.TABLE_INITIALIZERS)])
 
 
 def _in_order_of_need(needed: Sequence[Any], everything: Sequence[Any]) -> list[Any]:

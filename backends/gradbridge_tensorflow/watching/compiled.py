@@ -18,8 +18,9 @@ from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import tapes
 from gradbridge_tensorflow.watching.calls import Request, by_turn
 from gradbridge_tensorflow.watching.looks import Looks
-from gradbridge_tensorflow.watching.observer import Observer
+from gradbridge_tensorflow.watching.observer import RULES, Observer
 from gradbridge_tensorflow.watching.plan import Part, Plan, parts_of, requests_in
+from gradbridge_tensorflow.watching.rule_inputs import offer_rules
 from gradbridge_tensorflow.watching.symbolic import SymbolicCalls
 from gradbridge_tensorflow.watching.updates import updates_in
 
@@ -48,6 +49,15 @@ class CompiledSteps:
             with observer.working(_STEP):
                 call = self._begin(function, [*given, *captured_inputs])
         if call is None:
+            if observer.rules.in_graphs and internals.is_recording():  # The gradient call comes later.
+                with observer.working(RULES):
+                    arguments = map(storage_of, [*given, *captured_inputs])
+                    # Of the script's resources, a replay can stand in only for the variables.
+                    own = [
+                        a if a.dtype is not tf.resource or internals.stored_type(a) else None
+                        for a in arguments
+                    ]
+                    offer_rules(observer.rules, function.graph, lambda: own, {})
             return original(function, given, captured_inputs)
         with self._monitor.compiled(call):
             arguments, results = call.real_arguments(), None
@@ -135,7 +145,10 @@ class CompiledCall(Replayable):
         if saved is None:  # Later rounds of a loop would need a copy of all the weights.
             wanted = [index for index in wanted if index < len(plan.turns)] or [0]
         looks = Looks(plan, self._replay_arguments, saved or {})
+        with self._observer.working(RULES):
+            offer_rules(self._observer.rules, plan.graph, self._replay_arguments, saved or {})
         with self._observer.unseen():
+            self._collect_batches()
             reached = looks.values(wanted)
             self._collect_batches()
             found = [

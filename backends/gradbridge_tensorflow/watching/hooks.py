@@ -66,6 +66,7 @@ class Hooks(gradbridge_keras.Listener):
             for undo in (observer.updates.forget, recording.tapes.forget_calls, recording.stop):
                 stack.callback(undo)
             stack.enter_context(recording.tapes.followed(all_threads=True))
+            stack.enter_context(observer.rules.hooked())
             for what, around in private.items():
                 stack.enter_context(internals.hook(what, around, all_threads=True))
             for owner, name, around in public:

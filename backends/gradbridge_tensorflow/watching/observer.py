@@ -10,6 +10,7 @@ from typing import Any
 
 from gradbridge.plugin import Graph, Monitor, Observation, Pause
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.custom_rules import Listener
 from gradbridge_tensorflow.parameters import describe, is_variable
 from gradbridge_tensorflow.tracing.tapes import GradientCall
 from gradbridge_tensorflow.watching.births import Births
@@ -19,7 +20,7 @@ from gradbridge_tensorflow.watching.intent import Intent
 from gradbridge_tensorflow.watching.names import Names
 from gradbridge_tensorflow.watching.updates import Updates
 
-CALL = "A gradient call"
+CALL, RULES = "A gradient call", "The hand-written rules of a compiled function"
 _REMEMBERED_SCALES = 4
 
 
@@ -28,6 +29,7 @@ class Observer:
         self.monitor, self.names, self.intent, self.handouts = monitor, Names(), Intent(), Handouts()
         self.births = Births(self.intent.owners)
         self.updates = Updates(monitor)
+        self.rules = Listener(monitor.verifier)
         self.is_working = Pause()
         self.variables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         """All that gradient calls have asked for."""

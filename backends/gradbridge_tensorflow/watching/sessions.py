@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from gradbridge import UsageError
 from gradbridge.plugin import TOTAL, Observation, Pulse, Replayable, Update, Weight, log_fallback, swallowed
-from gradbridge_tensorflow import measuring
+from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import describe, is_variable, storage_of
 from gradbridge_tensorflow.tf1 import graphs, sessions
 from gradbridge_tensorflow.tracing import places, rules, tapes
 from gradbridge_tensorflow.tracing.builder import Builder
 from gradbridge_tensorflow.tracing.walk import VARIABLES
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.observer import Observer
+from gradbridge_tensorflow.watching.observer import RULES, Observer
 
 _RUN = "A session's run"
 _MAX_FETCH_SETS = 256
@@ -120,6 +120,10 @@ def _update_of(request: Request, needed: set[Any]) -> Update | None:
     return Update(parameters, places.location_of(next(iter(writers.values())))) if writers else None
 
 
+def _has_effects(operations: set[Any]) -> bool:
+    return any(word in operation.type for operation in operations for word in _OUTSIDE_EFFECTS)
+
+
 def _bytes_of(variable: Any) -> int:
     return int((variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size)
 
@@ -130,10 +134,11 @@ class _Plan:
         self.identity = ([*map(id, requests)], updates)
         self.traces = [builder_of(request) for request in requests]
         self.shadows: dict[int, sessions.Shadow] = {}
-        needed = sessions.ancestors(target for request in requests for target in request.call.targets)
-        has_effects = any(word in operation.type for operation in needed for word in _OUTSIDE_EFFECTS)
+        needed = self.needed = sessions.ancestors(
+            target for request in requests for target in request.call.targets
+        )
         is_plain = all(request.call.is_plain for request in requests)
-        self.is_replayable = is_plain and not has_effects and not sessions.is_tied(needed)
+        self.is_replayable = is_plain and not _has_effects(needed) and not sessions.is_tied(needed)
         self.variables = sessions.variables_among(graph, needed)
         self.variable_bytes = sum(map(_bytes_of, self.variables))
         trained = {id(v): v for request in requests for v in request.sources.values() if is_variable(v)}
@@ -162,12 +167,27 @@ class _SessionCall(Replayable):
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> Iterator[Observation]:
         feed, values = saved or (self._feed, self._values(self._plan.variables))
+        with self._observer.working(RULES):
+            self._offer_rules(feed, values)
         for index in wanted:
             request = self._plan.requests[index]
             named = {name: v.name for name, v in request.sources.items() if is_variable(v)}
             weights = {name: Weight.of(values[key]) for name, key in named.items() if key in values}
             for observation in self._observations(index, feed, values):
                 yield replace(observation, index=index, weights=weights, location=request.call.location)
+
+    def _offer_rules(self, feed: Any, values: Mapping[str, Any]) -> None:
+        listener = self._observer.rules
+        for name, operation in listener.wanted_in(self._session.graph).items():
+            tensors = operation.inputs[listener.arguments_of(name)]
+            if (
+                operation in self._plan.needed
+                and internals.is_fetchable(operation)
+                and not _has_effects(sessions.ancestors(tensors))
+            ):
+                arrays = sessions.evaluated(tensors, feed, values)
+                with internals.eager_mode():
+                    listener.offer(name, list(map(tf.constant, arrays)))
 
     def _observations(self, index: int, feed: Any, values: Mapping[str, Any]) -> list[Observation]:
         plan = self._plan

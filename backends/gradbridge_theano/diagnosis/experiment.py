@@ -20,7 +20,7 @@ from gradbridge.plugin import (
     Verifier,
     describe_type,
 )
-from gradbridge_theano.custom_rules import offer_rules
+from gradbridge_theano.custom_rules import UsersRules
 from gradbridge_theano.evaluation.interpreter import Interpreter
 from gradbridge_theano.evaluation.measurement import Measurement
 from gradbridge_theano.internals import Library
@@ -96,7 +96,7 @@ class _Experiment(Experiment):
         return _Run(
             structure.graph,
             self._latest,
-            lambda verifier: offer_rules(verifier, self._library, objective, values),
+            lambda verifier: UsersRules(verifier, self._library, objective).offer(values),
         )
 
     def flow(self) -> Flow | None:

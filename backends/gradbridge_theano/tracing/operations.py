@@ -165,7 +165,8 @@ def cause_of_refusal(op: Any, output: Any, error: str | None) -> tuple[CutCause,
     """Why `grad` raises at an op, then a detail and a hint. `error` is what its rule raised, if anything."""
     name = name_of(op, output)
     if error:
-        return "no_gradient_rule", f"Differentiating {name} raises {error}", None
+        hint = "mend its gradient rule, which must return one gradient for each input, in its shape."
+        return "no_gradient_rule", f"Differentiating {name} raises {error}", hint
     if is_sampler(op) or drawn_by_mrg(output):
         hint = (
             "reparameterise (mean + scale * noise), or wrap the draw in disconnected_grad and use a "
@@ -177,7 +178,11 @@ def cause_of_refusal(op: Any, output: Any, error: str | None) -> tuple[CutCause,
         return "left_framework", detail, "write it with tensor operations, or as an Op with a gradient rule."
     if is_numeric(output) and not is_continuous(output):
         return "non_differentiable", None, None
-    return "no_gradient_rule", f"The gradient of {name} is undefined or not implemented for this input.", None
+    detail = f"The gradient of {name} is undefined or not implemented for this input."
+    mend = (
+        "have its rule return a gradient for this input too, or hold the input fixed with disconnected_grad."
+    )
+    return "no_gradient_rule", detail, mend if has_custom_rule(op) else None
 
 
 def _sampling(op: Any, output: Any) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gradbridge.plugin import TOTAL, Monitor, Observation, call_from
+from gradbridge_theano.custom_rules import UsersRules
 from gradbridge_theano.internals import Library
 from gradbridge_theano.measuring import is_finite
 from gradbridge_theano.parameters import Values, is_trainable
@@ -251,7 +252,7 @@ class Observer:
         return Observation(parameters, builder.graph, caveats=builder.caveats(), location=objective.location)
 
     def _replay(self, objectives: Sequence[Objective], signature: Signature) -> Replay:
-        return Replay(self._library, objectives, signature, verify=self._monitor.verify)
+        return Replay(self._library, objectives, signature, self._monitor.verifier)
 
     def _note_gradients(self, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
         wrt = _listed(arguments["wrt"])
@@ -267,6 +268,7 @@ class Observer:
             self._monitor.observe(seen := self._structure(objective))
             if sparse := [p for p in seen.parameters if is_sparse(roots[objective.variables[p.name]])]:
                 self._monitor.irregular(sparse, "sparse", seen.graph)
+            UsersRules(self._monitor.verifier, self._library, objective).offer(None)
 
     def _note_function(self, function: Any, signature: Signature) -> None:
         marks = self._marks

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import copy
 import threading
-import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from gradbridge.plugin import Flow, Observation, Pause, Weight
+from gradbridge.plugin import Flow, Observation, Pause, Verifier, Weight, without_warnings
+from gradbridge_theano.custom_rules import UsersRules, holders_of, users_nodes
 from gradbridge_theano.evaluation.interpreter import Interpreter
 from gradbridge_theano.evaluation.measurement import Measurement
-from gradbridge_theano.internals import Library, body_of
+from gradbridge_theano.internals import Library
 from gradbridge_theano.measuring import weight_of
 from gradbridge_theano.parameters import Values, stored_value
 from gradbridge_theano.recognition import is_shared
 from gradbridge_theano.tracing.builder import Builder
 from gradbridge_theano.tracing.objective import Objective
-from gradbridge_theano.tracing.operations import core_of, name_of
+from gradbridge_theano.tracing.operations import name_of
 from gradbridge_theano.tracing.rules import Rules
 from gradbridge_theano.tracing.traversal import ordered
 from gradbridge_theano.watching.signature import Signature
@@ -31,9 +31,9 @@ own_work = Pause()
 
 class Replay:
     def __init__(
-        self, library: Library, objectives: Sequence[Objective], signature: Signature, *, verify: bool = False
+        self, library: Library, objectives: Sequence[Objective], signature: Signature, verifier: Verifier
     ) -> None:
-        self.objectives, self._signature, self._verify = objectives, signature, verify
+        self.objectives, self._signature, self._verifier = objectives, signature, verifier
         self._rules, self._interpreter = Rules(library), Interpreter(library)
         self._lock = threading.RLock()
         outputs = [output for objective in objectives for output in objective.outputs]
@@ -50,8 +50,10 @@ class Replay:
         """One observation for each cost, given the inputs and the state of a call."""
         if not self.objectives:
             return [Observation([], caveats=[UNCHECKED.format("its gradient lies in a scan or in a copy")])]
-        with self._lock, quietly():
+        with self._running():
             values = known if self._obstacle else self._signature.values(self._interpreter, known)
+            for rules in self._users_rules:
+                rules.offer(None if self._obstacle else values)
             pairs = zip(self.objectives, self._builders, strict=True)
             return [self._observe(objective, builder, values) for objective, builder in pairs]
 
@@ -70,7 +72,7 @@ class Replay:
         gradients = measurement.gradients()
 
         def flow() -> Flow | None:
-            with self._lock, quietly():
+            with self._running():
                 return measurement.flow()
 
         return replace(
@@ -82,6 +84,21 @@ class Replay:
             silence=measurement.silence,
         )
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        holders = () if self._obstacle else holders_of(self._users_nodes)
+        with self._lock, quietly(), self._verifier.rerunning(holders):
+            yield
+
+    @cached_property
+    def _users_nodes(self) -> list[Any]:
+        return list(users_nodes(self._rules, self._order.nodes))
+
+    @cached_property
+    def _users_rules(self) -> list[UsersRules]:
+        objectives = self.objectives if self._verifier.enabled else ()
+        return [UsersRules(self._verifier, self._rules.library, each) for each in objectives]
+
     @cached_property
     def _builders(self) -> list[Builder]:
         rules = Rules(self._rules.library, spare_user_code=True) if self._obstacle else self._rules
@@ -91,12 +108,9 @@ class Replay:
     def _obstacle(self) -> str | None:
         if any(variable.owner is not None for variable in self._signature.replaced):
             return "its givens replace a computed variable"
-        pending = [] if self._verify else list(self._order.nodes)
-        for node in pending:
-            if self._rules.is_user_code(node.op):
-                return f"that would run your op {name_of(node.op, node.outputs[0])} a second time"
-            if body := body_of(core_of(node.op)):
-                pending += ordered(body.outputs, body.inputs).nodes
+        for node in () if self._verifier.enabled else self._users_nodes:
+            name = name_of(node.op, node.outputs[0])
+            return f"that would run your op {name} a second time. With --verify they are"
         return None
 
 
@@ -109,28 +123,8 @@ def weights_of(variables: Mapping[str, Any], values: Values) -> dict[str, Weight
     }
 
 
-class _InThread:
-    """Stands in for the pattern of a warning filter."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, message: str) -> bool:
-        return threading.get_ident() == self._thread
-
-
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Our own work, which meets no hook and shows no warning.
-
-    `catch_warnings` would silence other threads too, and make the script's own warnings show again.
-    """
-    filters: Any = warnings.filters
-    entry = ("ignore", _InThread(), Warning, None, 0)
-    filters.insert(0, entry)
-    try:
-        with own_work:
-            yield
-    finally:
-        with suppress(ValueError):  # Another thread has reset the filters.
-            filters.remove(entry)
+    """Our own work, which meets no hook and shows no warning."""
+    with without_warnings(), own_work:
+        yield
