@@ -48,8 +48,8 @@ from gradbridge.toolkit.nesting import (
 )
 from gradbridge.toolkit.patching import intercept
 from gradbridge.toolkit.pause import Pause
-from gradbridge.toolkit.raising import is_from_numpy, values_at
 from gradbridge.toolkit.quiet import without_warnings
+from gradbridge.toolkit.raising import is_from_numpy, values_at
 from gradbridge.toolkit.recognition import is_instance
 from gradbridge.toolkit.script_names import ScriptNames, script_variables
 

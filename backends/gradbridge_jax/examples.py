@@ -20,12 +20,12 @@ def _example(broken: str, fixed: str, params: str = _W, imports: str = "") -> Ex
     return Example(_program(broken, params, imports), _program(fixed, params))
 
 
-def _with_rule(backward: str) -> str:
+def _with_rule(backward: str, options: str = "") -> str:
     setup = (
         "@jax.custom_vjp\ndef double(x):\n    return 2 * x\n\n"
         f"double.defvjp(lambda x: (double(x), None), lambda _, g: ({backward},))\n\n"
     )
-    return _program('return double(params["w"]).sum()', setup=setup)
+    return _program('return double(params["w"]).sum()', _W + options, setup=setup)
 
 
 def _with_optimizer(wrt: str) -> str:
@@ -87,6 +87,7 @@ EXAMPLES = {
         'return jnp.sqrt(params["w"] - 0.5).sum()', 'return jnp.sqrt(params["w"] - 0.5 + 1e-6).sum()'
     ),
     "backward_failed": Example(_with_rule("2 * g.sum()"), _with_rule("2 * g")),
+    "wrong_gradient": Example(_with_rule("g", ", verify=True"), _with_rule("2 * g", ", verify=True")),
     "dead_term": _example(
         f'{_SUM} + (params["w"] > 1).mean()', f'{_SUM} + jax.nn.sigmoid(10 * (params["w"] - 1)).mean()'
     ),

@@ -53,6 +53,11 @@ def _mapped(call: str, imports: str = "") -> str:
     return _program('h = spectra(x * p["w"])', setup=setup, imports=imports)
 
 
+def _with_rule(gradient: str) -> str:
+    setup = f"\n\n@tf.custom_gradient\ndef cube(h):\n    return h**3, lambda upstream: {gradient}"
+    return _program('h = cube(x * p["w"])', setup=setup, options=", verify=True")
+
+
 def _resized(method: str) -> str:
     return _program(f'h = tf.image.resize((x * p["w"])[..., None], (1, 1), "{method}")')
 
@@ -96,6 +101,7 @@ EXAMPLES = {
     "backward_failed": Example(
         _mapped("tf.vectorized_map"), _mapped("map_rows", "from gradbridge_tensorflow import map_rows\n")
     ),
+    "wrong_gradient": Example(_with_rule("upstream * h**2"), _with_rule("3 * upstream * h**2")),
     "dead_term": Example(_penalised("tf.cast(h > 0, tf.float32)"), _penalised("tf.sigmoid(h)")),
     "partial_cut": Example(_program(_HIDDEN, "h = h * tf.stop_gradient(h)"), _program(_HIDDEN, "h = h * h")),
     "nonfinite_loss": _LOG,

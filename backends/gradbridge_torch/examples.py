@@ -38,6 +38,16 @@ def _with_optimizer(parameters: str) -> str:
     )
 
 
+def _with_rule(gradient: str) -> str:
+    setup = (
+        "\n\nclass Cube(torch.autograd.Function):\n"
+        "    @staticmethod\n    def forward(ctx, h):\n        ctx.save_for_backward(h)\n        return h**3\n\n"
+        "    @staticmethod\n    def backward(ctx, upstream):\n        (h,) = ctx.saved_tensors\n"
+        f"        return {gradient}"
+    )
+    return _program("h = Cube.apply(model.body(x))", setup=setup, options=", verify=True")
+
+
 _TWO_RANKS = """\
 # Run with: torchrun --nproc-per-node=2 example.py
 import torch
@@ -98,6 +108,7 @@ EXAMPLES = {
     "backward_failed": Example(
         _program("h = model.body(x).relu()", "h += x"), _program("h = model.body(x).relu()", "h = h + x")
     ),
+    "wrong_gradient": Example(_with_rule("upstream * h**2"), _with_rule("3 * upstream * h**2")),
     "unreached": Example(
         _program(setup="")
         .replace("diagnose(loss, model, x)", "diagnose(loss(model, x), model)")

@@ -90,7 +90,9 @@ class Survey:
             if type(mark := value.mark) is OfWeight and mark.change
         }
         """The results that are new weights."""
-        self.uses_gradients = any(type(v.mark) is OfGradient and v not in self.gradients for v in self.outputs)
+        self.uses_gradients = any(
+            type(v.mark) is OfGradient and v not in self.gradients for v in self.outputs
+        )
         """Whether some result is computed from them."""
         live = _behind([*self._roots, *self.outputs])
         final = {m.owner: m.change for v in self.outputs if type(m := v.mark) is OfWeight and m.change}
