@@ -12,6 +12,7 @@ import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import Parameter, container_items, frozen_cause, join_name, leaves, name_uniquely
 from gradbridge_torch import internals
+from gradbridge_torch.tracing.places import LOCATOR
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -144,6 +145,17 @@ class Inventory:
             if not is_trained or any(module.training for module in modules):
                 resting = (module for module in modules if not module.training)
                 found.update(id(p) for module in resting for _, p in internals.own_parameters(module))
+        return [name for name, tensor in self.tensors.items() if id(tensor) in found]
+
+    def spared(self, trained: Collection[str]) -> list[str]:
+        """Those that a library's module holds itself, and leaves out while its others train."""
+        learning = {id(self.tensors[name]) for name in trained}
+        found: set[int] = set()
+        for module in self.all_modules():
+            own = {id(p) for _, p in internals.own_parameters(module) if p is not None and p.requires_grad}
+            is_candidate = not own <= learning and LOCATOR.is_library_class(type(module))
+            if is_candidate and not learning.isdisjoint(map(id, module.parameters())):
+                found |= own - learning
         return [name for name, tensor in self.tensors.items() if id(tensor) in found]
 
     def describe(self) -> list[Parameter]:

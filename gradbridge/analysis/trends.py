@@ -26,6 +26,8 @@ _STUCK_SPEED, _STUCK_SAMPLES = 1e-4, 5
 # A fault that begins after the first steps must also last this many steps.
 _LASTING = 50
 _DEAD_SAMPLES, _MOSTLY_DEAD = 8, 0.85
+# Units take turns if those samples have so many times more live ones than the latest alone.
+_TURNS = 4
 # A run whose loss has fallen to these shares of its first value has learnt, and has converged.
 _LEARNT, _CONVERGED = 0.1, 1e-3
 _DECAYED = 1e-4
@@ -38,6 +40,8 @@ _REMEMBERED_STEPS = 512
 class _Point(NamedTuple):
     step: int
     norm: float
+    weights: float
+    """Their norm at the last look."""
 
 
 class Explosion(NamedTuple):
@@ -70,6 +74,8 @@ class Trends:
         """In how many steps a derivative was flat. None once it was not."""
         self._tiny: dict[str, _Streak] = {}
         self._stuck: dict[str, _Streak] = {}
+        self._speeds: dict[str, float] = {}
+        """The greatest since the parameter last had a gradient: optimizers may take turns."""
         self._silent: dict[str, list[Any]] = {}
         """For each unit on each axis, in how many samples in a row it had no gradient."""
         self._silent_since: dict[str, int] = {}
@@ -86,7 +92,7 @@ class Trends:
             self.first_loss = self.first_loss or loss
         if norm and math.isfinite(norm) and (not self._norms or step > self._norms[-1].step):
             self._first_norm = self._first_norm or norm
-            self._norms.append(_Point(step, norm))
+            self._norms.append(_Point(step, norm, self._weights[1]))
 
     def record_weights(self, motions: Motions) -> None:
         norms = [(motion.first.norm, motion.latest.norm) for motion in motions.values()]
@@ -115,10 +121,12 @@ class Trends:
         """`norms` are finite. True if something has lasted that a trace with sizes could place."""
         limit = max(TINY_SHARE * max(norms.values(), default=0.0), TINY_NORM)
         fastest = max(speeds.values(), default=0.0)
+        self._speeds |= {name: max(speed, self._speeds.get(name, 0.0)) for name, speed in speeds.items()}
         for name, norm in norms.items():
             _extend(self._tiny, name, step, norm <= limit)
-            if name in speeds or norm > limit:
-                _extend(self._stuck, name, step, norm <= limit and speeds[name] <= _STUCK_SPEED * fastest)
+            speed = self._speeds.pop(name, None)
+            if norm > limit or speed is not None:
+                _extend(self._stuck, name, step, norm <= limit and (speed or 0.0) <= _STUCK_SPEED * fastest)
             if norm and name in silence:
                 self._count_silence(name, step, silence[name])
         late = [name for name, streak in self._stuck.items() if streak.first > 2 and _lasts(streak)]
@@ -151,7 +159,8 @@ class Trends:
             start -= 1
         has_grown = last.norm >= _NORM_GROWTH * max(points[start].norm, self._first_norm)
         loss_has_grown = abs(self.loss or 0.0) >= _LOSS_GROWTH * abs(self.first_loss or math.inf)
-        weights_have_grown = weights > _WEIGHT_GROWTH * first_weights
+        # Weights that had grown in healthy training do not make an explosion of a spike.
+        weights_have_grown = weights > max(_WEIGHT_GROWTH * first_weights, 2 * points[start].weights)
         # Between two samples the weights may have gone from small to NaN.
         is_steady = ended_in_nan and len(points) - start > 3
         if slope and (ended_in_nan or weights > _WEIGHT_GROWTH**2 * first_weights):
@@ -200,7 +209,9 @@ class Trends:
         layers: dict[tuple[object, bool], list[str]] = {}
         for name, (fault, _) in self._seen.activations.items():
             if name in learning and (share := self._dead_share(name)) > MOSTLY_SILENT:
-                is_harmful = share >= _MOSTLY_DEAD and not self._has_fallen_to(_LEARNT)
+                is_harmful = share >= _MOSTLY_DEAD and not (
+                    self._has_fallen_to(_LEARNT) or self._takes_turns(name)
+                )
                 layers.setdefault((fault.identity, is_harmful), []).append(name)
         for (_, is_harmful), names in layers.items():
             worst = max(names, key=self._dead_share)
@@ -229,6 +240,11 @@ class Trends:
         return max(
             (float((counts >= _DEAD_SAMPLES).mean()) for counts in self._silent.get(name, ())), default=0.0
         )
+
+    def _takes_turns(self, name: str) -> bool:
+        """Whether each sample wakes other units, as in a sparse code. More samples would find more alive."""
+        counts = max(self._silent[name], key=lambda counts: (counts >= _DEAD_SAMPLES).mean())
+        return bool((counts < _DEAD_SAMPLES).sum() > _TURNS * (counts == 0).sum())
 
     def _has_fallen_to(self, share: float) -> bool:
         return self.loss is not None and abs(self.loss) <= share * abs(self.first_loss or 0.0)

@@ -43,6 +43,8 @@ class _Treatment:
     location: Location | None = None
     updates: int = 0
     had_gradient: bool = False
+    is_left_out: bool = False
+    """It had no gradient in an update that gave one to others."""
     reused: int = 0
     """How many times in a row, up to the latest."""
     first_reused: int = 0
@@ -75,6 +77,8 @@ class Standing:
 class Updates:
     def __init__(self) -> None:
         self.count = 0
+        self.supplied: set[str] = set()
+        """Those that an update was seen to have a gradient for, wherever it came from."""
         self._treatments: dict[str, _Treatment] = {}
         self._handlings: dict[tuple[Action, object], Handling] = {}
         self._latest: _Treatment | None = None
@@ -82,12 +86,15 @@ class Updates:
     def record(self, step: int, update: Update) -> None:
         without_gradient, reused = set(update.without_gradient), set(update.reused)
         names = {parameter.name for parameter in update.parameters}
+        self.supplied.update(update.with_gradient)
+        is_selective = not names <= without_gradient
         for parameter in update.parameters:
             name = parameter.name
             treatment = self._latest = self._treatments.setdefault(name, _Treatment(parameter))
             treatment.parameter, treatment.location = parameter, update.location or treatment.location
             treatment.updates += 1
             treatment.had_gradient |= name not in without_gradient
+            treatment.is_left_out = is_selective and name in without_gradient
             treatment.first_reused = treatment.first_reused if treatment.reused else step
             treatment.reused = treatment.reused + 1 if name in reused else 0
             if (rate := update.rates.get(name)) is not None:
@@ -108,10 +115,17 @@ class Updates:
         handlings = reversed([each for each in self._handlings.values() if each.action == action])
         return {name: handling for handling in handlings for name in handling.names}
 
+    def is_named_by(self, action: Action, name: str) -> bool:
+        return any(each.action == action and name in each.names for each in self._handlings.values())
+
     def update_of(self, names: Iterable[str]) -> tuple[Location | None, float | None]:
         """The line and the learning rate of the update of these parameters, or else of the latest."""
         treatment = next((self._treatments[name] for name in names if name in self._treatments), self._latest)
         return (treatment.location, treatment.rate) if treatment else (None, None)
+
+    def awaiting_a_turn(self, held: Iterable[str]) -> set[str]:
+        """Those whose optimizer has not run yet, while another has."""
+        return set(held) - self._treatments.keys() if self._treatments else set()
 
     def wrong(self, standing: Standing, lookups: Mapping[str, Location]) -> Iterator[Conclusion]:
         """Updates that change the weights by something other than their gradient."""
@@ -199,7 +213,9 @@ class Updates:
         # Weight decay moves a weight whose gradient has been set to zero.
         wiped = [name for name in empty if name in cleared and name in standing.norms]
         for location, names in _by_place(wiped, lambda name: cleared[name].location):
-            yield _conclude("cleared", location, names)
+            # Dropping the gradients of chosen layers is a way to freeze them.
+            is_chosen = all(treatments[name].is_left_out for name in names)
+            yield _conclude("cleared", location, names, "note" if is_chosen else None)
         unexplained = {*still, *(name for name in empty if name not in standing.observed)} - {*wiped}
         for location, names in _by_place(treatments, lambda name: treatments[name].location):
             # One unused head among many parameters is the first question's business.

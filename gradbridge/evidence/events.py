@@ -37,6 +37,8 @@ class Update(NamedTuple):
     """Those whose stored gradient still holds what this optimizer's previous update used."""
     sources: Mapping[str, str] = MappingProxyType({})
     """For a name, the parameter whose gradient it is handed."""
+    with_gradient: Collection[str] = ()
+    """Those for which it is seen to be handed something other than zeros."""
 
 
 Action = Literal[
@@ -45,6 +47,7 @@ Action = Literal[
     "read",
     "dropped",
     "masked",
+    "spared",
     "clipped_scaled",
     "clipped_repeats",
     "unreduced",
@@ -61,6 +64,7 @@ cleared: clears their gradient after a gradient call and before their update.
 read: uses their gradient for something else than an update, such as a statistic or a saliency map.
 dropped: computes their new values, which nothing stores or returns.
 masked: tells the optimizer to leave them alone.
+spared: runs a library's module that holds them itself, and that trains its other parameters without them.
 clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.
 clipped_repeats: clips by a norm taken over repeated rows. `amount` is the result's norm over the right one.
 unreduced: runs a forward pass whose gradients are not reduced, and the ranks' weights have come to differ.

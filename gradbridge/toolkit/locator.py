@@ -132,6 +132,11 @@ class Locator:
         """Whether a file is neither the framework's, nor a library's, nor part of Python."""
         return self._classify(file) == _USER
 
+    def is_library_class(self, cls: type) -> bool:
+        """Whether it is defined in an installed package other than the framework."""
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        return file is not None and self._classify(file) == _LIBRARY
+
     def _callers(
         self, frame: FrameType | None, inside: ModuleCall | None
     ) -> tuple[FrameType | None, FrameType | None]:

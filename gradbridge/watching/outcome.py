@@ -9,7 +9,9 @@ from gradbridge.analysis.updates import Standing
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
 from gradbridge.watching.record import Record
-from gradbridge.watching.schedule import LONG_RUN
+from gradbridge.watching.schedule import LONG_RUN, LONGEST_ACCUMULATION
+
+_SPARED = "they belong to a library's module that runs without them, so this is taken as intended."
 
 
 def so_far(record: Record, step: int) -> Assessment | None:
@@ -22,7 +24,7 @@ def so_far(record: Record, step: int) -> Assessment | None:
     )
     if is_settled:
         result.dead_terms = list(record.dead_terms.values())
-    is_hopeless = step >= LONG_RUN and not any(motion.has_moved for motion in record.motions.values())
+    is_hopeless = step >= LONGEST_ACCUMULATION and not any(m.has_moved for m in record.motions.values())
     if not (record.episodes.wants_a_trace and record.schedule.traces(step + 1)):
         _conclude(
             record,
@@ -67,11 +69,20 @@ def _standing(record: Record, name: str) -> Judgement:
         others_learn = len(record.ledger.waiting) < sum(
             bool(e.last_good) for e in record.ledger.entries.values()
         )
-        if record.trends.is_at_minimum(judgement.fault, last_norm, entry.largest_norm, others_learn):
+        is_at_minimum = record.trends.is_at_minimum(
+            judgement.fault, last_norm, entry.largest_norm, others_learn
+        )
+        # An input may be another one in each step.
+        if is_at_minimum or name in record.ledger.inputs:
             return entry.best
     has_woken = name in record.motions and record.motions[name].has_woken
     if entry.state is State.WAITING and judgement.status == "zero" and has_woken:
         return judgement._replace(fault=None)  # A rare batch has trained it between two samples.
+    if entry.state is State.WAITING and judgement.fault and judgement.status not in ("frozen", "error"):
+        if name in record.updates.supplied:  # From a copy of the model, as master weights are.
+            return judgement._replace(fault=None)
+        if judgement.fault.kind == "never_read" and record.updates.is_named_by("spared", name):
+            return judgement._replace(fault=judgement.fault._replace(benign=True, hint=_SPARED))
     return judgement
 
 
@@ -120,6 +131,7 @@ def _conclude(
         name for conclusion in lost if conclusion.severity != "note" for name in conclusion.parameters
     }
     idle = {name for conclusion in lost for name in conclusion.parameters}
+    idle |= updates.awaiting_a_turn(ledger.held or ())
     weak = list(
         record.trends.conclusions(record.motions, norms, {*idle, *unheld, *result.fixed, *ledger.inputs})
     )

@@ -9,6 +9,8 @@ DEFAULT_STEPS = 10
 PATIENCE = 100
 # A run that is cut short after so many steps has shown whether it updates its weights.
 LONG_RUN = 300
+# One that goes on is told so only when accumulating 1,024 batches would have come to an update.
+LONGEST_ACCUMULATION = 1100
 # The gaps between samples are primes, so that they meet every phase of an alternating schedule.
 EARLY_GAP, EARLY_STEPS, LATE_GAP = 7, 50, 29
 # A sample of a compiled step costs a replay, so in a long run these lie further apart.

@@ -199,6 +199,14 @@ def test_a_rate_of_zero_is_judged_only_when_the_run_has_had_its_time():
     assert early.ok and any("not checked" in caveat for caveat in early.caveats)
 
 
+def test_a_warm_up_that_keeps_the_rate_at_zero_for_an_epoch_is_not_announced(capfd):
+    with gradbridge.watch():
+        eager([1.0] * 500, rate=0.0)
+        assert "not_updated" not in capfd.readouterr().err
+        eager([1.0] * 700, rate=0.0)
+        assert "not_updated" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("is_read", [False, True])
 def test_gradients_without_an_update_alarm_unless_they_are_measured(is_read):
     with gradbridge.watch() as watcher:

@@ -142,6 +142,10 @@ class Steps:
         self._tell_optimizers(step, trained)
         monitor.inputs(step.inputs)
         monitor.fixed(roster.fixed(step.inventory, trained))
+        if monitor.tracing and (
+            spared := step.inventory.spared([n for n in trained if n in step.inventory.tensors])
+        ):
+            monitor.handled(Handling("spared", spared))
         scale = running.scaling and running.scaling.scale
         observation = replace(
             step.observation(gradients),

@@ -200,6 +200,7 @@ class Updates:
         leftovers = self.leftovers.get(optimizer)
         return self._outline(parameters, rates, location)._replace(
             without_gradient=self._roster.names_of(empty),
+            with_gradient=self._roster.names_of(handed.keys() - empty),
             reused=self._roster.names_of(leftovers.reused() - empty) if leftovers else (),
             sources=self._sources(present, origins),
         )
