@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gradbridge.plugin import Locator, intercept
 from gradbridge_theano.recognition import is_a, package_of
-from gradbridge_theano.stacks import extract_stack
+from gradbridge_theano.stacks import extract_stack, rewrite_node
 
 # These only save time or memory, and several of them need a compiler.
 _SKIPPED_REWRITES = (
@@ -119,10 +119,15 @@ class Library:
 
     @contextmanager
     def keeping_traces(self, *, all_threads: bool) -> Iterator[None]:
-        """Record where variables are made, also far inside another library and inside a scan."""
+        """Record where variables are made, also far inside another library, a scan or a rewrite."""
         with ExitStack() as stack:
             extract, home = partial(extract_stack, self.locator), self._import("graph.utils")
             stack.enter_context(intercept(home, "simple_extract_stack", extract, all_threads=all_threads))
+            if not self.is_theano:
+                rewriter = self._import("graph.rewriting.basic").NodeProcessingGraphRewriter
+                stack.enter_context(
+                    intercept(rewriter, "process_node", rewrite_node, all_threads=all_threads)
+                )
             frozen = getattr(self._import("graph.fg"), "FrozenFunctionGraph", None)
             if hasattr(frozen, "_freeze"):
                 stack.enter_context(

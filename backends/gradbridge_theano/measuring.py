@@ -34,9 +34,17 @@ def weight_of(value: Any) -> Weight:
     return Weight.of(_stored(value))
 
 
+def number_of(value: Any) -> float:
+    return float(np.real(np.asarray(value).item()))
+
+
 def is_finite(value: Any) -> bool:
     array = np.asarray(_stored(value))
     return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())
+
+
+def is_same(first: Any, second: Any) -> bool:
+    return bool(np.array_equal(_stored(first), _stored(second)))
 
 
 def bytes_of(value: Any) -> int:

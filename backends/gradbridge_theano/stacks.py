@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from types import FrameType
+from types import FrameType, MappingProxyType
 from typing import Any
 
 from gradbridge.plugin import Frame, Location, Locator, is_stand_in
+from gradbridge_theano.recognition import is_a
+
+_MAX_REBUILT = 24
+_rewriting = threading.local()
 
 
 class LocatedStack(list[Any]):
     """The frames that a plain run stores, with the user's line even if that lies beyond them."""
 
     location: Location | None = None
+    replaced: Mapping[type, Location | None] = MappingProxyType({})
+    """If a rewrite made the variable, the lines of the ops that it may stand for."""
+
+    def location_of(self, variable: Any) -> Location | None:
+        return (variable.owner and self.replaced.get(_kind_of(variable.owner))) or self.location
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # A saved model must load where gradbridge is not installed.
+
+
+def rewrite_node(
+    original: Callable[..., Any], rewriter: Any, graph: Any, node: Any, *args: Any, **options: Any
+) -> Any:
+    """In place of `process_node`. What a rewrite makes gets the line of what it replaces."""
+    outer, _rewriting.node = getattr(_rewriting, "node", None), node
+    try:
+        return original(rewriter, graph, node, *args, **options)
+    finally:
+        _rewriting.node = outer
 
 
 def extract_stack(locator: Locator, original: Callable[..., Any], f: Any = None, **options: Any) -> Any:
@@ -25,8 +47,32 @@ def extract_stack(locator: Locator, original: Callable[..., Any], f: Any = None,
     frame = calling_frame()
     stack = LocatedStack(original(f or _PlainFrame.first_of(_plain_frames(frame)), **options))
     if stack:
-        stack.location = locate(locator, _outwards(frame))
+        node = getattr(_rewriting, "node", None)
+        stack.location = (node and _known_location(node.outputs[0])) or locate(locator, _outwards(frame))
+        if node is not None:
+            stack.replaced = _lines_up_to(node)
     return stack or []
+
+
+def _lines_up_to(node: Any) -> dict[type, Location | None]:
+    """A rewrite may rebuild the elementwise ops before its node. An op that occurs on two lines gets none."""
+    lines: dict[type, Location | None] = {}
+    nodes = [node]
+    for each in itertools.islice(nodes, _MAX_REBUILT):
+        location = _known_location(each.outputs[0])
+        if lines.setdefault(_kind_of(each), location) != location:
+            lines[_kind_of(each)] = None
+        nodes += [v.owner for v in each.inputs if v.owner and is_a(v.owner.op, "Elemwise", "DimShuffle")]
+    return lines
+
+
+def _kind_of(node: Any) -> type:
+    return type(getattr(node.op, "scalar_op", node.op))
+
+
+def _known_location(variable: Any) -> Location | None:
+    stacks = getattr(variable.tag, "trace", None)
+    return stacks[0].location_of(variable) if stacks and isinstance(stacks[0], LocatedStack) else None
 
 
 def locate(locator: Locator, frames: Iterator[Frame]) -> Location | None:

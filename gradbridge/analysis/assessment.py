@@ -58,6 +58,8 @@ class Assessment:
     dead_terms: list[HiddenCut] = field(default_factory=list)
     partial_cuts: list[HiddenCut] = field(default_factory=list)
     unheld: Sequence[str] = ()
+    optimizer_place: Location | None = None
+    """Where the optimizer is made that lacks the `unheld`."""
     fixed: Collection[str] = ()
     """Those that the script shows are not meant to learn by gradient."""
     conclusions: list[Conclusion] = field(default_factory=list)

@@ -52,7 +52,7 @@ class FindingWriter:
                 self._finding("nonfinite_loss", fault, (), "note" if fault.benign else "error", value=value)
             )
         found += self._of_repeats()
-        unheld = Fault("not_in_optimizer")
+        unheld = Fault("not_in_optimizer", location=assessment.optimizer_place)
         found += self._write(unheld.kind, unheld, [n for n in assessment.unheld if n not in assessment.fixed])
         fixed = [name for name in assessment.unheld if name in assessment.fixed]
         hint = "freezing them would save the work."

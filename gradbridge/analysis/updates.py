@@ -25,6 +25,7 @@ _HALF_PRECISION = ("float16", "bfloat16")
 # A limit this small, once the loss scale is divided out, is no clipping that anyone means.
 _TINY_LIMIT = 0.01
 _MAX_HANDLINGS = 200
+_LOSSES: tuple[Action, ...] = ("dropped", "left_uncalled")
 # The first that is known tells best why no optimizer holds a parameter.
 _STORIES: tuple[Action, ...] = (
     "made_in_forward",
@@ -127,6 +128,14 @@ class Updates:
         """Those whose optimizer has not run yet, while another has."""
         return set(held) - self._treatments.keys() if self._treatments else set()
 
+    def optimizer_of(self, names: Collection[str]) -> Location | None:
+        """The line that makes the optimizer for these parameters, unless there are several to choose from."""
+        made = [
+            each for each in self._handlings.values() if each.action == "optimizer_made" and each.location
+        ]
+        own = [each for each in made if not set(each.names).isdisjoint(names)] or made
+        return sourced(own[0].location) if len(own) == 1 else None
+
     def wrong(self, standing: Standing, lookups: Mapping[str, Location]) -> Iterator[Conclusion]:
         """Updates that change the weights by something other than their gradient."""
         treatments = self._treatments
@@ -200,12 +209,10 @@ class Updates:
         return motion.updates - motion.first_updates if name in self._treatments else 0
 
     def _dropped(self, standing: Standing, still: Sequence[str]) -> Iterator[Conclusion]:
-        dropped = self.named_by("dropped")
-        names = [
-            name for name in still if name in dropped and (standing.steps >= _UPDATES or not standing.steps)
-        ]
-        for location, group in _by_place(names, lambda name: dropped[name].location):
-            yield _conclude("dropped", location, group)
+        for action in _LOSSES if standing.steps >= _UPDATES or not standing.steps else ():
+            told = {name: handling.location for name, handling in self.named_by(action).items()}
+            for location, group in _by_place(filter(told.__contains__, still), told.get):
+                yield _conclude(action, location, group)
 
     def _without_gradient(self, standing: Standing, still: Sequence[str]) -> Iterator[Conclusion]:
         treatments, cleared = self._treatments, self.named_by("cleared")
@@ -277,11 +284,8 @@ class Updates:
         return standing.is_complete and has_lasted
 
     def _with_optimizer(self, conclusion: Conclusion) -> Conclusion:
-        made = [
-            each for each in self._handlings.values() if each.action == "optimizer_made" and each.location
-        ]
-        own = [each for each in made if not set(each.names).isdisjoint(conclusion.parameters)] or made
-        related = (Step("the optimizer is made", sourced(own[0].location)),) if len(own) == 1 else ()
+        location = self.optimizer_of(conclusion.parameters)
+        related = (Step("the optimizer is made", location),) if location else ()
         return conclusion._replace(fault=conclusion.fault._replace(related=related))
 
 

@@ -33,6 +33,8 @@ class Replayable(ABC):
     """How many updates it makes."""
     size: int = 0
     """How many bytes `save` would copy or keep alive."""
+    was_skipped: bool = False
+    """Set after the call if it has left the weights as they were, as a guard against NaN does."""
     keeps_inputs: bool = False
     """The call leaves its inputs intact, so `measure` and `pulses` work with None until its block ends."""
 

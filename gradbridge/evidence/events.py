@@ -46,6 +46,7 @@ Action = Literal[
     "cleared",
     "read",
     "dropped",
+    "left_uncalled",
     "masked",
     "spared",
     "clipped_scaled",
@@ -63,6 +64,7 @@ optimizer_made: makes an optimizer for them, or one that has not yet been shown 
 cleared: clears their gradient after a gradient call and before their update.
 read: uses their gradient for something else than an update, such as a statistic or a saliency map.
 dropped: computes their new values, which nothing stores or returns.
+left_uncalled: compiles their update into a function that is never called, while the same loss comes back.
 masked: tells the optimizer to leave them alone.
 spared: runs a library's module that holds them itself, and that trains its other parameters without them.
 clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.

@@ -131,3 +131,5 @@ class Observation:
     """The gradient call."""
     index: int = 0
     """Which gradient call of a `Replayable` this is, from 0."""
+    needs_verify: bool = False
+    """It has no values, since measuring them would run the user's code a second time."""

@@ -196,7 +196,8 @@ class CompiledCalls:
     def _add(self, call: Call, observation: Observation, found: Assessment) -> None:
         record, step = self._record, call.steps.start + observation.index
         # A loss scaler or a guard keeps the results finite by skipping the update.
-        is_skipped = observation.scale is not None or record.motions.are_unchanged(observation.weights or {})
+        is_skipped = call.replayable.was_skipped or observation.scale is not None
+        is_skipped |= record.motions.are_unchanged(observation.weights or {})
         if call.is_finite and _is_sick(observation, with_weights=False) and not is_skipped:
             self._listener.caveat(_ONLY_IN_REPLAY)
             observation = replace(observation, gradients=None, losses=None, flow=None)

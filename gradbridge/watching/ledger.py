@@ -112,7 +112,10 @@ class Entry:
             paused_from = self.lapse.first if self.lapse else self.first_seen
             self.longest_pause = max(self.longest_pause, step - paused_from)
         self.best, self.last_good = judgement, step
-        self.pending = self.lapse = self.failure = None
+        self.pending = self.lapse = None
+        # A compiled step may be measured after a later one has raised.
+        if self.failure and self.failure.fault and step >= (self.failure.fault.step or 0):
+            self.failure = None
         self.largest_norm = max(self.largest_norm, judgement.gradient.norm if judgement.gradient else 0.0)
 
 

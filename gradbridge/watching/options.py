@@ -55,14 +55,15 @@ class Options:
             command,
         )
 
-    def rerun(self, step: int, eager: bool) -> str | None:
+    def rerun(self, step: int, eager: bool, verify: bool) -> str | None:
         """The command that traces a step, or None if this very one would do no better."""
-        eager = eager and not self.eager
-        if step in self.trace_at and not eager:
+        given = ["eager"] * self.eager + ["verify"] * self.verify
+        added = [name for name in ["eager"] * eager + ["verify"] * verify if name not in given]
+        if step in self.trace_at and not added:
             return None
         if self.command is None:
-            return f"gradbridge.watch(trace_at={step}{', eager=True' if eager or self.eager else ''})"
-        options = ["--eager"] * eager + ["--trace-at", str(step)] * (step not in self.trace_at)
+            return f"gradbridge.watch(trace_at={step}{''.join(f', {name}=True' for name in given + added)})"
+        options = [f"--{name}" for name in added] + ["--trace-at", str(step)] * (step not in self.trace_at)
         return shlex.join(["gradbridge", "run", *options, *self.command])
 
 

@@ -104,6 +104,7 @@ def _conclude(
     )
     result.unheld += updates.unheld([name for name in unheld if name in ledger.fixed], record.motions)[1]
     result.conclusions += stories
+    result.optimizer_place = updates.optimizer_of(result.unheld)
     left_behind = updates.named_by("replaced").keys() & (ledger.held or set()) if stories else set()
     result.unlisted = {*result.unlisted, *(name for name in left_behind if name in ledger.waiting)}
     if is_spoiled:
@@ -143,8 +144,13 @@ def _conclude(
 
 
 def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_nan: bool) -> None:
-    """An explosion and the NaN that ends it are one fault."""
-    names = [name for name, j in result.judgements.items() if j.status == "nonfinite" or j.fault is None]
+    """An explosion, the activations that it saturates and the NaN that ends it are one fault."""
+
+    def is_part(fault: Fault | None, status: str) -> bool:
+        saturated = status == "zero" and fault is not None and (fault.step or 0) >= explosion.step
+        return fault is None or status == "nonfinite" or saturated
+
+    names = [name for name, j in result.judgements.items() if is_part(j.fault, j.status)]
     end = record.episodes.current
     story = explosion.story + (f" It reached NaN or Inf in step {end.first}." if end and ended_in_nan else "")
     if explosion.slope:
@@ -154,8 +160,8 @@ def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_
         story += "" if rate is None else f" The learning rate of this update is {rate:.3g}."
         fault = Fault("exploding", location=sourced(location or record.gradient_call), detail=story)
     for name in names:
-        if nonfinite := result.judgements[name].fault:
-            placed = nonfinite._replace(location=fault.location, op=fault.op)
+        if symptom := result.judgements[name].fault:
+            placed = symptom._replace(location=fault.location, op=fault.op)
             result.judgements[name] = result.judgements[name]._replace(fault=placed)
     result.unlisted, result.loss_fault = {*result.unlisted, *names}, None
     result.conclusions = [Conclusion(fault._replace(step=explosion.step), names)]

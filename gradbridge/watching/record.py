@@ -28,8 +28,8 @@ MAX_CAVEATS = 20
 
 
 class Record:
-    def __init__(self, schedule: Schedule, rerun: Callable[[int, bool], str | None]) -> None:
-        """`rerun` gives the command that traces a step, with compilation switched off if it is told so."""
+    def __init__(self, schedule: Schedule, rerun: Callable[[int, bool, bool], str | None]) -> None:
+        """`rerun` gives the command that traces a step, with `eager` and `verify` if it is told so."""
         self.schedule, self._rerun = schedule, rerun
         self.ledger, self.episodes, self.updates = Ledger(), Episodes(self._command_for), Updates()
         self.motions, self.trends, self.history, self.forms = Motions(), Trends(), History(), Forms()
@@ -41,7 +41,7 @@ class Record:
         self.caveats: dict[str, None] = {}
         self.gradient_call: Location | None = None
         self.sparse: set[str] = set()
-        self._has_sizes = self._is_opaque = False
+        self._has_sizes = self._is_opaque = self._needs_verify = False
         self._scale, self._scale_fell_in = 0.0, -1
 
     def is_undecided(self, step: int) -> bool:
@@ -89,6 +89,7 @@ class Record:
         if observation.weights or not found.structural:  # A symbolic gradient call comes before its step.
             self.last_look = step
         self.schedule.count_check(step)
+        self._needs_verify |= observation.needs_verify
         self._is_opaque |= observation.graph is not None and observation.graph.blind is not None
         self._add_caveats(found)
         self.gradient_call = observation.location or self.gradient_call
@@ -158,7 +159,8 @@ class Record:
         self.wants_a_trace |= self.trends.record_sample(step, norms, changes.speeds, silence)
 
     def _command_for(self, step: int) -> str | None:
-        return self._rerun(step, self._is_opaque or self.schedule.traces(step))
+        eager = self._is_opaque or (self.schedule.traces(step) and not self._needs_verify)
+        return self._rerun(step, eager, self._needs_verify)
 
 
 def _unscaled(observation: Observation) -> Observation:

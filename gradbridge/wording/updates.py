@@ -42,6 +42,11 @@ REASONS = {
         "The new weights are computed, and then dropped: the next step starts from the old ones.",
         "keep the result of the update. A compiled step must return it, or declare it as its update.",
     ),
+    "left_uncalled": Reason(
+        "not_updated",
+        "The function that updates the weights is never called, while the same loss keeps coming back.",
+        "call this function in the training loop.",
+    ),
     "unchanged": Reason(
         "not_updated",
         "After {count:,} updates every weight is what it was, so their result is dropped or is zero.",

@@ -15,7 +15,7 @@ from gradbridge_theano.evaluation.flow import UnrollingTape, observed_flow
 from gradbridge_theano.evaluation.interpreter import Failed, Interpreter, NeedsCompilerError
 from gradbridge_theano.evaluation.tape import SILENT, Tape
 from gradbridge_theano.losses import total_of
-from gradbridge_theano.measuring import summary
+from gradbridge_theano.measuring import is_finite, number_of, summary
 from gradbridge_theano.parameters import Values
 from gradbridge_theano.recognition import is_disconnected, is_null
 from gradbridge_theano.tracing.objective import Objective
@@ -58,11 +58,11 @@ class Measurement:
         for output in self._objective.outputs:
             if isinstance(failed := self._tape.cells[output].value, Failed):
                 raise self._with_place(failed)
-        losses = {name: _number(self._tape.cells[term].value) for name, term in self._costs.items()}
+        losses = {name: number_of(self._tape.cells[term].value) for name, term in self._costs.items()}
         if all(map(math.isfinite, losses.values())):
             return losses
         try:
-            return dict(zip(losses, map(_number, self._stable(list(self._costs.values()))), strict=True))
+            return dict(zip(losses, map(number_of, self._stable(list(self._costs.values()))), strict=True))
         except Exception:
             log_fallback("the values of the graph as written stand")
             self.caveats.append(_UNCONFIRMED)
@@ -91,6 +91,16 @@ class Measurement:
             self.caveats.append(_UNCONFIRMED)
         return {**found, **(confirmed or {}), **(self._rewritten_gradients(failures) or {})}
 
+    def rejected_input(self) -> Any:
+        """The variable with NaN or Inf over which an op raises, as a Cholesky factorisation may."""
+        with self._interpreter.running():
+            self._tape.forward()
+        cells = self._tape.cells
+        results = (cells[output].value for output in self._objective.outputs)
+        nodes = (result.node for result in results if isinstance(result, Failed) and result.node)
+        inputs = (each for node in nodes for each in node.inputs if each in cells)
+        return next((each for each in inputs if not is_finite(cells[each].value)), None)
+
     def flow(self) -> Flow | None:
         if self.losses is None:
             return None
@@ -108,7 +118,7 @@ class Measurement:
         except Exception:
             log_fallback("the values of the graph as written stand")
             return None
-        losses = dict(zip(self._costs, map(_number, values), strict=False))
+        losses = dict(zip(self._costs, map(number_of, values), strict=False))
         if all(map(math.isfinite, losses.values())):
             self.losses = losses
         return {
@@ -138,7 +148,3 @@ class Measurement:
         if place and hasattr(failed.error, "add_note"):
             failed.error.add_note(f"Raised by {failed.node.op}, which was added to the graph at {place}.")
         return failed.error
-
-
-def _number(value: Any) -> float:
-    return float(np.real(np.asarray(value).item()))

@@ -39,15 +39,15 @@ class Places:
         stacks = trace_of(variable) if self._traces is None else self._traces.get(variable)
         if stacks:
             # A rewrite, such as PyMC applies to a model, has its own stack before those that it replaces.
-            found = [location for location in map(self._on_stack, stacks[:_MAX_STACKS]) if location]
+            found = filter(None, (self._on_stack(stack, variable) for stack in stacks[:_MAX_STACKS]))
             return min(found, key=lambda location: location.library is not None, default=self._around)
         if self._traces is not None and variable.owner is not None:
             return self._calls_in_step.get(name_of(variable.owner.op, variable), self._around)
         return self._around
 
-    def _on_stack(self, stack: Sequence[Any]) -> Location | None:
+    def _on_stack(self, stack: Sequence[Any], variable: Any) -> Location | None:
         if isinstance(stack, LocatedStack):
-            return stack.location
+            return stack.location_of(variable)
         return locate(self._library.locator, (frame[:3] for frame in reversed(stack)))
 
     @cached_property

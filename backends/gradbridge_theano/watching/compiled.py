@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gradbridge.plugin import Observation, Pulse, Replayable, Update
-from gradbridge_theano.measuring import bytes_of, is_finite
+from gradbridge_theano.measuring import bytes_of, is_finite, is_same, number_of
 from gradbridge_theano.parameters import Values, stored_value
 from gradbridge_theano.recognition import is_shared
 from gradbridge_theano.watching.formulas import formula_of
 from gradbridge_theano.watching.marks import gradient_names, is_cost
-from gradbridge_theano.watching.replay import Replay
+from gradbridge_theano.watching.optimizers import Optimizer
+from gradbridge_theano.watching.replay import UNCHECKED, Replay, weights_of
 from gradbridge_theano.watching.signature import Signature, output_at
-from gradbridge_theano.watching.updates import Optimizer
 
 
 class CompiledStep:
     """What all calls of one function share."""
 
-    def __init__(self, signature: Signature, replay: Replay, optimizer: Optimizer) -> None:
+    def __init__(self, signature: Signature, replay: Replay, optimizer: Optimizer, is_opaque: bool) -> None:
         self.signature, self.replay, self.optimizer = signature, replay, optimizer
+        self.is_opaque = is_opaque
+        """Its gradients are out of reach, as inside a scan. The replay then computes only the new weights."""
         self.parameters = {v: n for objective in replay.objectives for n, v in objective.variables.items()}
         outputs = signature.outputs.items()
         self.costs = [key for key, output in outputs if is_cost(output)]
@@ -33,7 +34,8 @@ class CompiledStep:
         is_mutable = any(getattr(each, "mutable", False) for each in signature.inputs)
         self.keeps_inputs = not is_mutable and set(replay.state).isdisjoint(signature.updates)
         self.is_new = True
-        self.has_started = self.has_been_finite = False
+        self.has_started = self.has_been_finite = self.is_spoiled = False
+        self.failures = 0
         places = [objective.location for objective in replay.objectives]
         self.is_sampled = any(place and place.library for place in places) and not any(
             map(is_shared, self.parameters)
@@ -44,7 +46,8 @@ class CompiledStep:
         losses = [output_at(result, key) for key in self.costs]
         gradients = (output_at(result, key) for key in self._results)
         finite = all(map(is_finite, (*losses, *gradients, *map(stored_value, self._written))))
-        return Pulse(finite, float(np.real(losses[0]).item()) if len(losses) == 1 else None)
+        self.is_spoiled = not finite
+        return Pulse(finite, number_of(losses[0]) if len(losses) == 1 else None)
 
 
 class Call(Replayable):
@@ -57,18 +60,39 @@ class Call(Replayable):
         self.size = sum(map(bytes_of, (*arguments.values(), *map(stored_value, self._changing))))
         self.results: list[Any] = []
         """Holds the function's result until the pulse is taken."""
+        self._saved: Values = {}
+        self._is_finite = True
 
     def save(self) -> object:
         # The script may fill the same array with the next batch.
         arguments = {variable: copy.copy(value) for variable, value in self._arguments.items()}
-        return arguments | self._step.replay.state_now(self._changing)
+        self._saved = arguments | self._step.replay.state_now(self._changing)
+        return self._saved
+
+    @property
+    def inputs(self) -> Values:
+        return self._saved or {**self._arguments, **self._step.replay.state_now()}
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> Iterable[Observation]:
-        replay = self._step.replay
-        return replay.observe({**self._arguments, **replay.state_now()} if saved is None else saved)
+        step, known = self._step, self.inputs
+        if not step.is_opaque:
+            return step.replay.observe(known)
+        optimizer = step.optimizer
+        seen = Observation([], caveats=[UNCHECKED.format("its gradient lies in a scan or in a copy")])
+        if not self._is_finite:
+            seen = next(
+                (replace(each, graph=None, gradients=None) for each in step.replay.observe(known)), seen
+            )
+        return [replace(seen, weights=weights_of(optimizer.variables, known) or None)]
 
     def pulse(self) -> Pulse | None:
-        return self._step.pulse(self.results.pop()) if self.results else None
+        if not self.results:
+            return None
+        pulse = self._step.pulse(self.results.pop())
+        self._is_finite = pulse.finite
+        written = [each for each in self._step.optimizer.variables.values() if each in self._saved]
+        self.was_skipped = bool(written) and all(is_same(self._saved[v], stored_value(v)) for v in written)
+        return pulse
 
     def describe_updates(self) -> Iterable[Update]:
         return [self._step.optimizer.describe(self._arguments)] if self.updates else []

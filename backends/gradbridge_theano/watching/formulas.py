@@ -61,8 +61,10 @@ def _along(path: Sequence[Any], names: frozenset[str], names_of: Callable[[Any],
         is_negated ^= is_a(core, "Neg") or (is_a(core, "Sub") and argument is inputs[1])
         if not is_a(core, *_LINEAR):
             is_complete, others = bool(factors), others + 1
-        elif is_a(core, "Mul") and not is_complete:
-            factors += [each for each in inputs if each is not argument and _is_setting(each, names_of)]
+        elif is_a(core, "Mul"):
+            settings = [each for each in inputs if each is not argument and _is_setting(each, names_of)]
+            factors += [] if is_complete else settings
+            others += len(settings) + 1 < len(inputs)
     return Formula(path[-1], names, factors, is_negated, others <= 1)
 
 

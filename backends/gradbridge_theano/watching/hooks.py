@@ -33,8 +33,8 @@ def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
         for name in _DERIVATIVES:
             if function := getattr(library.module.gradient, name, None):
                 stack.enter_context(_everywhere(function, observer.derivative))
-        monitor.at_end(observer.first_look)
-        monitor.at_end(observer.last_look)
+        monitor.at_end(observer.calls.first_look)
+        monitor.at_end(observer.calls.last_look)
         yield
 
 

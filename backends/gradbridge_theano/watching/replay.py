@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import threading
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from gradbridge.plugin import Flow, Observation, Pause, Verifier, Weight, without_warnings
+from gradbridge.plugin import (
+    TOTAL,
+    Flow,
+    Gradient,
+    Observation,
+    Pause,
+    Verifier,
+    Weight,
+    swallowed,
+    without_warnings,
+)
 from gradbridge_theano.custom_rules import UsersRules, holders_of, users_nodes
 from gradbridge_theano.evaluation.interpreter import Interpreter
 from gradbridge_theano.evaluation.measurement import Measurement
 from gradbridge_theano.internals import Library
+from gradbridge_theano.losses import total_of
 from gradbridge_theano.measuring import weight_of
 from gradbridge_theano.parameters import Values, stored_value
 from gradbridge_theano.recognition import is_shared
@@ -48,14 +60,32 @@ class Replay:
 
     def observe(self, known: Values) -> list[Observation]:
         """One observation for each cost, given the inputs and the state of a call."""
-        if not self.objectives:
-            return [Observation([], caveats=[UNCHECKED.format("its gradient lies in a scan or in a copy")])]
         with self._running():
             values = known if self._obstacle else self._signature.values(self._interpreter, known)
             for rules in self._users_rules:
                 rules.offer(None if self._obstacle else values)
             pairs = zip(self.objectives, self._builders, strict=True)
             return [self._observe(objective, builder, values) for objective, builder in pairs]
+
+    def observe_nonfinite(self, known: Values) -> list[Observation]:
+        """For a call that may have raised: only the costs that meet NaN or Inf."""
+        found: list[Observation] = []
+        if self._obstacle:
+            return found
+        # A wrong shape or type raises here as it did in the call.
+        with self._running(), swallowed("replaying a call that raised"):
+            values = self._signature.values(self._interpreter, known)
+            for objective, builder in zip(self.objectives, self._builders, strict=True):
+                rejected = Measurement(self._interpreter, self._rules, objective, values).rejected_input()
+                if rejected is None:
+                    seen = self._observe(objective, builder, values)
+                else:
+                    stand_in = Objective(summed(self._rules.library, [rejected]), {})
+                    seen = replace(self._observe(stand_in, builder, values), graph=None, gradients=None)
+                norms = [each.norm for each in (seen.gradients or {}).values() if isinstance(each, Gradient)]
+                if not all(map(math.isfinite, (*(seen.losses or {}).values(), *norms))):
+                    found.append(seen)
+        return found
 
     def _observe(self, objective: Objective, builder: Builder, values: Values) -> Observation:
         replaced = self._signature.replaced
@@ -67,7 +97,9 @@ class Replay:
             location=objective.location,
         )
         if self._obstacle:
-            return replace(structure, caveats=[UNCHECKED.format(self._obstacle)])
+            return replace(
+                structure, caveats=[UNCHECKED.format(self._obstacle)], needs_verify=not self._replaces_results
+            )
         measurement = Measurement(self._interpreter, self._rules, objective, values)
         gradients = measurement.gradients()
 
@@ -104,14 +136,24 @@ class Replay:
         rules = Rules(self._rules.library, spare_user_code=True) if self._obstacle else self._rules
         return [Builder(rules, objective, measured=True) for objective in self.objectives]
 
+    @property
+    def _replaces_results(self) -> bool:
+        return any(variable.owner is not None for variable in self._signature.replaced)
+
     @cached_property
     def _obstacle(self) -> str | None:
-        if any(variable.owner is not None for variable in self._signature.replaced):
+        if self._replaces_results:
             return "its givens replace a computed variable"
         for node in () if self._verifier.enabled else self._users_nodes:
             name = name_of(node.op, node.outputs[0])
             return f"that would run your op {name} a second time. With --verify they are"
         return None
+
+
+def summed(library: Library, variables: Sequence[Any]) -> dict[str, Any]:
+    """The terms of a cost that is finite only if all these are."""
+    with library.without_test_values():
+        return {TOTAL: total_of(variables)}
 
 
 def weights_of(variables: Mapping[str, Any], values: Values) -> dict[str, Weight]:

@@ -28,9 +28,12 @@ def test_sampling_under_run(tmp_path):
     models.check_sampling(tmp_path, "pymc")
 
 
-def test_cut_under_advi_is_a_note_on_its_line():
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_cut_under_advi_is_a_note_on_its_line(rebuilt):
+    """PyMC rebuilds the elementwise ops on a scalar variable when it broadcasts them."""
     with gradbridge.watch() as watcher, pm.Model():
-        level = pm.math.floor(pm.Normal("slope") * np.arange(2))
+        slope = pm.Normal("slope")
+        level = pm.math.floor(slope if rebuilt else slope * np.arange(2))
         pm.Normal("seen", level + pm.Normal("offset"), observed=[1.0, 2.0])
         pm.fit(3, progressbar=False, random_seed=0)
     (finding,) = watcher.reports[0].findings

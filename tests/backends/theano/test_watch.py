@@ -122,6 +122,42 @@ def test_user_ops_do_not_run_a_second_time():
     assert any("Counted a second time" in caveat for caveat in report.caveats)
 
 
+def test_nan_beside_a_user_op_is_placed_by_the_call_in_its_hint():
+    def finding(**options):
+        w, x = shared("w", 2), tt.dvector("x")
+        with gradbridge.watch(**options) as watcher:
+            logs = tt.log(x * w)
+            train = descent(tt.sum(DoubleWithRule(lambda x, g: 2 * g)(logs) ** 2), [w], [x])
+            for step in range(1, 20):
+                train(np.full(2, -1.0 if step == 13 else 1.0))
+        (found,) = problems(only_report(watcher))
+        return found
+
+    unplaced = finding()
+    assert unplaced.location is None and "watch(trace_at=13, verify=True)" in unplaced.hint
+    assert blamed(finding(trace_at=13, verify=True)) == "logs = tt.log(x * w)"
+
+
+def test_call_that_raises_over_its_arguments_is_no_step():
+    w, x = shared("w", 2), tt.dvector("x")
+    with gradbridge.watch() as watcher:
+        train = descent(tt.dot(w, x) ** 2, [w], [x])
+        train([1.0, 2.0])
+        for wrong in ([1.0, 2.0, 3.0], "text"):
+            with pytest.raises((TypeError, ValueError)):
+                train(wrong)
+    report = only_report(watcher)
+    assert report.ok and report.caveats[0] == "Judged over 1 step and 1 update."
+
+
+def test_function_that_is_not_called_in_this_process_is_told():
+    w = shared("w", 2)
+    with gradbridge.watch() as watcher:
+        pickle.loads(pickle.dumps(descent(tt.sum(w**2), [w])))()
+    report = only_report(watcher)
+    assert report.structural and any("unpickled" in caveat for caveat in report.caveats)
+
+
 def test_numbers_and_random_draws_are_those_of_an_unwatched_run():
     def losses():
         w, noise = shared("w", 3), stream()
