@@ -184,7 +184,8 @@ class _Paths:
         if len(way) < 2 or self.norms[way[0]] > _SHRINKAGE * max(map(self.norms.__getitem__, way)):
             return None
         for source, node in pairwise(way):
-            if len(set(self._readers(source))) > 1 and self.norms[source] <= _ROUNDING * self.norms[node]:
+            has_parts = len(set(self._readers(source))) > 1 or self.graph.roles.get(node) == "shares"
+            if has_parts and self.norms[source] <= _ROUNDING * self.norms[node]:
                 detail = (
                     f"The parts that come back through {self.graph.ops[node]} cancel. What is left is "
                     f"{self.norms[source] / self.norms[node]:.0e} of them, which is rounding noise."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gradbridge.evidence.weights import Weight
@@ -22,9 +22,14 @@ class Motion:
     """How many the run had made at the latest look."""
     first_updates: int
     looks: int = 1
-    has_moved: bool = False
+    moved_by: int = 0
+    """The step of the latest look that found it changed."""
     has_woken: bool = False
     """It first moved after many looks at rest, which weight decay does not explain."""
+
+    @property
+    def has_moved(self) -> bool:
+        return self.moved_by > 0
 
     @property
     def is_still(self) -> bool:
@@ -72,8 +77,12 @@ class Motions(dict[str, Motion]):
                     changes.sizes[name] = change / size
             motion.has_woken |= moved and not motion.has_moved and motion.looks > _LONG_REST
             motion.latest, motion.step, motion.updates = weight, step, updates
-            motion.looks, motion.has_moved = motion.looks + 1, motion.has_moved or moved
+            motion.looks, motion.moved_by = motion.looks + 1, step if moved else motion.moved_by
         return changes
+
+    def have_moved(self, names: Iterable[str] | None = None) -> bool:
+        """Whether any of these has, or any at all."""
+        return any(self[name].has_moved for name in (self if names is None else names) if name in self)
 
     def are_unchanged(self, weights: Mapping[str, Weight]) -> bool:
         return bool(weights) and all(

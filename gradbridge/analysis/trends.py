@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ _DECAYED = 1e-4
 # A run has diverged when all three have grown by these factors.
 _NORM_GROWTH, _LOSS_GROWTH, _WEIGHT_GROWTH = 1e4, 1e2, 10
 _HUGE_WEIGHTS = 1e6
-_REMEMBERED_STEPS = 512
+_REMEMBERED_STEPS, _DIP_STEPS = 512, 10
 
 
 class _Point(NamedTuple):
@@ -152,11 +152,7 @@ class Trends:
         if not points:
             return None
         last, slope = points[-1], next(iter(self._seen.growing.values()), None)
-        start = len(points) - 1
-        while start and (
-            points[start].norm * _NORM_GROWTH > last.norm or points[start - 1].norm < points[start].norm / 1.1
-        ):
-            start -= 1
+        start = _start_of_growth([point.norm for point in points])
         has_grown = last.norm >= _NORM_GROWTH * max(points[start].norm, self._first_norm)
         loss_has_grown = abs(self.loss or 0.0) >= _LOSS_GROWTH * abs(self.first_loss or math.inf)
         # Weights that had grown in healthy training do not make an explosion of a spike.
@@ -203,7 +199,7 @@ class Trends:
         if streak is None or not _lasts(streak) or (streak.first > 2 and self.has_converged):
             return False
         # A branch that starts behind a tiny factor opens as that factor learns.
-        return not any(factor in motions and motions[factor].has_moved for factor in slope.factors)
+        return not motions.have_moved(slope.factors)
 
     def _dead_units(self, learning: Collection[str]) -> Iterator[Conclusion]:
         layers: dict[tuple[object, bool], list[str]] = {}
@@ -248,6 +244,18 @@ class Trends:
 
     def _has_fallen_to(self, share: float) -> bool:
         return self.loss is not None and abs(self.loss) <= share * abs(self.first_loss or 0.0)
+
+
+def _start_of_growth(norms: Sequence[float]) -> int:
+    """The last index before the climb to the final norm. A dip on the way does not end the climb."""
+    start = len(norms) - 1
+    while start and (
+        norms[start] * _NORM_GROWTH > norms[-1]
+        or norms[start - 1] < norms[start] / 1.1
+        or min(norms[max(start - _DIP_STEPS, 0) : start]) * _NORM_GROWTH < norms[start]
+    ):
+        start -= 1
+    return start
 
 
 def _extend(streaks: dict[str, _Streak], name: str, step: int, holds: bool) -> None:

@@ -20,6 +20,7 @@ from gradbridge.wording.updates import REASONS
 
 # How many updates must agree, and how many steps must pass without any.
 _UPDATES, _STEPS = 3, 5
+_REUSED_SHARE = 0.3
 _ROUNDED_UPDATES, _CHANGED_SHARE = 8, 0.1
 _HALF_PRECISION = ("float16", "bfloat16")
 # A limit this small, once the loss scale is divided out, is no clipping that anyone means.
@@ -47,12 +48,21 @@ class _Treatment:
     is_left_out: bool = False
     """It had no gradient in an update that gave one to others."""
     reused: int = 0
-    """How many times in a row, up to the latest."""
+    """How many of the updates since `first_reused` were handed an old gradient."""
+    since_reused: int = 0
     first_reused: int = 0
     rate: float | None = None
     largest_rate: float = 0.0
     is_rate_rising: bool = False
     source: str | None = None
+
+    def count_reuse(self, step: int, is_reused: bool) -> None:
+        """Clearing once an epoch leaves some updates fresh, so the count ends only when most are."""
+        if not self.reused:
+            self.first_reused, self.since_reused = step, 0
+        self.reused, self.since_reused = self.reused + is_reused, self.since_reused + 1
+        if self.reused < _REUSED_SHARE * self.since_reused:
+            self.reused = 0
 
 
 @dataclass
@@ -68,7 +78,7 @@ class Standing:
     inputs: Collection[str]
     sparse: Collection[str]
     """Those of which a step touches only some rows."""
-    gradient_call: Location | None
+    gradient_calls: Mapping[str, Location]
     is_complete: bool
     """The run has gone on for long enough that what has not happened will not."""
     unchecked: list[str] = field(default_factory=list)
@@ -96,8 +106,7 @@ class Updates:
             treatment.updates += 1
             treatment.had_gradient |= name not in without_gradient
             treatment.is_left_out = is_selective and name in without_gradient
-            treatment.first_reused = treatment.first_reused if treatment.reused else step
-            treatment.reused = treatment.reused + 1 if name in reused else 0
+            treatment.count_reuse(step, name in reused)
             if (rate := update.rates.get(name)) is not None:
                 treatment.is_rate_rising = treatment.rate is not None and abs(rate) > treatment.rate
                 treatment.rate, treatment.largest_rate = abs(rate), max(treatment.largest_rate, abs(rate))
@@ -178,25 +187,33 @@ class Updates:
     def lost_somehow(self, standing: Standing, explained: Collection[str]) -> Iterator[Conclusion]:
         """Updates were made, and no weight ever changed."""
         still = [name for name in self._still(standing) if self._updates_seen(name, standing) >= _STEPS]
-        nothing_moves = not any(motion.has_moved for motion in standing.motions.values())
+        nothing_moves = not standing.motions.have_moved()
         if still and nothing_moves and not explained and self._is_due(standing, "No weight has changed"):
             yield _conclude(
-                "unchanged", self.update_of(still)[0] or standing.gradient_call, still, count=self.count
+                "unchanged",
+                self.update_of(still)[0] or first_place(still, standing.gradient_calls),
+                still,
+                count=self.count,
             )
 
-    def unheld(self, names: Sequence[str], motions: Motions) -> tuple[list[Conclusion], list[str]]:
-        """The stories of parameters that no optimizer holds, and those that have none."""
+    def unheld(
+        self, names: Sequence[str], motions: Motions, holds_twins: bool
+    ) -> tuple[list[Conclusion], list[str]]:
+        """The stories of parameters that no optimizer holds, and those that have none.
+
+        `holds_twins` says that an optimizer holds unused parameters of just these shapes.
+        """
         remade = self.named_by("made_in_forward")
         # What moves all the same is updated by hand.
-        names = [
-            name for name in names if name in remade or name not in motions or not motions[name].has_moved
-        ]
+        names = [name for name in names if name in remade or not motions.have_moved([name])]
         found = []
         for action in _STORIES:
             told = {name: handling.location for name, handling in self.named_by(action).items()}
             for location, group in _by_place(filter(told.__contains__, names), told.get):
                 found.append(self._with_optimizer(_conclude(action, location, group)))
             names = [name for name in names if name not in told]
+        if names and holds_twins:
+            return [*found, _conclude("copied", self.optimizer_of(names), names)], []
         return found, list(names)
 
     def _still(self, standing: Standing) -> list[str]:
@@ -242,12 +259,13 @@ class Updates:
         names = [name for name in still if name in held and name not in excused]
         if names and self._is_due(standing, "No optimizer has updated the weights", standing.steps >= _STEPS):
             steps = counted(standing.steps, "gradient call")
-            yield self._with_optimizer(_conclude("never_steps", standing.gradient_call, names, steps=steps))
+            call = first_place(names, standing.gradient_calls)
+            yield self._with_optimizer(_conclude("never_steps", call, names, steps=steps))
 
     def _without_rate(self, standing: Standing, still: Sequence[str]) -> Iterator[Conclusion]:
         treatments = self._treatments
         idle = [n for n in still if n in treatments and treatments[n].rate == treatments[n].largest_rate == 0]
-        others_learn = any(motion.has_moved for motion in standing.motions.values())
+        others_learn = standing.motions.have_moved()
         for location, names in _by_place(idle, lambda name: treatments[name].location):
             if others_learn:
                 yield _conclude("no_rate", location, names, "note")
@@ -287,6 +305,10 @@ class Updates:
         location = self.optimizer_of(conclusion.parameters)
         related = (Step("the optimizer is made", location),) if location else ()
         return conclusion._replace(fault=conclusion.fault._replace(related=related))
+
+
+def first_place(names: Iterable[str], places: Mapping[str, Location]) -> Location | None:
+    return next((places[name] for name in names if name in places), None)
 
 
 def _by_place(

@@ -25,6 +25,7 @@ Role = Literal[
     "activation",
     "derivative",
     "lookup",
+    "shares",
 ]
 """What an operation does, as far as the analysis cares. Most operations have no role.
 
@@ -39,6 +40,7 @@ affine: applies a weight and adds a bias in one operation, as a fused dense or n
 activation: is an elementwise function with a flat part, such as a ReLU, a clip or a sigmoid.
 derivative: is the result of a gradient call inside the forward pass.
 lookup: reads some rows of its input, and may give that a sparse gradient.
+shares: gives values that sum to one, in one operation, as a softmax does.
 """
 
 

@@ -23,7 +23,7 @@ BAR_WIDTH = 12
 NOTHING_SEEN = "gradbridge: no gradient call was seen in this process, so nothing is known about the model."
 NO_STEP_SEEN = "gradbridge: no gradient call was a training step, so nothing is known about the model."
 _PLACED_STATUSES = ("blocked", "zero", "nonfinite", "error", "unknown")
-_SHORT_ASIDE = re.compile(r"\([^()]{1,24}\)")
+_UNBROKEN = re.compile(r"\([^()]{1,24}\)|`[^`]+`")
 _GLUE = "\0"  # Holds words together while lines are wrapped. `visible` leaves none in the text.
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -51,9 +51,9 @@ def plain(lines: Iterable[Line]) -> str:
 
 
 def wrapped(text: str, style: str = "", indent: int = 0, hanging: int = 0) -> Iterator[Line]:
-    """Names and paths are never broken, so that they can be searched for and clicked."""
+    """Names, paths and commands are never broken, so that they can be searched for, clicked and copied."""
     for part in textwrap.wrap(
-        _SHORT_ASIDE.sub(lambda aside: aside[0].replace(" ", _GLUE), visible(text)),
+        _UNBROKEN.sub(lambda words: words[0].replace(" ", _GLUE), visible(text)),
         WIDTH,
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hanging),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
+
 from gradbridge.analysis.assessment import Assessment, Judgement, connection_of
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.trends import Explosion
-from gradbridge.analysis.updates import Standing
+from gradbridge.analysis.updates import Standing, first_place
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
 from gradbridge.watching.record import Record
@@ -99,14 +102,7 @@ def _conclude(
     if explosion := record.trends.explosion(is_spoiled):
         _explode(record, result, explosion, is_spoiled)
         return
-    stories, result.unheld = updates.unheld(
-        [name for name in unheld if name not in result.fixed], record.motions
-    )
-    result.unheld += updates.unheld([name for name in unheld if name in ledger.fixed], record.motions)[1]
-    result.conclusions += stories
-    result.optimizer_place = updates.optimizer_of(result.unheld)
-    left_behind = updates.named_by("replaced").keys() & (ledger.held or set()) if stories else set()
-    result.unlisted = {*result.unlisted, *(name for name in left_behind if name in ledger.waiting)}
+    _explain_unheld(record, result, unheld)
     if is_spoiled:
         return
     healthy = (
@@ -121,7 +117,7 @@ def _conclude(
         ledger.held,
         ledger.inputs,
         record.sparse,
-        record.gradient_call,
+        record.gradient_calls,
         is_complete,
     )
     # A dropped result may be that of a dry run, so the first steps get to show otherwise.
@@ -143,6 +139,27 @@ def _conclude(
     result.caveats = [*result.caveats, *standing.unchecked]
 
 
+def _explain_unheld(record: Record, result: Assessment, unheld: list[str]) -> None:
+    """Parameters that no optimizer holds, and the old ones that it holds in their place, are one fault."""
+    ledger, updates = record.ledger, record.updates
+    held_in_vain = ledger.waiting & (ledger.held or set())
+    learning = [name for name in unheld if name not in result.fixed]
+
+    def shapes(names: Iterable[str]) -> Counter[object]:
+        return Counter(ledger.entries[name].best.parameter.shape for name in names)
+
+    unread = {name for name in held_in_vain if ledger.entries[name].best.status == "unused"}
+    twins = unread if unread and shapes(unread) == shapes(learning) else set()
+    stories, result.unheld = updates.unheld(learning, record.motions, holds_twins=bool(twins))
+    result.unheld += [
+        name for name in unheld if name in ledger.fixed and not record.motions.have_moved([name])
+    ]
+    result.conclusions += stories
+    result.optimizer_place = updates.optimizer_of(result.unheld)
+    if stories:
+        result.unlisted = {*result.unlisted, *twins, *(held_in_vain & updates.named_by("replaced").keys())}
+
+
 def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_nan: bool) -> None:
     """An explosion, the activations that it saturates and the NaN that ends it are one fault."""
 
@@ -158,7 +175,9 @@ def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_
     else:
         location, rate = record.updates.update_of(names)
         story += "" if rate is None else f" The learning rate of this update is {rate:.3g}."
-        fault = Fault("exploding", location=sourced(location or record.gradient_call), detail=story)
+        fault = Fault(
+            "exploding", location=sourced(location or first_place(names, record.gradient_calls)), detail=story
+        )
     for name in names:
         if symptom := result.judgements[name].fault:
             placed = symptom._replace(location=fault.location, op=fault.op)

@@ -39,7 +39,8 @@ class Record:
         self.dead_terms: dict[object, HiddenCut] = {}
         self.partial_cuts: dict[object, HiddenCut] = {}
         self.caveats: dict[str, None] = {}
-        self.gradient_call: Location | None = None
+        self.gradient_calls: dict[str, Location] = {}
+        """By parameter, the latest that reached it."""
         self.sparse: set[str] = set()
         self._has_sizes = self._is_opaque = self._needs_verify = False
         self._scale, self._scale_fell_in = 0.0, -1
@@ -92,7 +93,9 @@ class Record:
         self._needs_verify |= observation.needs_verify
         self._is_opaque |= observation.graph is not None and observation.graph.blind is not None
         self._add_caveats(found)
-        self.gradient_call = observation.location or self.gradient_call
+        if observation.location:
+            reached = (name for name, judgement in found.judgements.items() if not judgement.fault)
+            self.gradient_calls |= dict.fromkeys(reached, observation.location)
         for kept, cuts in ((self.dead_terms, found.dead_terms), (self.partial_cuts, found.partial_cuts)):
             kept.update({(cut.fault.identity, cut.term): cut for cut in cuts})
         self.episodes.observe(step, found, changes.spoiled, observation.scale, scaled)

@@ -29,7 +29,7 @@ def coverage(record: Record, steps: int) -> Iterator[str]:
     if not record.samples:
         return
     saw_weights = any(motion.looks > 1 for motion in record.motions.values())
-    is_applied = updates or any(motion.has_moved for motion in record.motions.values())
+    is_applied = updates or record.motions.have_moved()
     questions = (
         "arrives"
         if not saw_weights
@@ -50,3 +50,6 @@ def coverage(record: Record, steps: int) -> Iterator[str]:
         yield "The weights were not compared, so whether it is usable and applied was not checked."
     elif not is_applied:
         yield "No update was seen, and the weights did not change."
+    # No fault in itself: the rate may have decayed to 0, or the later gradients are only measured.
+    elif 0 < (last := max(m.moved_by for m in record.motions.values())) <= record.last_sample // 2:
+        yield f"No weight has changed since step {last:,}."

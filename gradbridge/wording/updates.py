@@ -101,6 +101,11 @@ REASONS = {
         "They came into the model after the optimizer was made, so it does not know them.",
         "make the optimizer after this line.",
     ),
+    "copied": Reason(
+        "not_in_optimizer",
+        "This optimizer holds another copy of them, which the loss does not use.",
+        "make the optimizer from the model that is trained, after any copying or loading.",
+    ),
     "replaced": Reason(
         "not_in_optimizer",
         "They replaced others after the optimizer was made, and it still holds the old ones.",

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradbridge.plugin import Location
+from gradbridge.render.text import wrapped
 from gradbridge.wording.names import NameSummary
 from tests.across.programs import seeded
 from tests.core.histories import finding, with_history
@@ -171,3 +172,9 @@ def test_colour_on_a_terminal_unless_it_is_declined(hostile, monkeypatch, no_col
     terminal = Terminal()
     hostile.show(terminal)
     assert ("\x1b" in terminal.getvalue()) == styled and "\x1b[2J" not in terminal.getvalue()
+
+
+def test_a_command_stays_on_one_line_so_that_it_can_be_copied():
+    command = f"`gradbridge run --trace-at 53 train.py {'--layers 12 ' * 8}`"
+    lines = wrapped(f"hint: to get the line, repeat the run: {command}", indent=2)
+    assert command in [line.text.strip() for line in lines]

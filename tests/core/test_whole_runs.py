@@ -189,6 +189,16 @@ def test_an_explosion_is_one_finding_with_or_without_its_nan(steps):
     assert dated(report) == [("error", "exploding", UPDATE, 2)] and "is 5." in report.findings[0].detail
 
 
+def test_an_explosion_is_dated_from_before_a_dip():
+    report = judged(eager, [1.0] * 7 + [1e-4] + [1.0] * 20, rate=5.0)
+    assert dated(report) == [("error", "exploding", UPDATE, 2)]
+
+
+def test_the_summary_says_when_the_weights_stopped_changing():
+    report = judged(eager, [1.0] * 5 + [1e-40] * 10)
+    assert "No weight has changed since step 6." in report.caveats
+
+
 def test_one_spike_is_no_explosion():
     assert not judged(eager, [1.0] * 19 + [1e12], rate=1e-9).findings
 

@@ -40,6 +40,7 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("Mul", "MulNoNan", "Neg", "Cast", "Identity", "ReadVariableOp"), "scale"),
     **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), "scale"),
     "BroadcastTo": "broadcast",
+    "Softmax": "shares",
     **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"), "lookup"),
     **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), "quotient"),
     **dict.fromkeys(("Sum", "Mean"), "reduce"),

@@ -34,6 +34,7 @@ _ROLES: dict[Role, tuple[str, ...]] = {
     "stack": ("MakeVector",),
     "lookup": ("AdvancedSubtensor1",),
     "activation": ("Clip", "Tanh", "Sigmoid", "ScalarSigmoid", "Softplus", "ScalarSoftplus"),
+    "shares": ("Softmax",),
     "quotient": ("TrueDiv",),
     "reduce": ("Sum", "Mean"),
     "scale": (

@@ -89,6 +89,7 @@ _ROLES: dict[Role, frozenset[str]] = {
         "linear bilinear addmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
         "convolution layer_norm batch_norm group_norm instance_norm"
     ),
+    "shares": names("softmax softmin"),
     "activation": names(
         "relu relu6 threshold hardtanh clamp clip clamp_min clamp_max sigmoid tanh hardsigmoid hardswish "
         "softplus gelu silu mish elu selu celu hardshrink softshrink"
