@@ -34,6 +34,7 @@ _STORIES: tuple[Action, ...] = (
     "kept_in_plain_container",
     "made_after_optimizer",
     "replaced",
+    "left_out",
 )
 
 

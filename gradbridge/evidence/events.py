@@ -57,6 +57,7 @@ Action = Literal[
     "kept_in_plain_container",
     "made_in_forward",
     "copied_from_parameter",
+    "left_out",
 ]
 """What a line of the script does with some parameters or their gradients.
 
@@ -75,6 +76,7 @@ replaced: takes them out of the model, or drops their model, while an optimizer 
 kept_in_plain_container: makes them for a list or dict that the model does not register.
 made_in_forward: makes them anew in a forward pass.
 copied_from_parameter: leaves the model a converted copy of them, in place of the parameter itself.
+left_out: asks for the gradients of other parameters, though the loss reaches these too.
 """
 
 

@@ -17,6 +17,7 @@ from gradbridge.wording.names import counted
 
 # How many steps in a row make an episode stand. A loss scaler overflows on purpose until its scale fits.
 STREAK, SCALED_STREAK = 3, 30
+COLLAPSED_SCALE = 2.0**-10
 # A compiled step may return a NaN that is no loss and no weight. Its pulse is then of no use.
 MAX_FALSE_PULSES = 3
 
@@ -40,6 +41,8 @@ class Episode:
     is_scaled: bool = False
     is_hopeless: bool = False
     """No smaller loss scale would help: the scale is below 1, or the loss itself is NaN."""
+    has_collapsed: bool = False
+    """The loss scale is so small that finite gradients may only have underflowed."""
     has_spoiled_weights: bool = False
     began_with_finite_gradients: bool = False
     fault: Fault | None = None
@@ -75,7 +78,7 @@ class Episodes:
 
     @property
     def is_beyond_repair(self) -> bool:
-        return self.current is not None and self.current.has_spoiled_weights
+        return self.current is not None and (self.current.has_spoiled_weights or self.current.has_collapsed)
 
     @property
     def is_backing_off(self) -> bool:
@@ -176,11 +179,12 @@ class Episodes:
         episode.last = max(episode.last, step)
         episode.is_scaled |= scaled or scale is not None
         episode.is_hopeless |= scale is not None and scale < 1
+        episode.has_collapsed |= scale is not None and scale < COLLAPSED_SCALE and episode.stands
         return episode
 
     def _end(self, step: int) -> None:
         episode, self._last_finite = self.current, max(step, self._last_finite)
-        if episode is None or step < episode.last:
+        if episode is None or step < episode.last or episode.has_collapsed:
             return
         self.current = None
         if episode.began_with_finite_gradients and not episode.is_confirmed:

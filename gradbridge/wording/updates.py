@@ -101,6 +101,12 @@ REASONS = {
         "They came into the model after the optimizer was made, so it does not know them.",
         "make the optimizer after this line.",
     ),
+    "left_out": Reason(
+        "not_in_optimizer",
+        "The loss depends on them, but this step does not ask for their gradient.",
+        "add them to the step's variables, or freeze them. A compiled step keeps the variables that it was "
+        "built with, so compile it again after unfreezing.",
+    ),
     "copied": Reason(
         "not_in_optimizer",
         "This optimizer holds another copy of them, which the loss does not use.",

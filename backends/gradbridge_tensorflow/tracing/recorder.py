@@ -316,8 +316,11 @@ class Recorder:
         return result
 
     def _call(self, original: Original, function: Any, *parts: Any, **named: Any) -> Any:
-        if self.paused or not tf.executing_eagerly() or self._owner.leaves_out(function):
+        if self.paused or not tf.executing_eagerly():
             return original(function, *parts, **named)
+        if self._owner.leaves_out(function):
+            with self.pausing():
+                return original(function, *parts, **named)
         arguments = [storage_of(each) for part in (*parts, *named.values()) for each in part]
         self._save(arguments)
         key, results = object(), []

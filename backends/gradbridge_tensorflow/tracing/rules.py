@@ -118,7 +118,7 @@ def of_operation(operation: Any) -> Rule:
 
 
 def mark_derivative(operation: Any) -> None:
-    vars(operation.graph).setdefault(_DERIVATIVES, set()).add(operation.name)
+    setattr(operation.graph, _DERIVATIVES, {*getattr(operation.graph, _DERIVATIVES, ()), operation.name})
 
 
 def is_derivative(operation: Any) -> bool:

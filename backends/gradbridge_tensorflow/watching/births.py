@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class Births:
         """Of `others`, which the loss reaches and the gradient call does not ask for."""
         trained = [source for source in request.sources.values() if is_variable(source)]
         old = {name: request.sources[name] for name in request.lacking if is_variable(request.sources[name])}
-        shapes = Counter(tuple(variable.shape) for variable in old.values())
+        shapes = {tuple(variable.shape)[:-1] for variable in old.values()}  # A new head may be wider.
         youngest = max((birth.number for birth in map(self._of, old.values()) if birth), default=-1)
         keys = set(map(identity, trained))
         beside = _reachable(owners[0][0] for owners in map(self._owners.of, trained) if owners)
@@ -54,7 +53,7 @@ class Births:
                 if len(set(siblings.values())) > 1:
                     yield Handling("made_in_forward", list(siblings), birth.location)
             is_unregistered = all(held.isdisjoint(keys) for _, held in owners)
-            if shapes[tuple(variable.shape)] and birth.number > youngest:
+            if tuple(variable.shape)[:-1] in shapes and birth.number > youngest:
                 yield Handling("made_after_optimizer", [name], location)
                 yield Handling("replaced", list(old), location)
             elif is_unregistered and not beside.isdisjoint(map(id, [variable, *(o for o, _ in owners)])):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Request:
     """The number or variable by which a loss scaler has multiplied the loss."""
     clips: list[Clip] = field(default_factory=list)
     """In a graph, how the script clips the results."""
+    frozen: Collection[str] = ()
+    """Those of `others` that the loss reaches, and that were frozen when the call was last told of."""
 
     @classmethod
     def of(cls, call: GradientCall, names: Names, owners: Owners) -> Request:

@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, LazyPulse, Observation, Pulse, Replayable, Update
-from gradbridge_keras.optimizers import calls_per_update, finite_steps, loss_scale, update_counter
-from gradbridge_tensorflow import internals, measuring
+from gradbridge.plugin import Graph, Observation
+from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import tapes
-from gradbridge_tensorflow.watching.calls import Request, by_turn
-from gradbridge_tensorflow.watching.looks import Looks
+from gradbridge_tensorflow.watching.compiled_call import STEP, CompiledCall
+from gradbridge_tensorflow.watching.fates import Fates
 from gradbridge_tensorflow.watching.observer import RULES, Observer
-from gradbridge_tensorflow.watching.plan import Part, Plan, parts_of, requests_in
+from gradbridge_tensorflow.watching.plan import Part, Plan, parts_of
 from gradbridge_tensorflow.watching.rule_inputs import offer_rules
 from gradbridge_tensorflow.watching.symbolic import SymbolicCalls
-from gradbridge_tensorflow.watching.updates import updates_in
-
-_STEP = "A compiled step"
-_UNMEASURED = (
-    "A compiled step calls Python, reduces across replicas or makes its own iterator, so its gradients were "
-    "not measured. Zeros go unseen, and a NaN shows only in the weights. --eager measures them."
-)
-_UNCOUNTED = "The rounds of a compiled loop could not be counted, so each call of it is one step."
 
 
 class CompiledSteps:
-    def __init__(self, observer: Observer, symbolic: SymbolicCalls) -> None:
+    def __init__(self, observer: Observer, symbolic: SymbolicCalls, fates: Fates) -> None:
+        self._fates = fates
         self._observer, self._monitor, self._symbolic = observer, observer.monitor, symbolic
         self._parts: weakref.WeakKeyDictionary[Any, list[Part]] = weakref.WeakKeyDictionary()
         self._plans: weakref.WeakKeyDictionary[Any, tuple[Plan, dict[int, Graph]]] = (
@@ -46,7 +35,7 @@ class CompiledSteps:
     def call(self, original: Callable[..., Any], function: Any, given: Any, captured_inputs: Any) -> Any:
         observer, call = self._observer, None
         if self._parts_of(function):
-            with observer.working(_STEP):
+            with observer.working(STEP):
                 call = self._begin(function, [*given, *captured_inputs])
         if call is None:
             if observer.rules.in_graphs and internals.is_recording():  # The gradient call comes later.
@@ -64,14 +53,14 @@ class CompiledSteps:
             try:
                 results = original(function, arguments[: len(given)], arguments[len(given) :])
             finally:
-                with observer.working(_STEP):
-                    call.finish(results)
+                with observer.working(STEP):
+                    self._finish(function, call, results)
         return results
 
     def _parts_of(self, function: Any) -> list[Part]:
         if (parts := self._parts.get(function)) is None:
             parts = self._parts[function] = []
-            with self._monitor.attempt(_STEP):
+            with self._monitor.attempt(STEP):
                 parts += parts_of(Part(function.graph))
         return parts
 
@@ -79,179 +68,34 @@ class CompiledSteps:
         observer = self._observer
         if is_first := function not in self._plans:
             parts, self._parts[function] = self._parts[function], []  # Should it fail, it is not tried again.
-            holders = dict.fromkeys(part.graph for part in parts if tapes.calls_in(part.graph))
-            views = {key: view for graph in holders for key, view in self._symbolic.views_in(graph).items()}
-            self._plans[function] = Plan(function.graph, parts, list(map(storage_of, arguments))), views
+            plan = Plan(function.graph, parts, list(map(storage_of, arguments)))
+            self._plans[function] = plan, self._views_of(plan)
             self._parts[function] = parts
         plan, views = self._plans[function]
         observer.updates.flush()
         observer.tell_intent()
-        for request in plan.requests if is_first or self._monitor.tracing else ():
-            observer.tell_structure(request, views[id(request)])
+        for request in plan.requests:
+            if is_first or self._monitor.tracing or (self._monitor.checking and observer.has_thawed(request)):
+                observer.tell_structure(request, views[id(request)])
         for turn in plan.turns if is_first and len(plan.replicas) > 1 else ():
             self._monitor.compare_replicas([Observation(each.parameters(), views[id(each)]) for each in turn])
         return CompiledCall(observer, plan, views, arguments)
 
+    def _finish(self, function: Any, call: CompiledCall, results: Any) -> None:
+        plan, views = self._plans[function]
+        losses, gradients = plan.among(results)
+        call.finish(losses, gradients)
+        if plan.returned and gradients:
+            request = plan.returned[0]
+            self._observer.handouts.add(gradients, request.scale, [])
+            self._fates.knows(request.handles() if self._monitor.tracing else {})
+            self._fates.follow(gradients)
+        # Whether a py_function passes gradient shows only when it has run.
+        if not plan.is_described and any(view.blind for view in views.values()):
+            views.update(self._views_of(plan))
 
-class CompiledCall(Replayable):
-    def __init__(self, observer: Observer, plan: Plan, views: Mapping[int, Graph], given: list[Any]) -> None:
-        self._observer, self._plan, self._views, self._given = observer, plan, views, given
-        self._arguments = [a if type(a) is internals.EagerTensor else storage_of(a) for a in given]
-        self.function, self.steps, self.updates = plan, plan.steps, len(plan.updates)
-        values = (self._arguments[index] for index in plan.values)
-        self.size = plan.variable_bytes + sum(internals.size(each) * each.dtype.size for each in values)
-        self.size += sum(tee.element_bytes for tee in plan.tees.values()) * plan.steps
-        self._batches: dict[int, list[Any]] = {index: [] for index in plan.tees}
-        """What the call takes from each iterator."""
-        self._counts, self._scales = self._read_counts(), self._read_scales()
-        self._has_run = self._is_saved = False
-        self._pulse: LazyPulse | None = None
-
-    def real_arguments(self) -> list[Any]:
-        arguments = list(self._given)
-        with self._observer.working(_STEP):
-            for index, tee in self._plan.tees.items():
-                if self._batches[index]:
-                    tee.put_back(arguments[index], self._batches[index])
-                arguments[index] = tee.stand_in(arguments[index])
-        return arguments
-
-    def finish(self, results: Any) -> None:
-        self._has_run = True
-        self._collect_batches()
-        self._count()
-        self._pulse = self._take_pulse(results)
-        self._given = []
-        for index in self._plan.tees:  # The script may be done with its iterator.
-            self._arguments[index] = None
-        if not self._is_saved:
-            self._arguments, self._batches = [], {}
-
-    def save(self) -> object | None:
-        with self._observer.unseen():
-            values, self._is_saved = self._plan.read(self._arguments), True
-        return values
-
-    def pulse(self) -> LazyPulse | None:
-        return self._pulse
-
-    def describe_updates(self) -> list[Update]:
-        with self._observer.unseen():
-            calls = self._plan.updates if self.updates else ()
-            return [call.described() for call in calls]
-
-    def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
-        plan = self._plan
-        if saved is None:  # Later rounds of a loop would need a copy of all the weights.
-            wanted = [index for index in wanted if index < len(plan.turns)] or [0]
-        looks = Looks(plan, self._replay_arguments, saved or {})
-        with self._observer.working(RULES):
-            offer_rules(self._observer.rules, plan.graph, self._replay_arguments, saved or {})
-        with self._observer.unseen():
-            self._collect_batches()
-            reached = looks.values(wanted)
-            self._collect_batches()
-            found = [
-                each for index in sorted(reached) for each in self._measured(looks, index, reached[index])
-            ]
-            seen = {id(request) for pairs in reached.values() for request, _ in pairs}
-            for index in [] if looks.is_complete and plan.is_described else wanted:
-                turn = plan.turns[index] if index < len(plan.turns) else []
-                for request in [each for each in turn if id(each) not in seen]:
-                    found += self._described(looks, index, request)
-            plan.is_described |= wanted[-1] + 1 >= len(plan.turns)
-        return sorted(found, key=lambda observation: observation.index)
-
-    def _measured(self, looks: Looks, index: int, replicas: Sequence[Any]) -> Iterator[Observation]:
-        totals = measuring.across_replicas([values.results for _, values in replicas])
-        for (request, values), gradients in zip(replicas, totals, strict=True):
-            for clip in request.clips:
-                for handling in clip.handlings(values.results, values.scale):
-                    self._observer.monitor.handled(handling)
-            flow = partial(self._flow, looks, index, request, gradients)
-            yield replace(request.measured(self._views[id(request)], values, gradients, flow), index=index)
-
-    def _described(self, looks: Looks, index: int, request: Request) -> Iterator[Observation]:
-        """The structure of a gradient call that the replay could not run, or did not reach."""
-        caveats = () if looks.is_complete else (_UNMEASURED,)
-        weights, _ = looks.settings(request, self._plan.requests)
-        for observation in request.structural(self._views[id(request)], caveats):
-            yield replace(observation, index=index, weights=weights)
-            weights = None
-
-    def _flow(self, looks: Looks, index: int, request: Request, gradients: Gradients) -> Flow | None:
-        with self._observer.unseen():
-            try:
-                return looks.flow(index, request, gradients)
-            finally:
-                self._collect_batches()
-
-    def _replay_arguments(self) -> list[Any]:
-        """A replay ahead of the real call takes batches from the script, which are then put back."""
-        arguments = [
-            None if index in self._plan.closed else each for index, each in enumerate(self._arguments)
-        ]
-        for index, tee in self._plan.tees.items():
-            arguments[index] = tee.playback(self._batches[index], None if self._has_run else arguments[index])
-        return arguments
-
-    def _collect_batches(self) -> None:
-        for index, tee in self._plan.tees.items():
-            self._batches[index] += tee.taken()
-
-    def _read_counts(self) -> list[int]:
-        return [int(measuring.number(update_counter(each)) or 0) for each in self._plan.counted]
-
-    def _read_scales(self) -> list[Any]:
-        scalers = self._plan.scalers
-        return [tf.convert_to_tensor(v) for each in scalers for v in (loss_scale(each), finite_steps(each))]
-
-    def _count(self) -> None:
-        """In a loop or a branch, the batches taken or the optimizers' own counts tell how many steps ran."""
-        plan = self._plan
-        counts = list(zip(plan.counted, self._counts, self._read_counts(), strict=True))
-        calls = sum(after - before for _, before, after in counts)
-        if counts:
-            periods = [(calls_per_update(optimizer), before, after) for optimizer, before, after in counts]
-            self.updates = sum(after // period - before // period for period, before, after in periods)
-        is_paired = all(len(requests_in(p.graph)) == len(updates_in(p.graph)) for p in plan.parts)
-        if counts and is_paired and not plan.scalers and all(call.optimizer for call in plan.updates):
-            self.steps = calls
-        elif plan.has_loop and plan.tees:
-            rounds = max(sum(map(len, batches)) for batches in self._batches.values())
-            looped = [r for graph in {p.graph for p in plan.parts if p.in_loop} for r in requests_in(graph)]
-            once = [r for part in plan.parts if not part.in_loop for r in requests_in(part.graph)]
-            self.steps = rounds * len(by_turn(looped)) + len(by_turn(once))
-            self.updates = self.updates if counts else rounds * len(plan.updates)
-        elif plan.has_loop:
-            self._observer.monitor.caveat(_UNCOUNTED)
-        plan.steps = max(self.steps, plan.steps if plan.tees else len(plan.turns))
-
-    def _take_pulse(self, results: Any) -> LazyPulse | None:
-        plan, of_results = self._plan, None
-        if plan.returned and results is not None:
-            request, losses, gradients = plan.returned
-            flat = tf.nest.flatten(results, expand_composites=True)
-            flat = [each for each in flat if isinstance(each, internals.EagerTensor)]
-            if (losses or gradients) and len(flat) == len(plan.graph.outputs):
-                named = {name: flat[index] for name, index in gradients.items()}
-                scale = self._scales[0] if self._scales else request.scale
-                of_results = measuring.pulse_of([flat[index] for index in losses], named, scale)
-        total, before, after = plan.sum_of_weights(self._arguments), self._scales, self._read_scales()
-        if of_results is None and total is None:
-            return None
-
-        def read() -> Pulse:
-            pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
-            old, new = ([measuring.total([each]) for each in state] for state in (before, after))
-            has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
-            is_finite = pulse.finite and not has_skipped and math.isfinite(measuring.total(sums))
-            return Pulse(is_finite, pulse.loss, pulse.norms or None, old[0] if old else pulse.scale)
-
-        sums = [] if total is None else [total]
-        return read if callable(of_results) or not all(map(measuring.is_on_host, sums)) else read()
-
-
-def _has_skipped(old_scale: float, new_scale: float, finite_steps: float) -> bool:
-    """A loss scaler halves its scale when it skips an update, until it can go no lower."""
-    return new_scale < old_scale or (new_scale == old_scale <= 1 and not finite_steps)
+    def _views_of(self, plan: Plan) -> dict[int, Graph]:
+        followed = set(plan.returned[2].values()) if plan.returned else set()
+        holders = dict.fromkeys(part.graph for part in plan.parts if tapes.calls_in(part.graph))
+        found = (self._symbolic.views_in(graph, followed=followed) for graph in holders)
+        return {key: view for views in found for key, view in views.items()}

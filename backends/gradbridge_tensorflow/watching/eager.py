@@ -79,7 +79,8 @@ class EagerSteps:
         # Only replicas make one step together. Another thread that trains a model has steps of its own.
         arrived = self._replicas if tf.distribute.has_strategy() else []
         arrived.append(_Arrival(request, recording.view(request), recording.recorder))
-        recording.tell_fates()
+        if not request.call.is_inner:
+            recording.fates.follow(request.results)
         recording.called(request)
         if not _is_last_replica():
             return False

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradbridge.plugin import Graph, Handling, descendants
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.tracing import rules
 from gradbridge_tensorflow.watching.clipping import Clip
 
 _REMEMBERED_CALLS = 8
 _MAX_SEARCH = 40
+MULTIPLES = ("scale", "quotient")
 
 
 class Handout(NamedTuple):
@@ -41,6 +41,7 @@ def _is_in_function(tensor: Any) -> bool:
 class Handouts:
     def __init__(self) -> None:
         self._latest: deque[Handout] = deque(maxlen=_REMEMBERED_CALLS)
+        self.clip_sites: set[object] = set()
 
     def add(self, results: Mapping[str, Any], scale: Any, clips: list[Clip]) -> None:
         keys = [key_of(result) for result in results.values()]
@@ -58,11 +59,12 @@ class Handouts:
         handout = self.holding(gradient)
         return handout and handout.names[key_of(gradient)]
 
-    def source_of(self, value: Any) -> str | None:
-        """The parameter whose gradient a tensor is, or in a graph is computed from."""
+    def source_of(self, value: Any, is_multiple: bool) -> str | None:
+        """The parameter whose gradient a tensor is, or in a graph is computed from, or a multiple of."""
 
         def inputs(tensor: Any) -> list[Any]:
             is_open = _is_in_function(tensor) and tensor.op.type not in rules.SHAPE_READERS
+            is_open = is_open and (not is_multiple or rules.ROLES.get(tensor.op.type) in MULTIPLES)
             return [each for each in tensor.op.inputs if each.shape.rank != 0] if is_open else []
 
         return only_source(measuring.stored_values(value), inputs, self.name_of)
@@ -81,22 +83,3 @@ def only_source(
         else:
             queue += inputs(value)
     return names.pop() if len(names) == 1 else None
-
-
-def fates(
-    graph: Graph, gradients: Mapping[int, str], parameters: Mapping[int, str], results: Collection[int]
-) -> Iterator[Handling]:
-    """What became of the gradients at these nodes, other than an update. `results` leave a function."""
-    later = range(min(gradients, default=len(graph)), len(graph))
-    computed = descendants(gradients, later, graph.sources)
-    used = {*results, *(source for node in computed for source in graph.sources(node))}
-    if not (computed.isdisjoint(results) and computed.isdisjoint(graph.escapes)):
-        yield Handling("read", list(gradients.values()))
-    for node in sorted(computed - used):
-        if graph.ops[node] in ("add", "subtract") and (names := _read_by(graph, node, parameters)):
-            yield Handling("dropped", names, graph.locations[node])
-
-
-def _read_by(graph: Graph, node: int, parameters: Mapping[int, str]) -> Sequence[str]:
-    reads = [source for source in graph.inputs[node] if graph.ops[source] == rules.READ]
-    return [parameters[source] for read in reads for source in graph.inputs[read] if source in parameters]

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 import gradbridge_keras
-from gradbridge.plugin import Monitor, Pause, intercept, swallowed
+from gradbridge.plugin import Monitor, Pause, intercept, site_of, swallowed
 from gradbridge_keras.hooks import split_pairs
 from gradbridge_tensorflow import internals, measuring, state
 from gradbridge_tensorflow.parameters import is_variable
@@ -39,7 +39,7 @@ class Hooks(gradbridge_keras.Listener):
         )
         self._eager, self._ending = EagerSteps(observer, self._recording), Ending(observer, self._recording)
         self._symbolic = SymbolicCalls(observer, self._recording)
-        self._compiled = CompiledSteps(observer, self._symbolic)
+        self._compiled = CompiledSteps(observer, self._symbolic, self._recording.fates)
         self._in_model = Pause()
 
     @contextmanager
@@ -50,7 +50,7 @@ class Hooks(gradbridge_keras.Listener):
             "jacobians": partial(self._tape_gradient, True),
             "batch jacobians": self._batch_jacobian,
             "forward derivatives": self._forward_derivative,
-            **dict.fromkeys(internals.ASSIGNMENTS, self._assign),
+            **{what: partial(self._assign, "assign_add" in what) for what in internals.ASSIGNMENTS},
             "new variables": self._new_variable,
             "symbolic gradients": self._symbolic_gradients,
             "graph calls": self._graph_call,
@@ -81,7 +81,7 @@ class Hooks(gradbridge_keras.Listener):
         if all(map(is_variable, variables)) and tf.compat.v1.executing_eagerly_outside_functions():
             with observer.working("An update"):
                 named = dict(zip(observer.names.of(variables), variables, strict=True))
-                observer.updates.applying(optimizer, named, gradients, self._source_of)
+                observer.updates.applying(optimizer, named, gradients, self._recording.fates.source_of)
         with self._recording.updating, self._explaining():
             yield
 
@@ -104,9 +104,6 @@ class Hooks(gradbridge_keras.Listener):
 
     def _is_off(self) -> bool:
         return bool(self._observer.is_working or self._monitor.paused)
-
-    def _source_of(self, value: Any) -> str | None:
-        return self._observer.handouts.source_of(value) or self._recording.source_of(value)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -135,14 +132,22 @@ class Hooks(gradbridge_keras.Listener):
         ):
             return original(optimizer, pairs, *rest, **more)
 
-    def _assign(self, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if variable.trainable and not self._recording.updating and not self._is_off():
-            observer = self._observer
-            observer.intent.assigned(variable)
-            if args and (name := observer.names.get(variable)):
-                with self._monitor.attempt("An assignment"):
-                    observer.updates.assigning(name, variable, args[0], self._source_of)
+    def _assign(self, adds: bool, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._recording.updating and not self._is_off():
+            with self._monitor.attempt("An assignment"):
+                self._assigning(adds, variable, args[0] if args else kwargs.get("value", kwargs.get("delta")))
         return original(variable, *args, **kwargs)
+
+    def _assigning(self, adds: bool, variable: Any, value: Any) -> None:
+        observer, source_of = self._observer, self._recording.fates.source_of
+        if variable.trainable:
+            observer.intent.assigned(variable)
+        if name := observer.names.get(variable):
+            observer.updates.assigning(name, variable, value, source_of)
+        elif not adds:
+            observer.updates.buffers.overwrite(variable)
+        elif source := source_of(value, True):
+            observer.updates.buffers.add(variable, source)
 
     def _new_variable(self, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> None:
         original(variable, *args, **kwargs)
@@ -164,6 +169,7 @@ class Hooks(gradbridge_keras.Listener):
 
     def _clipped(self, function: str, given: Sequence[Any], clipped: Sequence[Any], limit: Any) -> None:
         handouts, raw = self._observer.handouts, {}
+        handouts.clip_sites.add(site_of(places.running()))
         for old, new in zip(given, clipped, strict=True):
             if found := handouts.holding(old):
                 handout, name = found, found.names[key_of(old)]

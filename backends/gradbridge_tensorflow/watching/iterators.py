@@ -45,7 +45,7 @@ class Tee:
         self._queue = tf.queue.FIFOQueue(2**31 - 1, [tf.variant], [()])
         layout, queue = self._layout, self._queue
 
-        def pull(_: Any, iterator: Any) -> Any:
+        def pull(count: Any, iterator: Any) -> Any:
             parts = tf.raw_ops.IteratorGetNext(iterator=iterator, **layout)
             queue.enqueue(tf.raw_ops.OptionalFromValue(components=parts))
             return parts

@@ -8,10 +8,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from gradbridge.plugin import Graph, Monitor, Observation, Pause
+from gradbridge.plugin import Graph, Handling, Monitor, Observation, Pause
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.custom_rules import Listener
 from gradbridge_tensorflow.parameters import describe, is_variable
+from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.tapes import GradientCall
 from gradbridge_tensorflow.watching.births import Births
 from gradbridge_tensorflow.watching.calls import Request
@@ -78,12 +79,21 @@ class Observer:
             self.lacking = Observation(parameters, graph, gradients={})
         if graph is not None and (others := request.unrequested(graph)):
             monitor.fixed(self.intent.fixed(others, request.sources, graph))
-            is_frozen = self.intent.owners.is_frozen
-            learning = {name: value for name, value in others.items() if not is_frozen(value)}
-            for handling in self.births.stories(request, learning) if learning else ():
+            learning = {name: value for name, value in others.items() if not self._is_frozen(value)}
+            location = places.running() if self.has_thawed(request) else request.call.location
+            request.frozen = others.keys() - learning.keys()
+            left_out = Handling("left_out", list(learning), location)
+            for handling in (*self.births.stories(request, learning), left_out) if learning else ():
                 monitor.handled(handling)
             parameters = [describe(name, value, name not in learning) for name, value in others.items()]
             monitor.observe(Observation(parameters, graph), requested=False)
+
+    def has_thawed(self, request: Request) -> bool:
+        """A function keeps the variables that it was traced with, whatever the script unfreezes later."""
+        return not all(self._is_frozen(request.others[name]) for name in request.frozen)
+
+    def _is_frozen(self, variable: Any) -> bool:
+        return not variable.trainable or self.intent.owners.is_frozen(variable)
 
     def tell_intent(self) -> None:
         if names := self.intent.set_by_hand():
@@ -94,7 +104,7 @@ class Observer:
         owners = self.intent.owners
         owners.look_for(read)
         weights = (owners.as_in_model(variable) for variable in read if owners.is_weight(variable))
-        self.tell_frozen([each for each in weights if not each.trainable or owners.is_frozen(each)])
+        self.tell_frozen(list(filter(self._is_frozen, weights)))
 
     def tell_frozen(self, weights: Sequence[Any]) -> None:
         if named := dict(zip(self.names.of(weights), weights, strict=True)):

@@ -111,6 +111,15 @@ class Plan:
         gradients = {name: places[id(each)] for name, each in request.results.items() if id(each) in places}
         return request, losses if len(losses) == len(request.call.targets) else [], gradients
 
+    def among(self, results: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The loss and the gradients in the results of one call."""
+        flat = tf.nest.flatten(results, expand_composites=True) if self.returned else ()
+        flat = [each for each in flat if isinstance(each, internals.EagerTensor)]
+        if not self.returned or len(flat) != len(self.graph.outputs):
+            return [], {}
+        _, losses, gradients = self.returned
+        return [flat[index] for index in losses], {name: flat[index] for name, index in gradients.items()}
+
     def _telling_variables(self, arguments: Sequence[Any]) -> list[int]:
         """The trained variables that are written, or else the buffers in which their gradients add up."""
         written = sorted(internals.written_inputs(self.graph).intersection(self.variables))

@@ -21,14 +21,14 @@ from gradbridge.plugin import (
     log_fallback,
     swallowed,
 )
-from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import describe
 from gradbridge_tensorflow.tracing import escapes, places
 from gradbridge_tensorflow.tracing.owner import Owner
 from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.tracing.tapes import Tapes, TracedCall
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.handouts import fates, only_source
+from gradbridge_tensorflow.watching.fates import Fates
 from gradbridge_tensorflow.watching.intent import in_memory
 from gradbridge_tensorflow.watching.observer import Observer
 
@@ -51,10 +51,6 @@ class _Thread(threading.local):
     allowance = MAX_UNEXPECTED_OPERATIONS
     has_gap = False
 
-    def __init__(self) -> None:
-        self.gradients: dict[int, str] = {}
-        """The nodes of the latest gradients."""
-
 
 class Recording(Owner):
     """`is_step` tells a tf.function that holds gradient calls. `closing` is called when a tape closes."""
@@ -72,7 +68,7 @@ class Recording(Owner):
         self._lock = threading.RLock()
         self._home = threading.get_ident()
         self._open: list[ExitStack] = []
-        self._handles: dict[int, tuple[str, Any]] = {}
+        self.fates = Fates(observer, lambda: self.recorder)
         self._untaped: deque[tuple[weakref.ref[Any], Location | None, list[int]]] = deque(
             maxlen=_REMEMBERED_CALLS
         )
@@ -129,8 +125,8 @@ class Recording(Owner):
     def stop(self) -> None:
         for stack in self._open[::-1]:
             self._close(stack)
-        self._thread.recorder, self._thread.gradients = None, {}
-        self._handles.clear()
+        self._thread.recorder = None
+        self.fates.forget()
         self.tapes.forget_eager()
 
     def _opening(self) -> None:
@@ -150,7 +146,7 @@ class Recording(Owner):
                     if ids and (model := reference()) is not None:
                         thread.recorder.add_unseen(model.name, location, model.weights, ids)
                 thread.recorder.backward.sizing = self._monitor.sizing
-                thread.recorder.forget_writes([handle for _, handle in list(self._handles.values())])
+                thread.recorder.forget_writes([handle for _, handle in list(self.fates.handles.values())])
                 if thread.numpy_hooks not in self._open:
                     thread.numpy_hooks = self._entered(escapes.through_numpy(thread.recorder))
 
@@ -195,7 +191,7 @@ class Recording(Owner):
 
     def before_write(self, handle: Any) -> None:
         """A script that updates a variable by hand is its optimizer."""
-        if known := self._handles.get(internals.tensor_id(handle)):
+        if known := self.fates.handles.get(internals.tensor_id(handle)):
             self._observer.updates.hold([known[0]])
 
     def leaves_out(self, function: Any) -> bool:
@@ -223,34 +219,12 @@ class Recording(Owner):
         return view
 
     def called(self, request: Request) -> None:
-        """A gradient call has ended the forward pass. What becomes of its results is followed."""
+        """A gradient call has ended the forward pass."""
         thread = self._thread
         thread.has_gap = False
-        if (recorder := thread.recorder) is not None:
-            self._handles |= {internals.tensor_id(h): (name, h) for name, h in request.handles().items()}
-            marked = {name: recorder.mark(result) for name, result in request.results.items()}
-            nodes = list(marked.values())
-            if not request.call.is_inner:
-                thread.gradients |= {n: name for name, n in marked.items() if n and nodes.count(n) == 1}
-            thread.busy_at = recorder.position()
+        if thread.recorder is not None:
+            self.fates.knows(request.handles())
+            thread.busy_at = thread.recorder.position()
         if not self.tapes.is_any_open():
             self._close(thread.numpy_hooks)
             self._close(thread.hooks if threading.get_ident() != self._home else None)
-
-    def source_of(self, value: Any) -> str | None:
-        """The parameter whose gradient an eager tensor was computed from."""
-        thread = self._thread
-        if thread.recorder is None or (node := thread.recorder.find(measuring.stored_values(value))) is None:
-            return None
-        graph, first = thread.recorder.builder.graph, min(thread.gradients, default=node)
-        return only_source(node, lambda n: graph.inputs[n] if n > first else (), thread.gradients.get)
-
-    def tell_fates(self) -> None:
-        """Of the gradients so far, before the next gradient call."""
-        thread = self._thread
-        gradients, thread.gradients = thread.gradients, {}
-        if (recorder := thread.recorder) is not None and gradients:
-            named = list(self._handles.values())
-            parameters = {node: name for name, handle in named if (node := recorder.find(handle)) is not None}
-            for handling in fates(recorder.builder.graph, gradients, parameters, ()):
-                self._monitor.handled(handling)

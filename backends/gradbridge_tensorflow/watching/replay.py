@@ -107,7 +107,7 @@ class Replay:
         ):
             return inputs
         writes = rules.writes_variable(kind)
-        given = [self.variables.resolve(value, is_written=writes) for value in inputs]
+        given = self._resolved(inputs, writes)
         if all(value is not None for value in given) and is_harmless(operation):
             try:
                 return self._execute(operation, given)
@@ -116,6 +116,9 @@ class Replay:
         if writes and inputs[0] is not None:
             self.variables.lose(inputs[0])
         return []
+
+    def _resolved(self, inputs: list[Any], is_written: bool) -> list[Any]:
+        return [self.variables.resolve(value, is_written=is_written) for value in inputs]
 
     def _execute(self, operation: Any, inputs: list[Any]) -> list[Any]:
         return internals.run_operation(operation.type, inputs, _attributes(operation), len(operation.outputs))
@@ -147,6 +150,10 @@ class RecordedReplay(Replay):
     def __init__(self, variables: Variables, recorder: Recorder, tape: Any) -> None:
         super().__init__(variables)
         self._recorder, self._tape = recorder, tape
+
+    def _resolved(self, inputs: list[Any], is_written: bool) -> list[Any]:
+        with self._recorder.pausing():  # Filling a copy is no write of the script's.
+            return super()._resolved(inputs, is_written)
 
     def _execute(self, operation: Any, inputs: list[Any]) -> list[Any]:
         rule = rules.of_operation(operation)

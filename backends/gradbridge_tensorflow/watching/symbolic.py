@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +18,7 @@ from gradbridge_tensorflow.tracing.tapes import GradientCall
 from gradbridge_tensorflow.tracing.walk import Walk
 from gradbridge_tensorflow.watching import sessions
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.handouts import fates
+from gradbridge_tensorflow.watching.fates import fates
 from gradbridge_tensorflow.watching.observer import CALL, Observer
 from gradbridge_tensorflow.watching.recorder import Recording
 
@@ -57,11 +57,16 @@ class SymbolicCalls:
                 observer.tell_structure(request, graph)
         return results
 
-    def views_in(self, graph: Any, builder: Builder | None = None) -> dict[int, Graph]:
-        """The neutral graph of each request that was made in a function's own graph, by its `id`."""
+    def views_in(
+        self, graph: Any, builder: Builder | None = None, followed: Collection[int] = ()
+    ) -> dict[int, Graph]:
+        """The neutral graph of each request that was made in a function's own graph, by its `id`.
+
+        `followed` are the positions of the results that are gradients, and are followed outside.
+        """
         builder = builder or Builder()
         walk = Walk(builder, graph)
-        results = set(map(node_of, walk.call([])))
+        results = {node_of(value) for index, value in enumerate(walk.call([])) if index not in followed}
         if recorder := self._recording.recorder:
             recorder.settle(builder)
         cells = (value for values in walk.values.values() for value in values if isinstance(value, Cell))
@@ -76,7 +81,10 @@ class SymbolicCalls:
                 gradients = {node: name for node, name in nodes.items() if node is not None}
                 parameters = {node: name for name, node in view.parameters.items()}
                 is_finished = graph is not tf.compat.v1.get_default_graph()
-                for handling in fates(builder.graph, gradients, parameters, results) if is_finished else ():
+                told = fates(
+                    builder.graph, gradients, parameters, results, self._observer.handouts.clip_sites
+                )
+                for handling in told if is_finished else ():
                     self._monitor.handled(handling)
         return views
 

@@ -13,8 +13,9 @@ from gradbridge.plugin import Handling, Location, Monitor, Parameter, Update
 from gradbridge_keras import learning_rate
 from gradbridge_keras.optimizers import calls_per_update, update_counter
 from gradbridge_tensorflow import internals, measuring
-from gradbridge_tensorflow.parameters import describe
+from gradbridge_tensorflow.parameters import describe, is_variable
 from gradbridge_tensorflow.tracing import places
+from gradbridge_tensorflow.watching.buffers import Buffers
 from gradbridge_tensorflow.watching.handouts import key_of
 
 SourceOf = Callable[[Any], "str | None"]
@@ -45,11 +46,14 @@ class UpdateCall:
         if source is not None:
             self.sources[name] = source
 
-    def described(self) -> Update:
+    def described(self, buffers: Buffers) -> Update:
+        buffers.bypass(self.sources)
         rate = measuring.number(learning_rate(self.optimizer))
         rates = {} if rate is None else dict.fromkeys(self.parameters, rate)
+        # By hand, such a sum may be a velocity, as in a leapfrog integrator.
+        reused = () if self.optimizer is None else buffers.apply(self.parameters)
         parameters = list(self.parameters.values())
-        return Update(parameters, self.location, rates, self.without_gradient, (), self.sources)
+        return Update(parameters, self.location, rates, self.without_gradient, reused, self.sources)
 
 
 def updates_in(graph: Any) -> list[UpdateCall]:
@@ -58,7 +62,7 @@ def updates_in(graph: Any) -> list[UpdateCall]:
 
 class Updates:
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+        self._monitor, self.buffers = monitor, Buffers(monitor)
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._trained: set[str] = set()
         self._optimized: set[str] = set()
@@ -99,15 +103,12 @@ class Updates:
         previous, self._previous[optimizer] = self._previous.get(optimizer, ()), keys
 
         def describe_update() -> Update:
-            sizes = zip(named, measuring.measure(gradients), strict=False)
-            return (
-                _call(optimizer, named, gradients, source_of)
-                .described()
-                ._replace(
-                    without_gradient=[name for name, size in sizes if not (size and size.norm)],
-                    reused=[name for name, a, b in zip(named, keys, previous, strict=False) if a and a == b],
-                )
-            )
+            update = _call(optimizer, named, gradients, source_of).described(self.buffers)
+            tensors = [tf.convert_to_tensor(each) if _is_no_tensor(each) else each for each in gradients]
+            sizes = zip(named, measuring.measure(tensors), strict=False)
+            repeated = [name for name, a, b in zip(named, keys, previous, strict=False) if a and a == b]
+            empty = [name for name, size in sizes if not (size and size.norm)]
+            return update._replace(without_gradient=empty, reused=[*update.reused, *repeated])
 
         if (period := calls_per_update(optimizer)) > 1 and (_count(optimizer) + 1) % period:
             self._monitor.handled(Handling("read", list(named)))
@@ -130,7 +131,7 @@ class Updates:
         """Tell of the eager assignments since the last gradient call."""
         call, self._by_hand = self._by_hand, None
         if call is not None:
-            self._monitor.update(call.key, call.described)
+            self._monitor.update(call.key, lambda: call.described(self.buffers))
 
     def forget(self) -> None:
         for graph in list(self._graphs):
@@ -151,6 +152,10 @@ def _call(
         call.add(name, variable, source_of(gradient))
         call.without_gradient += [name] if gradient is None else []
     return call
+
+
+def _is_no_tensor(gradient: Any) -> bool:
+    return is_variable(gradient) or not (gradient is None or tf.is_tensor(gradient))
 
 
 def _count(optimizer: Any) -> int:

@@ -28,8 +28,7 @@ def by_loop(wrap, training):
                 variable = variable - training.rate * gradient  # dropped
         elif training.mistake != "never_steps":
             gradients = gradients[::-1] if training.mistake == "swapped" else gradients
-            pairs = [pair for pair in zip(gradients, held, strict=True) if pair[0] is not None]
-            optimizer.apply_gradients(pairs)  # update, swapped
+            optimizer.apply_gradients(zip(gradients, held, strict=True))  # update, swapped
 
     for batch in training.batches:
         step(tf.cast(batch, training.dtype))
