@@ -45,8 +45,8 @@ class Body(NamedTuple):
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     loop: Loop | None
-    traces: Mapping[Any, Any] | None
-    """Stands in for the variables' own traces, where PyTensor has frozen the graph and dropped them."""
+    originals: Mapping[Any, Any] | None
+    """Where PyTensor has frozen the graph and dropped its tags: the variable that each was made from."""
 
 
 class Library:
@@ -131,7 +131,7 @@ class Library:
             frozen = getattr(self._import("graph.fg"), "FrozenFunctionGraph", None)
             if hasattr(frozen, "_freeze"):
                 stack.enter_context(
-                    intercept(frozen, "_freeze", _freeze_with_traces, all_threads=all_threads)
+                    intercept(frozen, "_freeze", _freeze_with_originals, all_threads=all_threads)
                 )
             yield
 
@@ -155,7 +155,7 @@ def body_of(op: Any, *, thawed: bool = False) -> Body | None:
     if not is_a(op.fgraph, "FrozenFunctionGraph"):
         return Body(op.inner_inputs, op.inner_outputs, loop, None)
     graph = op.fgraph.unfreeze() if thawed else op.fgraph
-    return Body(graph.inputs, graph.outputs, loop, getattr(graph, "gradbridge_traces", {}))
+    return Body(graph.inputs, graph.outputs, loop, getattr(graph, "gradbridge_originals", {}))
 
 
 def is_transparent(op: Any) -> bool:
@@ -217,12 +217,12 @@ def _loop_of(op: Any) -> Loop:
     return Loop(*layout, info.as_while, truncated)
 
 
-def _freeze_with_traces(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _freeze_with_originals(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     frozen = original(*args, **options)
     nodes = args[3] if len(args) > 3 else ()
     # Equal nodes are shared between frozen graphs, so their own tags cannot hold this.
-    frozen.gradbridge_traces = {
-        new: trace_of(old)
+    frozen.gradbridge_originals = {
+        new: old
         for before, after in zip(nodes, frozen.toposort(), strict=False)
         for old, new in zip(before.outputs, after.outputs, strict=False)
     }

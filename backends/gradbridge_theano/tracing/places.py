@@ -25,7 +25,8 @@ class Places:
 
     def __init__(self, library: Library, around: Location | None = None, body: Body | None = None) -> None:
         self._library, self._around = library, around
-        self._traces = body.traces if body else None
+        originals = body.originals if body else None
+        self._traces = None if originals is None else {new: trace_of(old) for new, old in originals.items()}
 
     @property
     def are_lost(self) -> bool:

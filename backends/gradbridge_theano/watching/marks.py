@@ -108,7 +108,8 @@ def gradients_in_bodies(variables: Iterable[Any]) -> Iterator[Any]:
     for node in nodes:
         if body := body_of(node.op):
             order = ordered(body.outputs, body.inputs)
-            yield from (each for each in order.variables if gradient_names(each) is not None)
+            tagged = order.variables if body.originals is None else body.originals.values()
+            yield from (each for each in tagged if gradient_names(each) is not None)
             nodes += order.nodes
 
 
