@@ -31,7 +31,7 @@ class Biases:
         self.readers = readers(range(len(graph)), graph.sources)
 
     def cancels(self, name: str, flow: Flow) -> bool:
-        """Whether a gradient arrives wherever the parameter is added, and only its sum is zero."""
+        """Whether a gradient arrives where the parameter is added, and only its sum is zero."""
         copies, additions = self._uses(name)
         additions = [node for node in additions if node in self._live]
         arrives = {n for n in (*copies, *additions) if flow.cotangents.get(n, Health.ZERO) != Health.ZERO}
@@ -39,7 +39,7 @@ class Biases:
         products = (node for node in copies & arrives if self.graph.roles.get(node) == "scale")
         if (
             not additions
-            or not arrives.issuperset(additions)
+            or arrives.isdisjoint(additions)
             or any(self._sends_zero(n, flow) for n in products)
         ):
             return False

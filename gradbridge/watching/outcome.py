@@ -12,7 +12,7 @@ from gradbridge.analysis.updates import Standing, first_place
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
 from gradbridge.watching.record import Record
-from gradbridge.watching.schedule import LONG_RUN, LONGEST_ACCUMULATION
+from gradbridge.watching.schedule import LONG_RUN, LONGEST_ACCUMULATION, PATIENCE
 
 _SPARED = "they belong to a library's module that runs without them, so this is taken as intended."
 
@@ -100,7 +100,9 @@ def _conclude(
     is_spoiled = any(judgement.status == "nonfinite" for judgement in result.judgements.values())
     is_spoiled |= result.loss_fault is not None and not result.loss_fault.benign
     if explosion := record.trends.explosion(is_spoiled):
-        _explode(record, result, explosion, is_spoiled)
+        # A line search tries points far out, and comes back from them.
+        if is_spoiled or ended or step >= explosion.step + PATIENCE:
+            _explode(record, result, explosion, is_spoiled)
         return
     _explain_unheld(record, result, unheld)
     if is_spoiled:

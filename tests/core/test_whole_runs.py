@@ -199,6 +199,15 @@ def test_the_summary_says_when_the_weights_stopped_changing():
     assert "No weight has changed since step 6." in report.caveats
 
 
+def test_an_excursion_that_comes_back_is_not_announced(capfd):
+    with gradbridge.watch() as watcher:
+        monitor = SketchBackend.monitor
+        for weight in (3.0, 2.0, 30.0, 1e3, 1e6, 1e7, 2.0, 1.5):
+            monitor.observe(observe(np.array([weight]), 1.0)[0])
+            monitor.step()
+    assert watcher.reports[0].ok and "exploding" not in capfd.readouterr().err
+
+
 def test_one_spike_is_no_explosion():
     assert not judged(eager, [1.0] * 19 + [1e12], rate=1e-9).findings
 
