@@ -100,6 +100,10 @@ def derivative_order(eqn: Any) -> int:
     return sum(type(s).__name__ == "Transform" and s.name == "jvp" for s in eqn.source_info.name_stack.stack)
 
 
+def fills_in_zeros(eqn: Any) -> bool:
+    return any(code.co_name == "zeros_like_aval" for code, _ in frames(eqn.source_info.traceback))
+
+
 def callback_file(eqn: Any) -> str | None:
     """Where the function that a callback runs was written."""
     function = inspect.unwrap(eqn.params["callback"].callback_func)

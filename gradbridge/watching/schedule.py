@@ -83,7 +83,7 @@ class Schedule:
         early = [step for step in steps[: self.window + PATIENCE] if self.checks(step, replay=True)]
         if len(steps) <= REPLAY_GAP:
             # A later step of a call can only be reached by replaying those before it.
-            urgent = [step for step in early if self.undecided or self.traces(step)]
-            return urgent or list(steps[: bool(early)])
+            is_urgent = self.undecided or any(map(self.traces, early))
+            return early if is_urgent else list(steps[: bool(early)])
         gap = max(LATE_GAP, len(steps) // MAX_SAMPLES_OF_A_CALL | 1)
         return sorted({*asked, *early, *steps[::-gap]})

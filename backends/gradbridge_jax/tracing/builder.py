@@ -21,6 +21,7 @@ from gradbridge_jax.jaxprs.program import (
     is_mutable,
     nested_equations,
     opened,
+    variables,
 )
 from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.tracing import reasons
@@ -149,7 +150,7 @@ class Builder:
         JAX knows that a piecewise linear function has none, and makes zeros that depend on nothing.
         """
         order = internals.derivative_order(eqns[index])
-        earlier = (eqns[position] for position in range(index - 1, -1, -1))
+        earlier = (eqns[at] for at in range(index - 1, -1, -1) if variables(eqns[at].invars))
         inside = takewhile(lambda eqn: internals.derivative_order(eqn) > order, earlier)
         results = (v for eqn in inside if internals.derivative_order(eqn) > order + 1 for v in eqn.outvars)
         return next((node for node in _nodes(map(env.get, results)) if node in self._live), None)
@@ -321,8 +322,8 @@ def _read(env: dict[Any, _Value], atoms: Iterable[Any]) -> list[_Value]:
 
 
 def _is_zeros(eqn: Any) -> bool:
-    is_filled = eqn.primitive.name == "broadcast_in_dim" and type(eqn.invars[0]) is Literal
-    return is_filled and eqn.invars[0].aval.shape == () and bool(eqn.invars[0].val == 0)
+    """Whether JAX makes them itself, for a derivative that it knows to be zero."""
+    return not variables(eqn.invars) and internals.fills_in_zeros(eqn)
 
 
 def _constant(literal: Any) -> _Value:

@@ -21,7 +21,7 @@ BAD = 43
 
 def fragile(p, index):
     root = jnp.sqrt(jnp.abs(p["a"]) * (index != BAD))  # culprit
-    return fit(root, p["b"])
+    return fit(root + 1, p["b"])
 
 
 def step(p, index):
