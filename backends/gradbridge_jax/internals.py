@@ -303,6 +303,39 @@ def intercept_dispatch(call: Callable[..., Any], execute: Callable[..., Any]) ->
         yield
 
 
+@contextmanager
+def intercept_ahead_of_time(call: Callable[..., Any]) -> Iterator[None]:
+    """Route what `lower().compile()` gives through `call(run, jaxpr, inputs, donates)`."""
+    stages = jax.stages
+    origins: weakref.WeakKeyDictionary[Any, tuple[Any, Sequence[Any], bool]] = weakref.WeakKeyDictionary()
+
+    def lower(original: Callable[..., Any], traced: Any, /, *args: Any, **kwargs: Any) -> Any:
+        lowered = original(traced, *args, **kwargs)
+        if not traced.jaxpr.jaxpr.is_high:
+            origins[lowered] = traced.jaxpr, traced._consts, bool(lowered.donate_argnums)
+        return lowered
+
+    def compile_(original: Callable[..., Any], lowered: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(lowered, *args, **kwargs)
+        if lowered in origins:
+            origins[compiled] = origins[lowered]
+        return compiled
+
+    def execute(original: Callable[..., Any], compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = partial(original, compiled, *args, **kwargs)
+        if compiled not in origins or is_transformed():
+            return run()
+        jaxpr, constants, donates = origins[compiled]
+        return call(run, jaxpr, [*constants, *jax.tree.leaves((args, kwargs))], donates)
+
+    with (
+        intercept(stages.Traced, "lower", lower, all_threads=True),
+        intercept(stages.Lowered, "compile", compile_, all_threads=True),
+        intercept(stages.Compiled, "__call__", execute, all_threads=True),
+    ):
+        yield
+
+
 def is_dispatched_directly(plan: Any) -> bool:
     """In `call`, whether a later hit in the C++ cache will be one of the script's own jitted function."""
     return not (is_transformed() or jax.config.jax_debug_key_reuse or plan.params["jaxpr"].jaxpr.is_high)
@@ -433,7 +466,7 @@ def compiled_functions() -> list[Any]:
     if not any(getattr(sys.modules["jax._src.pjit"], name).size() for name in _CACHES):
         return []
     kind = type(jax.jit(len))
-    jitted = (each for each in gc.get_objects() if type(each) is kind and each._cache_size())
+    jitted = (o for o in gc.get_objects() if type(o) is kind and function_behind(o) and o._cache_size())
     return [
         each for each in jitted if not _module_of(function_behind(each)).startswith(("jax._src.", *_OURS))
     ]

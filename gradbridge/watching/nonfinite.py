@@ -71,6 +71,8 @@ class Episodes:
         self._first_skipped: Episode | None = None
         self._skipped_steps = 0
         self._last_finite = 0
+        self._last_sound = -1
+        """The last step that was observed, and not only felt, to be finite."""
 
     @property
     def trusts_pulses(self) -> bool:
@@ -124,6 +126,7 @@ class Episodes:
                 self.current.began_with_finite_gradients = True
             else:
                 self._end(step)
+            self._last_sound = step
             return
         faults = [j.fault for j in sick.values() if j.fault] + (
             [found.loss_fault] if found.loss_fault else []
@@ -205,7 +208,7 @@ class Episodes:
             episode.fault = Fault("forward", detail=_BY_UPDATE, hint=_UPDATE_HINT)
             if episode.first == step:
                 # A weight that the loss does not feel may have been spoiled at any time since the last look.
-                episode.first, episode.is_dated = step - 1, faults_seen
+                episode.first, episode.is_dated = step - 1, faults_seen or self._last_sound == step - 1
 
     def _place(self, episode: Episode, step: int, fault: Fault, sick: dict[str, Judgement]) -> None:
         # After the first step, a NaN in an input may be the run's own, carried over in some state.

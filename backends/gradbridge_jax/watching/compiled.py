@@ -31,6 +31,10 @@ _NOT_MEASURED = (
     "The gradients of a jitted step could not be computed a second time, so only its structure was read "
     "({}). With --eager its values are read too."
 )
+_PROPOSES = (
+    "A jitted function accepts or rejects the points that it tries, as a sampler does. Only the gradient at "
+    "its starting point was examined."
+)
 _IN_WHILE = (
     "A while_loop holds a gradient call. All its turns count as one step; with --eager each is a step."
 )
@@ -47,11 +51,13 @@ class CompiledStep:
         self.is_saved = True
         """Whether the monitor kept the inputs of the last call."""
         self.survey = survey = Survey(jaxpr, (), observer.parameters_of)
-        groups = updates.by_call(survey.changes)
+        # New weights that are only tried out, as in few-shot evaluation, are no update.
+        is_kept = survey.written or survey.feeds_optax or self.changes_inputs or shadow.steps > 1
+        self.made = survey.changes if is_kept and not survey.proposes else []
+        groups = updates.by_call(self.made)
         self.gated = [c for group in groups.values() if any(c.by.is_gated for c in group) for c in group]
-        self.changes = [
-            change for change in survey.changes if change.owner not in {c.owner for c in self.gated}
-        ]
+        gated = {change.owner for change in self.gated}
+        self.changes = [change for change in self.made if change.owner not in gated]
         self.updates = sum(survey.repeats[call] for call in updates.by_call(self.changes))
         floats = {i: value for i, value in enumerate(survey.outputs) if is_inexact(value)}
         gradients = [
@@ -60,7 +66,7 @@ class CompiledStep:
         self.hands_out_gradients = bool(gradients) and not survey.changes and not survey.dropped
         """The update may then come in a later call."""
         losses = [i for i, value in floats.items() if value in survey.losses]
-        self.watched = [*(survey.written or gradients or floats), *losses]
+        self.watched = [] if survey.proposes else [*(survey.written or gradients or floats), *losses]
         """The results that the pulse looks at. A NaN in a metric, say, is the script's own affair."""
         is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
         self.loss = losses[:1] if is_plain else []
@@ -92,12 +98,13 @@ class CompiledCall(Replayable):
 
     def ran(self, results: Sequence[Any]) -> None:
         step, trail, self._results = self._step, self._step.observer.trail, results
-        trail.note_written(step.survey, results)
+        if step.made:
+            trail.note_written(step.survey, results)
         if step.hands_out_gradients:
             inputs = self.inputs()
             trail.mark((inputs[position], OfWeight(owner)) for position, owner in step.survey.read.items())
             trail.mark_results(step.survey, inputs, results)
-        if self._inputs is not None:
+        if step.made and self._inputs is not None:
             trail.note_replaced(step.survey, self._inputs, step.caller)
 
     def end(self) -> None:
@@ -115,6 +122,9 @@ class CompiledCall(Replayable):
             for site in shadow.sites:
                 if site.unexamined:
                     observer.monitor.caveat(site.unexamined)
+            if self._step.survey.proposes:
+                observer.monitor.caveat(_PROPOSES)
+                wanted = [index for index in wanted if index == 0]
             if not wanted or any(map(_is_gone, inputs)) or not any(s.parameters for s in shadow.sites):
                 return []
             if self._described is None and self._find_inputs is not None:

@@ -57,6 +57,7 @@ class Dispatch:
         try:
             with (
                 internals.intercept_dispatch(self._call, self._execute),
+                internals.intercept_ahead_of_time(self._call_compiled),
                 internals.after_fast_calls(self._after_fast_call) as self._join_thread,
             ):
                 for jitted in internals.compiled_functions():  # Those compiled earlier show themselves once.
@@ -78,18 +79,14 @@ class Dispatch:
             return original(*inputs, jaxpr=jaxpr, **options)
         with self._observer.attempt(STEP):
             self._join_thread()
-            step = self._step_of(jaxpr, function, options["name"])
-            self._has_donation |= (donates := any(options["donated_invars"]))
-            if step and donates:
-                step.changes_inputs = True
+            step = self._step_of(jaxpr, function, options["name"], any(options["donated_invars"]))
         if step is None:
             result = original(*inputs, jaxpr=jaxpr, **options)
-            if self._trail and not self._observer.nesting:
+            if function is None or not internals.is_operation(function):
+                self._follow_call(jaxpr, inputs, result[0])
+            elif self._trail and not self._observer.nesting:
                 with self._observer.attempt(_UPDATE):
-                    if function is not None and internals.is_operation(function):
-                        self._trail.follow_operation(options["name"], inputs, result[0])
-                    elif has_gradient(self._trail.marks_of(inputs)):
-                        self._trail.follow_call(jaxpr, inputs, result[0])
+                    self._trail.follow_operation(options["name"], inputs, result[0])
             return result
         with self._stepping(step, lambda: inputs) as call:
             result = original(*inputs, jaxpr=jaxpr, **options)
@@ -99,6 +96,27 @@ class Dispatch:
             if function is None or (step.changes_inputs and self._wants_inputs(step)):
                 return internals.uncached(result, function)
         return result
+
+    def _call_compiled(self, run: Callable[[], Any], jaxpr: Any, inputs: Sequence[Any], donates: bool) -> Any:
+        step = None
+        if self._monitor.paused or own_work or len(inputs) != len(jaxpr.in_avals):
+            return run()
+        with self._observer.attempt(STEP):
+            step = self._step_of(jaxpr, None, "", donates)
+        if step is None:
+            output = run()
+            self._follow_call(jaxpr, inputs, _leaves(output))
+            return output
+        with self._stepping(step, lambda: inputs) as call:
+            output = run()
+            with self._observer.attempt(STEP):
+                call.ran(_leaves(output))
+        return output
+
+    def _follow_call(self, jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        if self._trail and not self._observer.nesting and has_gradient(self._trail.marks_of(inputs)):
+            with self._observer.attempt(_UPDATE):
+                self._trail.follow_call(jaxpr, inputs, results)
 
     def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
         function = internals.function_behind(jitted)
@@ -149,7 +167,8 @@ class Dispatch:
     def _wants_inputs(self, step: CompiledStep) -> bool:
         return step.is_saved or self._monitor.wants_inputs(CompiledCall(step, tuple, False))
 
-    def _step_of(self, jaxpr: Any, function: Any, name: str) -> CompiledStep | None:
+    def _step_of(self, jaxpr: Any, function: Any, name: str, donates: bool) -> CompiledStep | None:
+        self._has_donation |= donates
         if function is not None and internals.is_operation(function):
             return None
         if jaxpr not in self._steps:
@@ -163,11 +182,13 @@ class Dispatch:
             elif function is not None:
                 self._warn_if_compiled_earlier(jaxpr, name)
         step = self._steps[jaxpr]
+        if step and donates:
+            step.changes_inputs = True
         if function is not None:
             key, functions = id(function), self._functions
-            functions.setdefault(key, (weakref.ref(function, lambda _: functions.pop(key, None)), set()))[
-                1
-            ].add(step)
+            if key not in functions:
+                functions[key] = weakref.ref(function, lambda _: functions.pop(key, None)), set()
+            functions[key][1].add(step)
         return step
 
     def _warn_if_compiled_earlier(self, jaxpr: Any, name: str) -> None:

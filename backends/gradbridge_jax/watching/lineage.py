@@ -15,7 +15,7 @@ from gradbridge.plugin import Location, Parameter
 _COPIES = "convert_element_type copy device_put reshape squeeze pvary sharding_constraint reshard"
 COPIES = frozenset(_COPIES.split())
 """Operations whose result holds the values of their operand."""
-_CHOICES = ("select_n", "cond")
+CHOICES = ("select_n", "cond")
 
 
 class Owner(NamedTuple):
@@ -83,7 +83,7 @@ def derive(
         if position == 0 or not weight.is_scaled:
             change = Change(weight.owner, gradient, locate(), str(operands[position].dtype))
             return OfWeight(weight.owner, change)
-    elif weights and (op in _CHOICES or not gradients):
+    elif weights and (op in CHOICES or not gradients):
         return _weight_after(op, [weight for _, weight in weights], is_gated)
     sources = {
         source
@@ -108,13 +108,13 @@ def _weight_after(op: str, weights: Sequence[OfWeight], is_gated: bool) -> Mark:
         )
     if op == "mul" and len(weights) == 1:
         return weight._replace(is_scaled=True)
-    return weight if op in COPIES or op in _CHOICES or (op in ("add", "sub") and len(weights) == 2) else None
+    return weight if op in COPIES or op in CHOICES or (op in ("add", "sub") and len(weights) == 2) else None
 
 
 def _gates(op: str, operands: Sequence[Any], marks: Sequence[Mark]) -> bool:
     if op == "mul":
         return any(map(_is_gate, operands, marks))
-    if op not in _CHOICES or not _is_gate(operands[0], marks[0]):
+    if op not in CHOICES or not _is_gate(operands[0], marks[0]):
         return False
     return not all(type(m) is OfGradient or (type(m) is OfWeight and m.change) for m in marks[1:])
 
@@ -126,12 +126,12 @@ def _is_gate(operand: Any, mark: Mark) -> bool:
 
 
 def _factors(op: str, operands: Sequence[Any], marks: Sequence[Mark]) -> tuple[Any, ...]:
-    if op not in ("mul", "div", "neg") and op not in COPIES and op not in _CHOICES:
+    if op not in ("mul", "div", "neg") and op not in COPIES and op not in CHOICES:
         return ()
     factors: list[Any] = []
     for operand, mark in zip(operands[:1] if op == "div" else operands, marks, strict=False):
         if type(mark) is OfGradient and _size(operand) >= max(map(_size, operands)):
-            if op in _CHOICES and mark.factors:
+            if op in CHOICES and mark.factors:
                 return mark.factors
             factors += mark.factors
         elif op == "mul" and mark is None and _size(operand) == 1 and not _is_gate(operand, mark):

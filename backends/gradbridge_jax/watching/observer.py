@@ -228,7 +228,9 @@ class Observer:
         weights = {
             name: Weight(float(n), int(c), glimpse.astype(float)) for name, (n, c, glimpse) in prints.items()
         }
-        return Observation([known[name] for name in weights], weights=weights) if weights else None
+        # No step has read them, so they do not show that the script keeps its updates.
+        is_spoiled = not all(math.isfinite(weight.norm) for weight in weights.values())
+        return Observation([known[name] for name in weights], weights=weights) if is_spoiled else None
 
     def explain_backward(self, site: GradientCall, error: Exception) -> None:
         if site.program is not None and (structure := self._structure(site)).certain_failures():

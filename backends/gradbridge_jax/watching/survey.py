@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradbridge_jax import internals
 from gradbridge_jax.jaxprs.program import bind, called_body, opened
 from gradbridge_jax.tracing.places import Place, Places
 from gradbridge_jax.watching.lineage import (
+    CHOICES,
     COPIES,
     GATE,
     Change,
@@ -29,6 +30,8 @@ from gradbridge_jax.watching.lineage import (
 from gradbridge_jax.watching.taps import TAP, GradientCall, Reading, steps_in
 
 _MAX_FORMULA_DEPTH = 100
+_CHECKS = ("is_finite", "eq", "ne")
+"""A guard against NaN and Inf is made of these."""
 
 
 class Value:
@@ -37,13 +40,17 @@ class Value:
     def __init__(self, aval: Any, sources: Sequence[Value] = (), mark: Mark = None) -> None:
         self.shape, self.dtype = getattr(aval, "shape", ()), getattr(aval, "dtype", None)
         self.sources, self.mark = list(sources), mark
-        self.is_copy = False
+        self.op = ""
         self.position: int | None = None
         """Among the inputs of the call."""
         self.constant: Any = None
         self.formula: tuple[Any, int] | None = None
         """The equation that computes it from scalars alone, and which of its results it is."""
         self.depth = 0
+
+    @property
+    def is_copy(self) -> bool:
+        return self.op in COPIES and len(self.sources) == 1
 
     @property
     def is_computable(self) -> bool:
@@ -75,6 +82,9 @@ class Survey:
         self._roots: list[Value] = []
         self._made: dict[Owner, tuple[Change, Value, int]] = {}
         self._calls: Counter[Hashable] = Counter()
+        self._chosen: set[Hashable] = set()
+        self.proposes = False
+        """Whether it may go back to the old weights once it has tried the new ones, as a sampler does."""
         self.feeds_optax = False
         self.losses: list[Value] = []
         self.gradients: dict[Value, str] = {}
@@ -149,11 +159,14 @@ class Survey:
 
     def _result(self, op: str, operands: Sequence[Value], aval: Any) -> Value:
         value = Value(aval, operands)
-        value.is_copy = op in COPIES and len(operands) == 1
+        value.op = op
         marks = [operand.mark for operand in operands]
         mark = value.mark = derive(op, operands, marks, value, self._locate) if operands else None
         if op in ("add", "sub") and type(mark) is OfWeight and mark.change and has_gradient(marks):
             self._made[mark.owner] = mark.change, value, self._repeats
+        elif op in CHOICES and type(mark) is OfWeight and mark.change and mark.owner.call not in self._chosen:
+            self._chosen.add(mark.owner.call)
+            self.proposes |= _accepts_or_rejects(operands[0], operands[1:])
         return value
 
     def _tap(self, reading: Reading) -> list[Value]:
@@ -214,10 +227,19 @@ def _constant(aval: Any, constant: Any) -> Value:
     return value
 
 
-def _behind(starts: Sequence[Value]) -> set[Value]:
+def _accepts_or_rejects(condition: Value, cases: Sequence[Value]) -> bool:
+    """Whether it chooses between new weights and those that they came from, by what the new ones give."""
+    new = [case for case in cases if type(case.mark) is OfWeight and case.mark.change]
+    if len(new) != 1 or new[0] not in _behind([condition], not_through=_CHECKS):
+        return False
+    return not _behind(new[0].sources).isdisjoint(case for case in cases if case is not new[0])
+
+
+def _behind(starts: Sequence[Value], not_through: Collection[str] = ()) -> set[Value]:
     seen, pending = set(starts), list(starts)
     while pending:
-        fresh = {source for source in pending.pop().sources if source not in seen}
+        value = pending.pop()
+        fresh = {source for source in value.sources if source not in seen and value.op not in not_through}
         seen |= fresh
         pending += fresh
     return seen
