@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from jax.extend.core import jaxprs_in_params
 from gradbridge.plugin import Application, CustomRule, Location, UnverifiableError, Verifier, below_decorators
 from gradbridge_jax import internals
 from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.devices import local
+from gradbridge_jax.jaxprs.operands import Sample, operands_in
 from gradbridge_jax.jaxprs.program import (
     CUSTOM_RULES,
     ESCAPE,
     Program,
-    apply,
     bind,
     called_body,
     nested_equations,
@@ -33,10 +34,6 @@ from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.tracing.places import Place, Places
 from gradbridge_jax.tracing.rules import Rules
 
-Inputs = Callable[[], Sequence[Any]]
-_ITERATIONS = 2
-"""A rule in a scan is judged on its second iteration, since the first often starts from zeros."""
-
 
 class Use(NamedTuple):
     eqn: Any
@@ -44,10 +41,12 @@ class Use(NamedTuple):
     live: Sequence[int]
 
 
-def offer_rules(verifier: Verifier, program: Program, uses: Sequence[Use], inputs: Inputs | None) -> None:
+def offer_rules(
+    verifier: Verifier, program: Program, uses: Sequence[Use], inputs: Callable[[], Sample] | None
+) -> None:
     """`inputs` gives the values of the program's inputs, or nothing. It is called only to verify."""
     uses = [use for use in uses if verifier.wants(use.rule)]
-    found = inputs and cache(partial(_operands, program, inputs, {use.eqn for use in uses}))
+    found = inputs and cache(partial(operands_in, program, inputs, {use.eqn for use in uses}))
     holders = holders_in(program) if uses and found and verifier.enabled else []
     for use in uses:
         verifier.offer(use.rule, found and partial(_Application, use, found, holders))
@@ -132,53 +131,8 @@ class _Finder:
         return CustomRule(function.func_name, location, self._places.of(eqn, outer).location, inputs)
 
 
-def _operands(program: Program, inputs: Inputs, wanted: Collection[Any]) -> dict[Any, Any]:
-    """What the wanted equations get, from a run of the program."""
-    found: dict[Any, Any] = {}
-
-    def run(eqns: Sequence[Any], env: dict[Any, Any]) -> None:
-        last_reader = {var: eqn for eqn in eqns for var in variables(eqn.invars)}
-        for eqn in eqns:
-            if eqns is program.eqns and len(found) == len(wanted):
-                return
-            if eqn.primitive is ESCAPE or (quiet := silenced(eqn)) is None:
-                continue
-            operands = read(env, eqn.invars)
-            if eqn in wanted:
-                found[eqn] = operands
-            elif any(inner in wanted for inner in nested_equations([eqn])):
-                descend(eqn, with_copied_refs(operands))
-            env.update(zip(eqn.outvars, apply(quiet, operands), strict=True))
-            for var in variables(eqn.invars):
-                if last_reader[var] is eqn and eqns is program.eqns:
-                    env.pop(var, None)
-
-    def call(body: Any, operands: Sequence[Any]) -> list[Any]:
-        jaxpr, constants = opened(body)
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
-        run(jaxpr.eqns, env)
-        return read(env, jaxpr.outvars)
-
-    def descend(eqn: Any, operands: list[Any]) -> None:
-        params = eqn.params
-        if body := called_body(eqn):
-            call(body, operands)
-        elif eqn.primitive.name == "cond":
-            call(params["branches"][np.clip(int(operands[0]), 0, len(params["branches"]) - 1)], operands[1:])
-        elif eqn.primitive.name == "scan":
-            first, count = internals.scan_layout(eqn)
-            carries = operands[first : first + count]
-            for index in range(params["length"])[:: -1 if params["reverse"] else 1][:_ITERATIONS]:
-                members = [sequence[index] for sequence in operands[first + count :]]
-                carries = call(params["jaxpr"], [*operands[:first], *carries, *members])[:count]
-
-    if values := inputs():
-        run(program.eqns, dict(zip(program.inputs, with_copied_refs(values), strict=False)))
-    return found
-
-
 class _Application(Application):
-    def __init__(self, use: Use, found: Callable[[], dict[Any, Any]], holders: Sequence[object]) -> None:
+    def __init__(self, use: Use, found: Callable[[], dict[Any, Sample]], holders: Sequence[object]) -> None:
         self._eqn, self._live, self._found, self.holders = use.eqn, use.live, found, holders
         self._avals = [use.eqn.invars[index].aval for index in use.live]
         self._floats = [index for index, var in enumerate(use.eqn.outvars) if is_inexact(var.aval)]
@@ -189,8 +143,9 @@ class _Application(Application):
     @cached_property
     def values(self) -> Sequence[Any]:  # type: ignore[override]
         if self._eqn not in self._found():
-            raise UnverifiableError("its inputs were not seen, as in a shard_map or a branch not taken")
-        return [_widened(np.asarray(self._found()[self._eqn][index]), np.float32) for index in self._live]
+            raise UnverifiableError("its inputs were not seen, as in a branch not taken")
+        operands, atoms = self._found()[self._eqn].inputs, self._eqn.invars
+        return [_widened(local(np.asarray(operands[i]), atoms[i]), np.float32) for i in self._live]
 
     def forward(self, values: Sequence[Any]) -> list[Any]:
         return self._run(self._primal, values, self._avals)
@@ -204,11 +159,16 @@ class _Application(Application):
         return unguarded()
 
     def _forward(self, *values: Any) -> list[Any]:
-        operands = with_copied_refs(self._found()[self._eqn])
+        """In a shard_map, the rule is judged as a function of the first device's values."""
+        eqn, (given, devices) = silenced(self._eqn), self._found()[self._eqn]
+        operands = with_copied_refs(given)
         for index, value in zip(self._live, values, strict=True):
-            operands[index] = value
-        results = bind(silenced(self._eqn), operands)
-        return [results[index] for index in self._floats]
+            has_rows = np.ndim(given[index]) > value.ndim
+            operands[index] = (
+                jnp.concatenate([value[None], np.asarray(given[index])[1:]]) if has_rows else value
+            )
+        results = devices.operation(eqn, operands)(*operands) if devices else bind(eqn, operands)
+        return [local(results[index], eqn.outvars[index]) for index in self._floats]
 
     def _primal(self, *values: Any) -> Any:
         """What a gradient call computes, which a rule may make differ from a plain call."""

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from traceback import walk_tb
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -81,6 +82,13 @@ def argument_names(eqn: Any) -> list[str]:
     """Of a custom rule's operands, less the constants that lead them."""
     forward = eqn.params.get("fwd_jaxpr_thunk")
     return list(custom_function(eqn).arg_names or (forward and forward.debug_info.arg_names) or ())
+
+
+def is_from_custom_rule(error: BaseException) -> bool:
+    """Whether JAX refuses a custom rule, or its fwd or jvp raises, as opposed to the function itself."""
+    codes = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+    own = [code for code in codes if code.co_filename.endswith("custom_derivatives.py")]
+    return bool(own) and (own[-1] is codes[-1] or own[-1].co_name in ("_flatten_fwd", "_flatten_jvp"))
 
 
 def functions_of(eqn: Any) -> list[Any]:

@@ -41,7 +41,8 @@ def _with_optimizer(parameters: str) -> str:
 def _with_rule(gradient: str) -> str:
     setup = (
         "\n\nclass Cube(torch.autograd.Function):\n"
-        "    @staticmethod\n    def forward(ctx, h):\n        ctx.save_for_backward(h)\n        return h**3\n\n"
+        "    @staticmethod\n    def forward(ctx, h):\n        ctx.save_for_backward(h)\n"
+        "        return h**3\n\n"
         "    @staticmethod\n    def backward(ctx, upstream):\n        (h,) = ctx.saved_tensors\n"
         f"        return {gradient}"
     )

@@ -21,6 +21,7 @@ MAX_GROUPS = 8
 """A rule with more inputs has them judged in groups, which bounds the number of calls."""
 _TINY = 1e-9
 _UNSTEADY = "its {} function is random or keeps state"
+_SPOILED = "its gradient is NaN or Inf on these inputs"
 _UNCLEAR = "differences of its forward function are too noisy on these inputs"
 
 
@@ -70,18 +71,20 @@ class _Judge:
         if len(group) == 1 and (purpose := intent.identity_purpose(probe, group[0])):
             return Outcome("intended", group, purpose)
         if not any(np.isfinite(self.gradients[index]).any() for index in group):
-            return Outcome("unverified", group, "its gradient is NaN or Inf on these inputs")
+            return Outcome("unverified", group, _SPOILED)
         if not self._gives(self.weights, self.gradients, group):
             return Outcome("unverified", group, _UNSTEADY.format("backward"))
+        has_nan = any(np.isnan(self.gradients[index]).any() for index in group)
+        right = Outcome("unverified", group, _SPOILED) if has_nan else Outcome("right", group)
         if Comparison(probe, group, self.gradients, quick=True).agrees:
-            return Outcome("right", group)
+            return right
         comparison = Comparison(probe, group, self.gradients, quick=False)
         if not comparison.agrees and self._widened is not None:
             with swallowed("comparing in float64"):
                 wide = Comparison(self._widened, group, self.gradients, quick=False)
                 comparison = wide if wide.agrees or wide.disagrees else comparison
         if comparison.agrees:
-            return Outcome("right", group)
+            return right
         if comparison.disagrees:
             return self._explained(comparison)
         if self._jumps([group]):

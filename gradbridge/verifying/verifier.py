@@ -39,7 +39,7 @@ class _Record:
     uses: Counter[CustomRule] = field(default_factory=Counter)
     finding: Finding | None = None
     doubts: dict[str, str] = field(default_factory=dict)
-    """Why there is no verdict, by input."""
+    """Why there is no verdict, by input. The first reason is kept, since later steps may be spoiled."""
     judged: set[str] = field(default_factory=set)
 
     @property
@@ -151,12 +151,12 @@ def _check(
         log_fallback(f"the rule of {rule.name} is not verified")
         is_explained = isinstance(error, UnverifiableError)
         why = str(error) if is_explained else f"preparing it raises {describe_error(error)}"
-        record.doubts.update(dict.fromkeys(rule.inputs, why.rstrip(".")))
+        record.doubts = dict.fromkeys(rule.inputs, why.rstrip(".")) | record.doubts
         return
     for outcome in outcomes:
         names = [rule.inputs[index] for index in outcome.inputs]
         if outcome.kind == "unverified":
-            record.doubts.update(dict.fromkeys(names, outcome.words))
+            record.doubts = dict.fromkeys(names, outcome.words) | record.doubts
         else:
             record.judged.update(names)
     if wrong := [outcome for outcome in outcomes if outcome.kind == "wrong"]:

@@ -29,6 +29,7 @@ from gradbridge.plugin import (
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.custom_rules import offer_rules, uses_in
 from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import Program
 from gradbridge_jax.losses import split
 from gradbridge_jax.measuring import is_worth_compiling, measure, moves_between_devices
@@ -81,7 +82,7 @@ class JaxRun(Run):
         }
 
     def offer_rules(self, verifier: Verifier) -> None:
-        inputs = (lambda: self.values) if self._has_data else None
+        inputs = partial(Sample, self.values) if self._has_data else None
         offer_rules(verifier, self.program, uses_in(self.program), inputs)
 
     def _measure(self, names: Sequence[str]) -> Gradients:

@@ -52,11 +52,11 @@ class Devices:
         """From one result of the body to the result of the shard_map."""
         var = self._params["jaxpr"].outvars[index]
         in_specs, out_specs = [self._spec(var, held)], [self._params["out_specs"][index]]
-        return jax.jit(self._mapped(lambda value: [_local(value, var)], in_specs, out_specs))
+        return jax.jit(self._mapped(lambda value: [local(value, var)], in_specs, out_specs))
 
     def operation(self, eqn: Any, operands: Sequence[Any]) -> Any:
         def on_each_device(*values: Any) -> list[Any]:
-            results = apply(eqn, list(map(_local, values, eqn.invars)))
+            results = apply(eqn, list(map(local, values, eqn.invars)))
             return list(map(self._held, results, eqn.outvars))
 
         in_specs = tuple(map(self._spec, eqn.invars, operands))
@@ -86,5 +86,5 @@ class Devices:
         return jnp.expand_dims(value, 0) if self._varying(var) else value
 
 
-def _local(held: Any, var: Any) -> Any:
+def local(held: Any, var: Any) -> Any:
     return held if jnp.ndim(held) == var.aval.ndim else held[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import CutCause, Failure, Location
+from gradbridge.plugin import CutCause, Failure, Location, describe_error
 from gradbridge_jax.jaxprs.program import CALLBACKS, CUSTOM_RULES
 from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.tracing.rules import Answer, inputs_needed
@@ -54,6 +54,14 @@ def divergent_branch(location: Location | None) -> Failure:
         "When they choose differently they wait for each other for ever, so it was not computed.",
         "before the cond, make the parameters vary: jax.lax.pcast(params, axis_name, to='varying').",
     )
+
+
+def malformed_rule(error: Exception, location: Location | None) -> Failure:
+    hint = (
+        "mend the custom rule. The fwd of a custom_vjp returns (result, residuals), and the rule of a "
+        "custom_jvp returns (result, tangent), both in the result's shape."
+    )
+    return Failure("backward_failed", None, location, f"A custom rule raises {describe_error(error)}", hint)
 
 
 def conversion(op: str) -> Reason:

@@ -85,6 +85,10 @@ class Recorder(jax.core.Trace):
             outputs = [core.Var(aval) for aval in (avals if primitive.multiple_results else [avals])]
             self.eqns.append(core.new_jaxpr_eqn(atoms, outputs, primitive, params, core.no_effects, source))
 
+    def running_operands(self) -> list[Any] | None:
+        """The variables that go into the operation which has not returned, if there is one."""
+        return None if self._running is None else list(map(self.variable_of, self._running[1]))
+
     def run(self, primitive: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
         """Compute one operation."""
         avals = [jax.typeof(operand) for operand in operands]

@@ -13,6 +13,7 @@ import numpy as np
 from gradbridge.plugin import Location, Observation, Pulse, Replayable, Update, describe_error, log_fallback
 from gradbridge_jax import recognition
 from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import is_mutable
 from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.measuring import in_device_memory, safe_norm
@@ -22,7 +23,7 @@ from gradbridge_jax.watching.lineage import OfGradient, OfWeight
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.replay import FEW_SLOTS, Shadow
 from gradbridge_jax.watching.survey import Survey
-from gradbridge_jax.watching.taps import Reading, Sample
+from gradbridge_jax.watching.taps import Reading
 
 MAX_PULSE_VALUES = 2**22
 """A loop whose steps have more norms than this in all is judged by its samples alone."""

@@ -145,7 +145,11 @@ class Recording:
         else:
             recorder.note_failed_operation(error)
         self._program = recorder.program(self._names, {})
-        self._observer.explain_forward(self._site(has_loss=False), error, refused)
+        site = self._site(has_loss=False)
+        if refused is None and internals.is_from_custom_rule(error):
+            self._observer.explain_rule(site, error, recorder.running_operands())
+        else:
+            self._observer.explain_forward(site, error, refused)
 
     @contextmanager
     def _noting_conversions(self, recorder: Recorder, leaves: Sequence[Any]) -> Iterator[None]:

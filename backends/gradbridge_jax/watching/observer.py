@@ -32,6 +32,7 @@ from gradbridge.plugin import (
 from gradbridge_jax import internals
 from gradbridge_jax.custom_rules import Use, holders_in, offer_rules, uses_in
 from gradbridge_jax.guards import unguarded
+from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import CALLBACKS, Program, nested_equations
 from gradbridge_jax.measuring import fingerprint
 from gradbridge_jax.tracing import reasons
@@ -43,7 +44,7 @@ from gradbridge_jax.watching import copies
 from gradbridge_jax.watching.declarations import Declarations
 from gradbridge_jax.watching.lineage import Owner, seeds
 from gradbridge_jax.watching.scales import SMALLEST_BY_HAND
-from gradbridge_jax.watching.taps import GradientCall, Reading, Sample, Summary
+from gradbridge_jax.watching.taps import GradientCall, Reading, Summary
 from gradbridge_jax.watching.updates import Trail
 
 MAX_DELAY = 10
@@ -132,12 +133,8 @@ class Observer:
         return outline is not None and any(self.monitor.verifier.wants(use.rule) for use in outline.uses)
 
     def offer_rules(self, site: GradientCall, sample: Callable[[], Sample]) -> None:
-        def inputs() -> Sequence[Any]:
-            found = sample()
-            return () if found.devices else found.inputs
-
         if site.program and (outline := self._outline(site)):
-            offer_rules(self.monitor.verifier, site.program, outline.uses, inputs)
+            offer_rules(self.monitor.verifier, site.program, outline.uses, sample)
 
     def pulse(self, site: GradientCall, summary: Summary) -> Pulse:
         names = (parameter.name for parameter in self.parameters_of(site))
@@ -263,8 +260,14 @@ class Observer:
             parameter for parameter in self._model(site).parameters if parameter.name in failures
         ]:
             self.monitor.raised(Observation(affected, gradients=failures), error)
-        else:
-            self._explain_rules(site, error)
+
+    def explain_rule(self, site: GradientCall, error: Exception, operands: Sequence[Any] | None) -> None:
+        """The part of a custom rule that runs in the forward pass has raised."""
+        parameters, structure = self._model(site).parameters, self._structure(site)
+        behind = {name for var in operands or () for name in structure.parameters_behind(var)}
+        failure = reasons.malformed_rule(error, self.locator.of_error(error))
+        if affected := [p for p in parameters if p.name in behind or (operands is None and not p.frozen)]:
+            self.monitor.raised(Observation(affected, gradients={p.name: failure for p in affected}), error)
 
     def _scale(self, site: GradientCall, summary: Summary) -> float | None:
         if site.factor is None or not summary.factor > 0:
@@ -325,8 +328,11 @@ class Observer:
         return site.program._replace(names=[parameter.name for parameter in self._model(site).parameters])
 
     def _structure(self, site: GradientCall) -> Builder:
-        places = Places()
-        return Builder(self._program(site), places, Rules(places.is_users_rule))
+        places, program = Places(), self._program(site)
+        if not self.monitor.verify:
+            return Builder(program, places, Rules(places.is_users_rule))
+        with self.monitor.verifier.rerunning(holders_in(program)):
+            return Builder(program, places, Rules())
 
     def _outline(self, site: GradientCall) -> _Outline | None:
         if site.program is None:

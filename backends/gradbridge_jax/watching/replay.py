@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from gradbridge_jax.jaxprs.devices import Devices
+from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import nested_equations, variables, with_copied_refs
 from gradbridge_jax.watching.collector import Collector, Extract, Layout, Log, Tap, taps_in
 from gradbridge_jax.watching.observer import calls_user_code, may_run_again
-from gradbridge_jax.watching.taps import TAP, GradientCall, Reading, Sample, Summary, bodies, steps_in
+from gradbridge_jax.watching.taps import TAP, GradientCall, Reading, Summary, bodies, steps_in
 
 FEW_SLOTS = 64
 """Each size of log is another program to compile, so a loop's log has at least this many slots."""

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from gradbridge.plugin import Location, Parameter
-from gradbridge_jax.jaxprs.devices import Devices
+from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import Program, called_body
 from gradbridge_jax.measuring import fingerprint, in_device_memory, safe_norm, silent_slices
 from gradbridge_jax.watching.scales import Factor
@@ -46,13 +46,6 @@ class GradientCall:
 
     def __repr__(self) -> str:
         return self.label
-
-
-class Sample(NamedTuple):
-    """Inputs on which a site's program can be replayed. There are none if they could not be had."""
-
-    inputs: Sequence[Any]
-    devices: Devices | None = None
 
 
 class Summary(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import Graph, Location, ancestors
+from gradbridge.plugin import Failure, Graph, Location, ancestors
 from gradbridge_theano.internals import Body, Loop, body_of, is_transparent
 from gradbridge_theano.recognition import is_constant, is_continuous, is_generator, is_numeric
 from gradbridge_theano.tracing import operations
@@ -147,6 +147,17 @@ class Builder:
             self.graph.cut(source, target, cause, internal=is_mask, detail=detail)
             if edge.kind == "disconnected":
                 self._severed.add((source, target))
+
+    def failures(self) -> dict[str, Failure]:
+        """For the parameters behind a rule that raises."""
+        graph, found = self.graph, dict[str, Failure]()
+        for source, target, output, error in self._refusals:
+            if error:
+                _, detail, hint = operations.cause_of_refusal(output.owner.op, output, error)
+                failure = Failure("backward_failed", graph.ops[target], graph.locations[target], detail, hint)
+                behind = ancestors([source], graph.inputs.__getitem__)
+                found |= {name: failure for name, node in graph.parameters.items() if node in behind}
+        return found
 
     def _add_refusals(self) -> None:
         """A draw that is only used as an index is never differentiated, so `grad` does not raise on it."""

@@ -144,6 +144,8 @@ class Observer:
     def _structure(self, objective: Objective, *, failed: bool = False) -> Observation:
         builder = Builder(Rules(self._library, spare_user_code=not failed), objective, measured=not failed)
         parameters = objective.parameters(self._library, {})
+        if failed and (failures := builder.failures()):
+            return Observation([p for p in parameters if p.name in failures], gradients=failures)
         return Observation(parameters, builder.graph, caveats=builder.caveats(), location=objective.location)
 
     def _note_gradients(self, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
