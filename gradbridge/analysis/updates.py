@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.forms import told_lookups
 from gradbridge.analysis.motion import Motions
+from gradbridge.analysis.repeats import HandClipping
 from gradbridge.evidence.events import Action, Handling, Update
 from gradbridge.evidence.location import Location, site_of
 from gradbridge.evidence.measurements import Parameter
@@ -94,12 +95,14 @@ class Updates:
         self._treatments: dict[str, _Treatment] = {}
         self._handlings: dict[tuple[Action, object], Handling] = {}
         self._latest: _Treatment | None = None
+        self.clipping = HandClipping()
 
     def record(self, step: int, update: Update) -> None:
         without_gradient, reused = set(update.without_gradient), set(update.reused)
         names = {parameter.name for parameter in update.parameters}
         self.supplied.update(update.with_gradient)
         is_selective = not names <= without_gradient
+        self.clipping.update(step, update.norms)
         for parameter in update.parameters:
             name = parameter.name
             treatment = self._latest = self._treatments.setdefault(name, _Treatment(parameter))
@@ -156,7 +159,7 @@ class Updates:
         swapped = [name for name, treatment in treatments.items() if treatment.source]
         for location, names in _by_place(swapped, lambda name: treatments[name].location):
             yield _conclude("swapped", location, names, name=names[0], source=treatments[names[0]].source)
-        for action, names_, location, amount in self._handlings.values():
+        for action, names_, location, amount in [*self._handlings.values(), *self._clipped_by_hand(lookups)]:
             names = [name for name in names_ if name in standing.norms]
             norm = math.hypot(*(standing.norms[name] for name in names))
             is_wrong = {
@@ -216,6 +219,12 @@ class Updates:
         if names and holds_twins:
             return [*found, _conclude("copied", self.optimizer_of(names), names)], []
         return found, list(names)
+
+    def _clipped_by_hand(self, lookups: Mapping[str, Location]) -> Iterator[Handling]:
+        reads, told = self.named_by("read_repeats"), self.named_by("clipped_repeats")
+        places = {**lookups, **{name: read.location for name, read in reads.items()}}
+        for place, names in _by_place((name for name in self.clipping.found if name not in told), places.get):
+            yield Handling("clipped_repeats", names, place, self.clipping.found[names[0]])
 
     def _still(self, standing: Standing) -> list[str]:
         meant = {*standing.inputs, *self.named_by("masked")}

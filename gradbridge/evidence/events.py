@@ -39,6 +39,8 @@ class Update(NamedTuple):
     """For a name, the parameter whose gradient it is handed."""
     with_gradient: Collection[str] = ()
     """Those for which it is seen to be handed something other than zeros."""
+    norms: Mapping[str, float] = MappingProxyType({})
+    """Of the gradients that it is handed."""
 
 
 Action = Literal[
@@ -51,6 +53,7 @@ Action = Literal[
     "spared",
     "clipped_scaled",
     "clipped_repeats",
+    "read_repeats",
     "unreduced",
     "made_after_optimizer",
     "replaced",
@@ -70,6 +73,7 @@ masked: tells the optimizer to leave them alone.
 spared: runs a library's module that holds them itself, and that trains its other parameters without them.
 clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.
 clipped_repeats: clips by a norm taken over repeated rows. `amount` is the result's norm over the right one.
+read_repeats: reads the stored values of their sparse gradient, or their norm, with the repeats left in.
 unreduced: runs a forward pass whose gradients are not reduced, and the ranks' weights have come to differ.
 made_after_optimizer: makes them, or puts them into the model, when the optimizer already exists.
 replaced: takes them out of the model, or drops their model, while an optimizer holds them.

@@ -133,3 +133,5 @@ class Observation:
     """Which gradient call of a `Replayable` this is, from 0."""
     needs_verify: bool = False
     """It has no values, since measuring them would run the user's code a second time."""
+    stored_norms: Mapping[str, float] | None = None
+    """Of the gradients that repeat rows: the norm of their values before those are summed."""

@@ -112,6 +112,8 @@ class Record:
         for name, gradient in gradients.items():
             self.forms.record(found.judgements[name].parameter, gradient.form)
         norms = {name: gradient.norm for name, gradient in gradients.items()}
+        if not observation.scale:
+            self.updates.clipping.gradients(step, norms, observation.stored_norms or {})
         self.trends.record_step(step, found.losses.get(TOTAL), math.hypot(*norms.values()))
         if episode is None:
             self.losses = found.losses or self.losses

@@ -71,7 +71,7 @@ REASONS = {
     ),
     "clipped_repeats": Reason(
         "wrong_update",
-        "The norm is taken before the repeated rows of a sparse gradient are summed, so the clipped gradient "
+        "A sparse gradient is clipped before its repeated rows are summed, so the result "
         "has {amount:.2f} times the norm that it should have.",
         "call gradbridge.coalesce(grads) first, or use gradbridge.clip_by_global_norm.",
     ),

@@ -135,3 +135,90 @@ def test_diagnose_names_the_lookup_too():
     model = keras.Sequential([keras.Input((4,), dtype="int32"), keras.layers.Embedding(5, 2)])
     (finding,) = gradbridge.diagnose(lambda m: tf.reduce_sum(m(tf.constant([ROWS]))), model).findings
     assert finding.kind == "duplicate_indices" and finding.location.file == __file__
+
+
+def clipping_in_tensorflow(clip, wrap=lambda step: step, **options):
+    table, head = tf.Variable(tf.ones((5, 2)), name="table"), tf.Variable([1.0, 2.0], name="head")
+    optimizer = keras.optimizers.SGD(0.1, **options)
+
+    @wrap
+    def step():
+        with tf.GradientTape() as tape:
+            rows = tf.gather(table, ROWS)  # lookup
+            loss = tf.reduce_sum((rows * head) ** 2)
+        optimizer.apply(clip(tape.gradient(loss, [table, head])), [table, head])  # clips
+
+    for _ in range(4):
+        step()
+
+
+def clipping_in_torch(norm_of):
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(5, 2, sparse=True)
+    optimizer = torch.optim.SGD(table.parameters(), 0.1)
+    for _ in range(4):
+        optimizer.zero_grad()
+        rows = table(torch.tensor(ROWS))  # lookup
+        (rows - 3).square().sum().backward()
+        table.weight.grad.mul_(min(1.0, 1 / (float(norm_of(table.weight.grad)) + 1e-6)))
+        optimizer.step()
+
+
+def by_hand(grads):
+    factor = tf.minimum(1.0, 1.0 / tf.linalg.global_norm(grads))  # clips
+    return [tf.convert_to_tensor(gradient) * factor for gradient in grads]
+
+
+def by_norm(grads):
+    return [tf.clip_by_norm(gradient, 1.0) for gradient in grads]  # clips
+
+
+def by_value(grads):
+    return [tf.clip_by_value(gradient, -1.0, 1.0) for gradient in grads]  # clips
+
+
+def logs_the_wrong_norm(grads):
+    tf.linalg.global_norm(grads)
+    return gradbridge.clip_by_global_norm(grads, 1.0)[0]
+
+
+def by_the_right_norm(grads):
+    return tf.clip_by_global_norm(grads, 1.0, use_norm=gradbridge.global_norm(grads))[0]
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda: clipping_in_tensorflow(lambda grads: tf.clip_by_global_norm(grads, 1.0)[0]),  # clips
+        lambda: clipping_in_tensorflow(by_norm, tf.function),
+        lambda: clipping_in_tensorflow(by_hand),
+        lambda: clipping_in_tensorflow(by_value),
+        lambda: clipping_in_tensorflow(list, clipnorm=1.0),
+        lambda: clipping_in_tensorflow(list, tf.function, global_clipnorm=1.0),
+        lambda: clipping_in_torch(lambda gradient: gradient._values().norm()),  # clips
+    ],
+)
+def test_clipping_over_repeated_rows_is_a_wrong_update(train):
+    with gradbridge.watch() as watcher:
+        train()
+    (finding,) = watcher.reports[0].findings
+    assert finding.kind == "wrong_update" and finding.location.text.endswith("# clips")
+    assert [step.location.text.endswith("# lookup") for step in finding.related] == [True]
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda: clipping_in_tensorflow(logs_the_wrong_norm),
+        lambda: clipping_in_tensorflow(by_the_right_norm),
+        lambda: clipping_in_tensorflow(gradbridge.coalesce, clipnorm=1.0),
+        lambda: clipping_in_tensorflow(gradbridge.coalesce, tf.function, global_clipnorm=1.0),
+        lambda: clipping_in_tensorflow(lambda grads: tf.clip_by_global_norm(grads, 1e9)[0]),
+        lambda: clipping_in_torch(lambda gradient: gradient.coalesce()._values().norm()),
+        lambda: clipping_in_torch(lambda gradient: 8 + 0 * gradient._values().norm()),
+    ],
+)
+def test_clipping_that_is_right_or_changes_nothing(train):
+    with gradbridge.watch() as watcher:
+        train()
+    assert watcher.ok, watcher.reports[0]

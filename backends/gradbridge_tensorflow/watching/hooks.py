@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 import gradbridge_keras
-from gradbridge.plugin import Monitor, Pause, intercept, site_of, swallowed
+from gradbridge.plugin import Handling, Monitor, Pause, intercept, site_of, swallowed
 from gradbridge_keras.hooks import split_pairs
 from gradbridge_tensorflow import internals, measuring, state
 from gradbridge_tensorflow.parameters import is_variable
@@ -61,6 +61,7 @@ class Hooks(gradbridge_keras.Listener):
             (tf.compat.v1.train.Optimizer, "minimize", self._v1_minimize),
             (tf.compat.v1.train.Optimizer, "apply_gradients", self._v1_apply),
             *((tf, name, partial(self._clip, name)) for name in clipping.LIMITS),
+            (tf.linalg, "global_norm", self._global_norm),
         ]
         with ExitStack() as stack:
             for undo in (observer.updates.forget, recording.tapes.forget_calls, recording.stop):
@@ -82,6 +83,9 @@ class Hooks(gradbridge_keras.Listener):
             with observer.working("An update"):
                 named = dict(zip(observer.names.of(variables), variables, strict=True))
                 observer.updates.applying(optimizer, named, gradients, self._recording.fates.source_of)
+                if any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+                    for function, given, limit in clipping.of_optimizer(optimizer, gradients):
+                        self._clipped(function, given, given, limit)
         with self._recording.updating, self._explaining():
             yield
 
@@ -162,12 +166,27 @@ class Hooks(gradbridge_keras.Listener):
                 position = 2 if function == "clip_by_value" else 1
                 limit = args[position] if len(args) > position else kwargs[clipping.LIMITS[function]]
                 is_list = function == "clip_by_global_norm"
-                self._clipped(
-                    function, args[0] if is_list else args[:1], result[0] if is_list else [result], limit
-                )
+                own_norm = kwargs.get("use_norm", args[2] if is_list and len(args) > 2 else None)
+                given, clipped = (args[0], result[0]) if is_list else (args[:1], [result])
+                self._clipped(function, given, clipped, limit, own_norm is not None)
         return result
 
-    def _clipped(self, function: str, given: Sequence[Any], clipped: Sequence[Any], limit: Any) -> None:
+    def _global_norm(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Sequence) and self._monitor.tracing and not self._is_off():
+            with swallowed("following the norm of a gradient"):
+                sparse = (each for each in args[0] if isinstance(each, tf.IndexedSlices))
+                if names := list(filter(None, map(self._observer.handouts.name_of, sparse))):
+                    self._monitor.handled(Handling("read_repeats", names, places.running()))
+        return original(*args, **kwargs)
+
+    def _clipped(
+        self,
+        function: str,
+        given: Sequence[Any],
+        clipped: Sequence[Any],
+        limit: Any,
+        has_own_norm: bool = False,
+    ) -> None:
         handouts, raw = self._observer.handouts, {}
         handouts.clip_sites.add(site_of(places.running()))
         for old, new in zip(given, clipped, strict=True):
@@ -180,9 +199,11 @@ class Hooks(gradbridge_keras.Listener):
         if not tf.executing_eagerly():
             with tf.init_scope():
                 number = measuring.number(limit) or 0.0
-            handout.clips.append(clipping.Clip(function, list(raw), number, places.here()))
+            handout.clips.append(clipping.Clip(function, list(raw), number, places.here(), has_own_norm))
         elif self._monitor.tracing:
-            clip = clipping.Clip(function, list(raw), measuring.number(limit) or 0.0, places.running())
+            clip = clipping.Clip(
+                function, list(raw), measuring.number(limit) or 0.0, places.running(), has_own_norm
+            )
             for handling in clip.handlings(raw, measuring.number(handout.scale)):
                 self._monitor.handled(handling)
 

@@ -105,10 +105,13 @@ class Updates:
         def describe_update() -> Update:
             update = _call(optimizer, named, gradients, source_of).described(self.buffers)
             tensors = [tf.convert_to_tensor(each) if _is_no_tensor(each) else each for each in gradients]
-            sizes = zip(named, measuring.measure(tensors), strict=False)
+            sizes = list(zip(named, measuring.measure(tensors), strict=False))
             repeated = [name for name, a, b in zip(named, keys, previous, strict=False) if a and a == b]
-            empty = [name for name, size in sizes if not (size and size.norm)]
-            return update._replace(without_gradient=empty, reused=[*update.reused, *repeated])
+            return update._replace(
+                without_gradient=[name for name, size in sizes if not (size and size.norm)],
+                reused=[*update.reused, *repeated],
+                norms={name: size.norm for name, size in sizes if size},
+            )
 
         if (period := calls_per_update(optimizer)) > 1 and (_count(optimizer) + 1) % period:
             self._monitor.handled(Handling("read", list(named)))

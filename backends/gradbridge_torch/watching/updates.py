@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -93,6 +94,7 @@ class Updates:
             stack.enter_context(intercept(torch.nn.Module, "zero_grad", self._zero_grad))
             stack.enter_context(internals.intercept_norm_clipping(self._clip))
             stack.enter_context(intercept(torch.nn.utils, "clip_grad_value_", self._clip))
+            stack.enter_context(intercept(torch.Tensor, "_values", self._stored_values))
 
     def detach(self) -> None:
         patches, self._patches = self._patches, None
@@ -194,7 +196,8 @@ class Updates:
         handed = {id(p): g for p, g in zip(parameters, gradients, strict=False) if p.requires_grad}
         present = {key: g for key, g in handed.items() if isinstance(g, torch.Tensor)}
         norms = exact_norms([stored_values(gradient.detach())[0] for gradient in present.values()])
-        empty = handed.keys() - {key for key, norm in zip(present, norms, strict=True) if norm != 0}
+        by_key = dict(zip(present, norms, strict=True))
+        empty = handed.keys() - {key for key, norm in by_key.items() if norm != 0}
         gone = {key: None for key in self._fresh if key in handed and handed[key] is None}
         self.tell("cleared", gone | {key: self._cleared[key] for key in empty & self._cleared.keys()})
         leftovers = self.leftovers.get(optimizer)
@@ -203,6 +206,7 @@ class Updates:
             with_gradient=self._roster.names_of(handed.keys() - empty),
             reused=self._roster.names_of(leftovers.reused() - empty) if leftovers else (),
             sources=self._sources(present, origins),
+            norms={name: by_key[id(t)] for name, t in self._roster.known.items() if id(t) in by_key},
         )
 
     def _sources(self, handed: Mapping[int, Any], origins: Mapping[int, Any]) -> dict[str, str]:
@@ -223,6 +227,13 @@ class Updates:
                     torch.nn.Module.parameters(holder) if is_module else tensors_held_by(holder) or ()
                 )
         return original(holder, *args, **kwargs)
+
+    def _stored_values(self, original: Original, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if LOCATOR.is_user_file(sys._getframe(2).f_code.co_filename) and not self._monitor.paused:
+            with self._monitor.attempt("A sparse gradient"), internals.unobserved():
+                owners = (t for t in self._roster.known.values() if t.is_leaf and t.grad is tensor)
+                self.tell("read_repeats", dict.fromkeys(map(id, owners), LOCATOR.here()))
+        return original(tensor, *args, **kwargs)
 
     def _clip(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         if self._scaled is None or self._monitor.paused:
