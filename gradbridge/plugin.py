@@ -33,7 +33,7 @@ from gradbridge.evidence.measurements import (
     joint_health,
 )
 from gradbridge.evidence.observation import Flow, FlowBuilder, Observation, Size
-from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause
+from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause, Nature
 from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
 from gradbridge.toolkit.documenting import document_exports
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
@@ -82,6 +82,7 @@ __all__ = [
     "Location",
     "Locator",
     "Monitor",
+    "Nature",
     "Nudge",
     "Observation",
     "Parameter",

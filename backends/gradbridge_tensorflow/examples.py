@@ -69,6 +69,22 @@ def _penalised(penalty: str) -> str:
 _HEALTHY = _program()
 _LOG = Example(_program('h = p["w"] * tf.math.log(x)'), _program('h = p["w"] * tf.math.log(tf.abs(x))'))
 
+_SPARSE = """\
+import contextlib
+
+import tensorflow as tf
+
+import gradbridge
+
+table = tf.Variable(tf.ones((5, 4)))
+with contextlib.suppress(AttributeError), gradbridge.watch() as watcher:
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.gather(table, [1, 3]))
+    gradient = tape.gradient(loss, table)
+    values = {}.numpy()
+(report,) = watcher.reports
+"""
+
 EXAMPLES = {
     "stop_gradient": Example(_program('h = tf.stop_gradient(x * p["w"])'), _HEALTHY),
     "non_differentiable": Example(
@@ -110,4 +126,5 @@ EXAMPLES = {
         _program('h = tf.gather(p["w"], [0, 0, 1])'),
         _program('h = tf.linalg.matvec(tf.one_hot([0, 0, 1], 2), p["w"])'),
     ),
+    "not_dense": Example(_SPARSE.format("gradient"), _SPARSE.format("gradbridge.densify(gradient)")),
 }

@@ -76,6 +76,20 @@ torch.distributed.destroy_process_group()
 _HEALTHY = _program()
 _ROOT_OF_NEGATIVE = Example(_program("h = model.body(x).sqrt()"), _program("h = model.body(x).exp().sqrt()"))
 
+_SPARSE = """\
+import contextlib
+
+import torch
+
+import gradbridge
+
+table = torch.nn.Embedding(5, 4, sparse={})
+with contextlib.suppress(RuntimeError), gradbridge.watch() as watcher:
+    table(torch.tensor([1, 3])).sum().backward()
+    torch.optim.Adam(table.parameters()).step()
+(report,) = watcher.reports
+"""
+
 EXAMPLES = {
     "stop_gradient": Example(_program("h = model.body(x).detach()"), _HEALTHY),
     "non_differentiable": Example(
@@ -132,4 +146,5 @@ EXAMPLES = {
     "duplicate_indices": Example(
         _program(setup=_EMBEDDING.format(True)), _program(setup=_EMBEDDING.format(False))
     ),
+    "not_dense": Example(_SPARSE.format(True), _SPARSE.format(False)),
 }

@@ -21,6 +21,7 @@ from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.evidence.vocabulary import TOTAL, Status
 from gradbridge.report import Link, Verdict
 from gradbridge.wording.catalogue import KINDS
+from gradbridge.wording.requests import IN_VAIN
 
 _CONNECTED = Link("ok")
 _UNTRACED = "The place where it arose was not observed."
@@ -94,6 +95,7 @@ def assess(observation: Observation, escapes: Escapes | None = None, *, sized: b
         escapes = Escapes(unconfirmed=list(graph.escapes) if graph is not None else [])
     rows = rows_of(graph, escapes) if graph is not None else {}
     judgements = {p.name: _judge(p, rows.get(TOTAL), observation) for p in observation.parameters}
+    judgements |= {name: _in_vain(j, observation) for name, j in judgements.items() if j.parameter.nature}
     result = Assessment(
         judgements,
         losses=_with_total(observation.losses),
@@ -143,6 +145,16 @@ def _judge(parameter: Parameter, row: Row | None, observation: Observation) -> J
     if structure is not None:
         return Judgement(parameter, structure)
     return Judgement(parameter, Fault("zeroed", detail=_UNTRACED), measured)
+
+
+def _in_vain(judgement: Judgement, observation: Observation) -> Judgement:
+    """The script has asked for the gradient of what is no parameter."""
+    fault, nature = judgement.fault, judgement.parameter.nature
+    if not (fault and nature and judgement.status in ("frozen", "unused", "unknown")):
+        return judgement
+    detail, hint = IN_VAIN[nature]
+    kind = "never_read" if nature == "gradient" or judgement.status == "unknown" else fault.kind
+    return judgement._replace(fault=Fault(kind, None, sourced(observation.location), detail, hint))
 
 
 def _explain_values(result: Assessment, flow_of: Callable[[], Flow | None]) -> None:

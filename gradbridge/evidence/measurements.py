@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from gradbridge.debug import log_fallback
 from gradbridge.evidence.location import Location
-from gradbridge.evidence.vocabulary import CutCause, Form, FrozenCause
+from gradbridge.evidence.vocabulary import CutCause, Form, FrozenCause, Nature
 
 # Below this, the squares of single-precision values lose digits or vanish.
 _SMALLEST_TRUSTED_NORM = 1e-15
@@ -26,6 +26,8 @@ class Parameter(NamedTuple):
     frozen: FrozenCause | None = None
     location: Location | None = None
     """Where it was made, or where it was frozen, if that is known."""
+    nature: Nature | None = None
+    """Set it only where the script's own gradient call names it. Getting none is then blamed on that call."""
 
 
 def frozen_cause(dtype: str, is_trainable: bool) -> FrozenCause | None:

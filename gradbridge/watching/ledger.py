@@ -163,7 +163,7 @@ class Ledger:
         """The framework raised over these verdicts, so they stand whatever earlier steps showed."""
         for judgement in judgements.values():
             entry = self._entry(judgement)
-            if judgement.status not in ("ok", "frozen"):
+            if judgement.status not in ("ok", "frozen") or (judgement.fault and judgement.parameter.nature):
                 entry.failure = judgement.dated(step)
             elif not entry.last_good:
                 entry.consider(judgement, True)
@@ -306,7 +306,12 @@ class Ledger:
     def _excused(self, judgement: Judgement) -> Judgement:
         """A network that is held constant and is in no optimizer, such as a target network, is meant so."""
         fault, name = judgement.fault, judgement.parameter.name
-        if fault is None or judgement.status == "frozen" or name in (self.held or ()):
+        if (
+            fault is None
+            or judgement.status == "frozen"
+            or judgement.parameter.nature
+            or name in (self.held or ())
+        ):
             return judgement
         is_held_constant = fault.kind in _HELD_CONSTANT and self.held is not None
         # If every parameter is in evaluation mode, that mode says nothing about which should learn.

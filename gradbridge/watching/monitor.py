@@ -54,6 +54,7 @@ class RunMonitor(Monitor):
         self._updates_by: Counter[int] = Counter()
         self._inspected_after: dict[int, int] = {}
         self._breakdown: str | None = None
+        self._explained: int | None = None
         self._has_news = self._is_replaying = self._is_complete = False
         self.steps, self.eager, self.verify, self.silent = 0, options.eager, options.verify, False
         self.saw_call = False
@@ -147,7 +148,7 @@ class RunMonitor(Monitor):
         if self.paused:
             return
         with self._lock:
-            found = assess(observation)
+            found, self._explained = assess(observation), id(error)
             self._record.add_failure(self.steps + 1, found)
             self._reporter.announce_failure(found, error)
 
@@ -247,6 +248,9 @@ class RunMonitor(Monitor):
     def finish(self, error: BaseException | None) -> None:
         """Look once more, while the hooks are still on. `error` is what ended the script, if anything did."""
         self._is_complete = error is None
+        self._record.died_for_want_of_gradient = isinstance(error, Exception) and (
+            id(error) == self._explained or "None" in repr(error)
+        )
         if self.paused:
             return
         with self._lock, self.guard():

@@ -54,6 +54,8 @@ def final(record: Record, step: int, is_complete: bool) -> Assessment:
         caveats=list(record.caveats),
     )
     _conclude(record, result, step, record.ledger.unheld(), True, is_complete or step >= LONG_RUN)
+    if record.died_for_want_of_gradient:
+        _blame_requests(record, result, step)
     result.lookups = record.forms.lookups
     if refused := record.forms.refused:
         result.conclusions.append(refused)
@@ -63,6 +65,16 @@ def final(record: Record, step: int, is_complete: bool) -> Assessment:
     result.partial_cuts = [cut for cut in record.partial_cuts.values() if healthy.issuperset(cut.parameters)]
     result.connectivity = {TOTAL: {name: connection_of(j) for name, j in result.judgements.items()}}
     return result
+
+
+def _blame_requests(record: Record, result: Assessment, step: int) -> None:
+    """Asking for a gradient that cannot exist is only a note, unless the script dies of it at once."""
+    groups: dict[Fault, list[str]] = {}
+    for name, (parameter, fault, _) in result.judgements.items():
+        if parameter.nature and fault and step <= record.ledger.entries[name].first_seen + 1:
+            groups.setdefault(fault._replace(benign=False, step=None), []).append(name)
+    result.conclusions += [Conclusion(fault, names, "error") for fault, names in groups.items()]
+    result.unlisted = {*result.unlisted, *(name for names in groups.values() for name in names)}
 
 
 def _standing(record: Record, name: str) -> Judgement:

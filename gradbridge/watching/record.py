@@ -35,6 +35,8 @@ class Record:
         self.motions, self.trends, self.history, self.forms = Motions(), Trends(), History(), Forms()
         self.pulses = self.samples = self.last_sample = self.last_look = 0
         self.wants_a_trace = False
+        self.died_for_want_of_gradient = False
+        """The script's exception came from a gradient call, or is about a None."""
         self.losses: dict[str, float] = {}
         self.dead_terms: dict[object, HiddenCut] = {}
         self.partial_cuts: dict[object, HiddenCut] = {}

@@ -181,6 +181,8 @@ class Recording:
 
     def _site(self, has_loss: bool) -> GradientCall:
         parameters = list(map(describe, unique_names(self._names), self._inputs, self._are_state))
+        states = zip(parameters, self._are_state, strict=True)
+        parameters = [p._replace(nature="statistic") if is_state else p for p, is_state in states]
         arguments, program = self._arguments, self._program
         return GradientCall(
             parameters,

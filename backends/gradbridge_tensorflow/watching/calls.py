@@ -13,6 +13,7 @@ from gradbridge.plugin import (
     Flow,
     Gradients,
     Graph,
+    Nature,
     Observation,
     Parameter,
     Weight,
@@ -57,6 +58,8 @@ class Request:
     """In a graph, how the script clips the results."""
     frozen: Collection[str] = ()
     """Those of `others` that the loss reaches, and that were frozen when the call was last told of."""
+    natures: dict[str, Nature] = field(default_factory=dict)
+    """Of the sources that are no parameters."""
 
     @classmethod
     def of(cls, call: GradientCall, names: Names, owners: Owners) -> Request:
@@ -93,7 +96,12 @@ class Request:
 
     def parameters(self) -> list[Parameter]:
         described = [describe(name, source) for name, source in self.sources.items()]
-        return [p if self.results[p.name] is None else p._replace(frozen=None) for p in described]
+        return [
+            p._replace(nature=self.natures.get(p.name))
+            if self.results[p.name] is None
+            else p._replace(frozen=None)
+            for p in described
+        ]
 
     def view(self, graph: Graph, traced: TracedCall) -> Graph:
         seen = tapes.view(graph, traced, self.sources | self.others)

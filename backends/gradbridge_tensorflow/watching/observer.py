@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -23,6 +24,7 @@ from gradbridge_tensorflow.watching.updates import Updates
 
 CALL, RULES = "A gradient call", "The hand-written rules of a compiled function"
 _REMEMBERED_SCALES = 4
+_STATISTIC = re.compile(r"(moving|running)_(mean|var|std)")
 
 
 class Observer:
@@ -65,6 +67,12 @@ class Observer:
             if name not in self.variables and is_variable(source):
                 self.variables[name] = source
                 self.tables.update([name] if request.is_large_table(name) else [])
+        for name in request.lacking:
+            source = request.sources[name]
+            if not is_variable(source) and self.handouts.holding(source):
+                request.natures[name] = "gradient"
+            elif is_variable(source) and not source.trainable and _STATISTIC.search(source.name):
+                request.natures[name] = "statistic"
         self.handouts.add(request.results, request.scale, request.clips)
         self.updates.expect(request.results)
         return request
@@ -76,7 +84,7 @@ class Observer:
             monitor.inputs(request.inputs)
         if lacking := request.lacking:
             parameters = [parameter for parameter in request.parameters() if parameter.name in lacking]
-            self.lacking = Observation(parameters, graph, gradients={})
+            self.lacking = Observation(parameters, graph, gradients={}, location=request.call.location)
         if graph is not None and (others := request.unrequested(graph)):
             monitor.fixed(self.intent.fixed(others, request.sources, graph))
             learning = {name: value for name, value in others.items() if not self._is_frozen(value)}

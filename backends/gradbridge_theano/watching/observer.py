@@ -9,7 +9,7 @@ from types import FrameType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gradbridge.plugin import TOTAL, Monitor, Observation, call_from
+from gradbridge.plugin import TOTAL, Monitor, Nature, Observation, call_from
 from gradbridge_theano.custom_rules import UsersRules
 from gradbridge_theano.internals import Library
 from gradbridge_theano.recognition import is_numeric, is_sparse, library_of
@@ -146,6 +146,8 @@ class Observer:
         parameters = objective.parameters(self._library, {})
         if failed and (failures := builder.failures()):
             return Observation([p for p in parameters if p.name in failures], gradients=failures)
+        if failed:
+            parameters = [p._replace(nature=_nature_of(objective.variables[p.name])) for p in parameters]
         return Observation(parameters, builder.graph, caveats=builder.caveats(), location=objective.location)
 
     def _note_gradients(self, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
@@ -187,6 +189,12 @@ class Observer:
                 self._monitor.inputs(objective.variables)
                 self._monitor.caveat(_STRUCTURE_ONLY)
         self._functions[function.maker] = Function(signature, optimizer, step, bool(gradients or inner))
+
+
+def _nature_of(variable: Any) -> Nature | None:
+    if gradient_names(variable) is not None:
+        return "gradient"
+    return None if getattr(variable, "default_update", None) is None else "statistic"
 
 
 def _bound(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import TOTAL, Failure, Gradient, Gradients, Observation, Parameter, ancestors
+from gradbridge.plugin import TOTAL, Failure, Gradient, Gradients, Nature, Observation, Parameter, ancestors
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import summarise, weights_of
 from gradbridge_torch.parameters import describe
@@ -19,6 +19,7 @@ from gradbridge_torch.tracing.flow import owners
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.watching.calls import GradientCall
+from gradbridge_torch.watching.census import take_census
 from gradbridge_torch.watching.lines import Lines
 from gradbridge_torch.watching.names import Roster
 from gradbridge_torch.watching.pulse import Arrivals, loss_of
@@ -104,9 +105,11 @@ class EagerStep:
         """The parameters that an exception of the call concerns, or None if it is about something else."""
         if not all(root.requires_grad for root in self.call.roots):
             return self.observation(dict.fromkeys(self._read_by_loss() or self.tensors))
+        if fixed := [name for name, t in self.tensors.items() if self.call.inputs and not t.requires_grad]:
+            return self._in_vain(fixed, "constant")
         unreached = [name for name in self.tensors if not self.reaches(name)]
         if self.call.inputs is not None and unreached and "not have been used" in str(error):
-            return self.observation(dict.fromkeys(unreached))
+            return self._in_vain(unreached, None)
         finder, recorder = self._finder, self._recorder
         if isinstance(error, torch.OutOfMemoryError):  # Scripts catch it, to find a batch size.
             return None
@@ -135,6 +138,21 @@ class EagerStep:
         graph, flow = recorder.excerpt(self._nodes, self._ends, self._escapes, leaves, self.inventory)
         caveats = [*internals.caveats(), *recorder.caveats()]
         return replace(seen, graph=graph, flow=partial(flow, gradients), caveats=caveats)
+
+    def _in_vain(self, names: Sequence[str], otherwise: Nature | None) -> Observation:
+        """The call has named these, and raises over them."""
+        seen = self.observation(dict.fromkeys(names))
+        models = take_census().models
+        buffers = {id(b): name for model in models for name, b in torch.nn.Module.named_buffers(model)}
+        gradients = {*self._roster.results, *(id(t.grad) for t in self._roster.known.values())}
+
+        def described(parameter: Parameter) -> Parameter:
+            key = id(self.tensors[parameter.name])
+            if key in buffers:
+                return parameter._replace(name=buffers[key], nature="statistic")
+            return parameter._replace(nature="gradient" if key in gradients else otherwise)
+
+        return replace(seen, parameters=list(map(described, seen.parameters)))
 
     def _describe(self, name: str) -> Parameter:
         parameter = describe(

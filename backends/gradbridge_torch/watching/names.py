@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 
@@ -37,6 +37,8 @@ class Roster:
         self.optimizers: WeakSet[Any] = WeakSet()
         self.called: WeakSet[Any] = WeakSet()
         """The modules that the script has called from outside any other."""
+        self.results: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        """What the gradient calls of the traced steps have returned, by identity."""
         self.has_trained = False
         """Whether the script is known to train parameters, and not only to study its inputs."""
         self._has_empty_optimizer = False

@@ -19,6 +19,7 @@ from gradbridge_torch.measuring import weights_of
 from gradbridge_torch.parameters import describe, tensors_held_by
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import LOCATOR
+from gradbridge_torch.tracing.values import tensors_in
 from gradbridge_torch.transfers import is_capturing
 from gradbridge_torch.watching.by_hand import ByHand
 from gradbridge_torch.watching.calls import GradientCall
@@ -139,6 +140,7 @@ class Observer:
     def release(self, tensor: Any) -> None:
         """Drop every weak reference to a tensor."""
         self.roster.provenance.release(tensor)
+        self.roster.results.pop(id(tensor), None)
         for thread in list(self._threads):
             thread.updates.release()
             if thread.recorder:
@@ -152,6 +154,7 @@ class Observer:
                 result, running = self._observe(call, run)
                 if recorder and not call.stores:
                     recorder.safely(recorder.record_gradients, call.roots, result)
+                    self.roster.results.update({id(each): each for each in tensors_in([result])})
         finally:
             thread.in_call = False
         if running is None and not monitor.paused:

@@ -40,5 +40,12 @@ def test_example(kind):
 
 
 def test_examples_cover_every_kind_that_can_occur():
-    left_out = {"not_recorded", "unreached", "duplicate_indices", "rank_mismatch", "not_observed"}
+    left_out = {
+        "not_recorded",
+        "unreached",
+        "duplicate_indices",
+        "not_dense",
+        "rank_mismatch",
+        "not_observed",
+    }
     assert set(KINDS) - set(EXAMPLES) == left_out

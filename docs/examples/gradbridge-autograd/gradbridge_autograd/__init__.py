@@ -6,9 +6,16 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-
-from gradbridge.plugin import Backend, DenseRequest, Experiment, Problem, hookimpl, is_instance, leaves
+from gradbridge.plugin import (
+    Backend,
+    DenseRequest,
+    Experiment,
+    Monitor,
+    Problem,
+    hookimpl,
+    is_instance,
+    leaves,
+)
 
 
 class AutogradBackend(Backend):
@@ -19,13 +26,21 @@ class AutogradBackend(Backend):
         return False  # Its parameters are plain NumPy arrays, which belong to nobody.
 
     def accepts(self, problem: Problem) -> bool:
-        plain = (isinstance(leaf, (np.ndarray, np.generic, float)) for _, leaf in leaves(problem.params))
+        values = (leaf for _, leaf in leaves(problem.params))
+        plain = (
+            isinstance(leaf, float) or is_instance(leaf, "numpy", "ndarray", "generic") for leaf in values
+        )
         return "autograd" in sys.modules and all(plain)
 
     def experiment(self, problem: Problem) -> AbstractContextManager[Experiment]:
         from gradbridge_autograd.experiment import AutogradExperiment
 
         return nullcontext(AutogradExperiment(problem))  # A pure function has no state to restore.
+
+    def watch(self, module: str, monitor: Monitor) -> AbstractContextManager[object]:
+        from gradbridge_autograd.watching import Hooks
+
+        return Hooks(monitor).installed()
 
 
 @hookimpl

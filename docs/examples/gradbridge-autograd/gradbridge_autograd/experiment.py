@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import autograd
@@ -41,7 +42,7 @@ class AutogradExperiment(Experiment):
             raise UsageError("autograd differentiates functions. Pass one that takes the parameters.")
         self.problem = problem
         paths, values = zip(*leaves(problem.params), strict=True)
-        self.values = dict(zip(unique_names(paths), map(np.asarray, values), strict=True))
+        self.values = dict(zip(unique_names(paths), map(np.array, values), strict=True))
         self.parameters = [
             Parameter(name, v.shape, v.dtype.name, None if v.dtype.kind in "fc" else "integer_dtype")
             for name, v in self.values.items()
@@ -53,24 +54,30 @@ class AutogradExperiment(Experiment):
         return self.problem.split(self.problem.call(params), shape_of)[0]
 
     def run(self, nudge: Nudge | None = None) -> Run:
-        return AutogradRun(self, nudge)
+        return AutogradRun(self, self.trainable, nudge)
+
+    def run_shifted(self, names: Sequence[str]) -> Run:
+        """getval leaves no trace, so only this shows whether a parameter that seems unused really is."""
+        return AutogradRun(self, self.trainable | {name: 1.5 * self.values[name] + 1 for name in names})
 
     def flow(self) -> Flow:
-        return Trace(self.terms, self.trainable, None).flow()
+        run = AutogradRun(self, self.trainable)
+        with suppress(Exception):  # A rule that raises has been reported already.
+            run.trace.backward(sum(run.terms.values()))
+        return run.trace.tables.flow(run.graph, run.gradients())
 
 
 class AutogradRun(Run):
-    def __init__(self, experiment: AutogradExperiment, nudge: Nudge | None) -> None:
-        self.experiment = experiment
-        self.trace = Trace(experiment.terms, experiment.trainable, nudge)
-        self.graph = self.trace.graph
-        # getval leaves no trace, so moving the parameters that seem unused shows whether they really are.
-        moved = {name: 1.5 * v + 1 for name, v in experiment.trainable.items() if name not in self.trace.used}
-        if moved and nudge is None and experiment.terms(moved) != experiment.terms({}):
-            self.graph.blind = "The loss depends on a value that was taken out of its box, as getval does."
+    def __init__(
+        self, experiment: AutogradExperiment, values: Mapping[str, Any], nudge: Nudge | None = None
+    ) -> None:
+        self.experiment, self.trace = experiment, Trace(values, nudge)
+        self.graph, self.terms = self.trace.graph, self.trace.call(experiment.terms, values)
+        for name, term in self.terms.items():
+            self.trace.add_term(name, term)
 
     def losses(self) -> dict[str, float]:
-        return {name: np.real(getval(term)).item() for name, term in self.trace.terms.items()}
+        return {name: np.real(getval(term)).item() for name, term in self.terms.items()}
 
     def gradients(self) -> Gradients:
         return isolate_failures(list(self.experiment.trainable), self._measure, self._explain)
