@@ -37,11 +37,7 @@ class Biases:
         arrives = {n for n in (*copies, *additions) if flow.cotangents.get(n, Health.ZERO) != Health.ZERO}
         # In `h + 0 * bias` the zero is a product's doing.
         products = (node for node in copies & arrives if self.graph.roles.get(node) == "scale")
-        if (
-            not additions
-            or arrives.isdisjoint(additions)
-            or any(self._sends_zero(n, flow) for n in products)
-        ):
+        if not additions or arrives.isdisjoint(additions) or any(self._sends_zero(n, flow) for n in products):
             return False
         others = [s for node in additions for s in self.graph.inputs[node] if s not in copies]
         if any(flow.values.get(node) == Health.ZERO for node in others):

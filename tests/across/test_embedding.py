@@ -1,5 +1,7 @@
 """One embedding model, with the same weights, in all four frameworks."""
 
+import runpy
+
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -11,6 +13,7 @@ import tensorflow as tf
 import torch
 
 import gradbridge
+from tests.support import ROOT
 
 RATE, STEPS = 0.2, 20
 RNG = np.random.default_rng(0)
@@ -101,3 +104,21 @@ def test_every_step_has_the_same_dense_gradients(training):
             assert gradbridge.densify(gradient) is gradient
             np.testing.assert_allclose(gradbridge.densify(gradient, to="numpy"), expected[name], atol=1e-5)
     assert losses[-1] < losses[0] / 4
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "tensorflow", "pytensor"])
+def test_the_portable_example_clips_by_the_true_norm_and_raises_no_alarm(framework, capsys):
+    example = runpy.run_path(str(ROOT / "docs/examples/portable.py"))
+    with gradbridge.watch() as watcher:
+        example[f"with_{framework}"]()
+    assert watcher.ok, watcher.reports
+
+    table, rows, norms = example["TABLE"].copy(), example["ROWS"], []
+    for _ in range(example["STEPS"]):
+        gradient = np.zeros_like(table)
+        np.add.at(gradient, rows, 0.4 * (table[rows] - 1))
+        norms.append(np.linalg.norm(gradient))
+        table -= example["RATE"] * gradient / max(norms[-1], 1)
+    logged = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert logged == pytest.approx(norms, abs=1e-3) and logged[0] > 1 > 100 * logged[-1]
+    assert example["prepared"]([np.array([np.nan])], 0) is None

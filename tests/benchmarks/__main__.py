@@ -7,7 +7,7 @@ import sys
 from tests.benchmarks import lockstep, scaling
 from tests.benchmarks.measuring import in_new_process
 
-PARTS = ["run", "calls", "scaling"]
+PARTS = ["run", "calls", "tools", "scaling"]
 COLUMNS = {"torch": "PyTorch", "jax": "JAX", "tensorflow": "TensorFlow", "theano": "PyTensor"}
 
 
@@ -19,6 +19,8 @@ def figures(part, framework):
             yield from lockstep.figures(module, trainer).items()
     elif part == "calls":
         yield from in_new_process(module, "figures").items()
+    elif part == "tools":
+        yield from in_new_process("tests.benchmarks.tools", "figures", framework).items()
     else:
         yield from scaling.figures(framework).items()
 

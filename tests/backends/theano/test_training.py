@@ -47,6 +47,12 @@ def test_with_feed_it_compiles_once_and_applies_default_updates_once(compiled):
     assert len(compiled) == 1
 
 
+def test_a_loss_scale_is_in_the_gradients_and_not_in_the_loss():
+    w = library.shared(np.array([1.0, 2.0], "float32"), name="w")
+    value, grads = gradbridge.value_and_grad((w**2).sum(), [w], feed={}, scale=1024.0)
+    assert value == 5 and grads["w"].tolist() == [2048, 4096] and grads["w"].dtype == "float32"
+
+
 def test_plain_parameters_fed_by_name():
     read, unread = tt.dvector("read"), tt.dvector("unread")
     feed = {"read": [1, 2], "unread": [3]}
