@@ -165,7 +165,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _is_served(gradients: Sequence[Any], index: int) -> bool:
-    gradient = gradients[index] if index < len(gradients) else None
+    gradient: Any = gradients[index] if index < len(gradients) else None
     return tf.is_symbolic_tensor(gradient) and gradient.op.type not in ("ZerosLike", "Const", "Fill")
 
 

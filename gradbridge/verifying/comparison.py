@@ -71,7 +71,7 @@ class Comparison:
                 terms = np.concatenate([(found[i].conj() * v).real.ravel() for i, v in direction.items()])
                 terms = terms[np.isfinite(terms)].astype(np.float64)
                 measured = weights @ slopes.value
-                size = max(abs(measured), np.linalg.norm(weights * slopes.value))
+                size = max(abs(measured), float(np.linalg.norm(weights * slopes.value)))
                 error = (
                     abs(weights)
                     @ (slopes.error * ~slopes.flat)

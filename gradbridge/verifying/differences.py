@@ -82,7 +82,7 @@ def has_jump(line: Line) -> bool:
             low, left = centre, middle
         changes.append(max(before, after))
     # Over four halvings a smooth function's change falls to a sixteenth, and that at a pole grows.
-    return changes[-1] > 100 * SINGLE * _greatest(left) and 0.3 < changes[-1] / changes[-5] < 3
+    return bool(changes[-1] > 100 * SINGLE * _greatest(left) and 0.3 < changes[-1] / changes[-5] < 3)
 
 
 def _greatest(values: Any) -> Any:

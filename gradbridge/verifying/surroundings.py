@@ -33,8 +33,8 @@ def undisturbed(holders: Iterable[object]) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         _Saver(stack.callback).save(holders)
-        stack.enter_context(redirect_stdout(_Muted(sys.stdout)))  # type: ignore[type-var]
-        stack.enter_context(redirect_stderr(_Muted(sys.stderr)))  # type: ignore[type-var]
+        stack.enter_context(redirect_stdout(_Muted(sys.stdout)))
+        stack.enter_context(redirect_stderr(_Muted(sys.stderr)))
         stack.enter_context(without_warnings())
         stack.enter_context(np.errstate(all="ignore"))
         yield

@@ -92,7 +92,7 @@ class Survey:
         for position, value in enumerate(inputs):
             value.position, value.mark = position, marks[position] if marks else None
         self.outputs = self._inline(closed, inputs)
-        self.read = {v.position: v.mark.owner for v in inputs if type(v.mark) is OfWeight}
+        self.read = {i: v.mark.owner for i, v in enumerate(inputs) if type(v.mark) is OfWeight}
         """The inputs that are parameters."""
         self.written = {
             position: mark.owner.parameter.name

@@ -40,11 +40,10 @@ class CompiledSteps:
         if call is None:
             if observer.rules.in_graphs and internals.is_recording():  # The gradient call comes later.
                 with observer.working(RULES):
-                    arguments = map(storage_of, [*given, *captured_inputs])
+                    stored = map(storage_of, [*given, *captured_inputs])
                     # Of the script's resources, a replay can stand in only for the variables.
                     own = [
-                        a if a.dtype is not tf.resource or internals.stored_type(a) else None
-                        for a in arguments
+                        a if a.dtype is not tf.resource or internals.stored_type(a) else None for a in stored
                     ]
                     offer_rules(observer.rules, function.graph, lambda: own, {})
             return original(function, given, captured_inputs)

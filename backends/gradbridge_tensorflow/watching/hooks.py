@@ -10,16 +10,16 @@ from typing import Any
 import tensorflow as tf
 
 import gradbridge_keras
-from gradbridge.plugin import Handling, Monitor, Pause, intercept, site_of, swallowed
+from gradbridge.plugin import Monitor, Pause, intercept
 from gradbridge_keras.hooks import split_pairs
-from gradbridge_tensorflow import internals, measuring, state
+from gradbridge_tensorflow import internals, state
 from gradbridge_tensorflow.parameters import is_variable
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.watching import clipping
+from gradbridge_tensorflow.watching.clip_hooks import ClipHooks
 from gradbridge_tensorflow.watching.compiled import CompiledSteps
 from gradbridge_tensorflow.watching.eager import EagerSteps
 from gradbridge_tensorflow.watching.ending import Ending
-from gradbridge_tensorflow.watching.handouts import key_of
 from gradbridge_tensorflow.watching.observer import CALL, Observer
 from gradbridge_tensorflow.watching.recorder import Recording
 from gradbridge_tensorflow.watching.sessions import SessionSteps
@@ -40,7 +40,7 @@ class Hooks(gradbridge_keras.Listener):
         self._eager, self._ending = EagerSteps(observer, self._recording), Ending(observer, self._recording)
         self._symbolic = SymbolicCalls(observer, self._recording)
         self._compiled = CompiledSteps(observer, self._symbolic, self._recording.fates)
-        self._in_model = Pause()
+        self._clips, self._in_model = ClipHooks(observer), Pause()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -60,8 +60,8 @@ class Hooks(gradbridge_keras.Listener):
         public: list[tuple[Any, str, Original]] = [
             (tf.compat.v1.train.Optimizer, "minimize", self._v1_minimize),
             (tf.compat.v1.train.Optimizer, "apply_gradients", self._v1_apply),
-            *((tf, name, partial(self._clip, name)) for name in clipping.LIMITS),
-            (tf.linalg, "global_norm", self._global_norm),
+            *((tf, name, partial(self._clips.clip, name)) for name in clipping.LIMITS),
+            (tf.linalg, "global_norm", self._clips.global_norm),
         ]
         with ExitStack() as stack:
             for undo in (observer.updates.forget, recording.tapes.forget_calls, recording.stop):
@@ -83,9 +83,7 @@ class Hooks(gradbridge_keras.Listener):
             with observer.working("An update"):
                 named = dict(zip(observer.names.of(variables), variables, strict=True))
                 observer.updates.applying(optimizer, named, gradients, self._recording.fates.source_of)
-                if any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
-                    for function, given, limit in clipping.of_optimizer(optimizer, gradients):
-                        self._clipped(function, given, given, limit)
+                self._clips.by_optimizer(optimizer, gradients)
         with self._recording.updating, self._explaining():
             yield
 
@@ -96,7 +94,7 @@ class Hooks(gradbridge_keras.Listener):
         self._observer.tell_frozen(weights)
 
     def model_call(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_model or self._is_off() or (not self._monitor.tracing and tf.executing_eagerly()):
+        if self._in_model or self._observer.is_off or (not self._monitor.tracing and tf.executing_eagerly()):
             return original(model, *args, **kwargs)
         if (is_taped := internals.is_recording()) and kwargs.get("training") is False:
             self._observer.intent.evaluated(model)
@@ -105,9 +103,6 @@ class Hooks(gradbridge_keras.Listener):
         if not is_taped and tf.executing_eagerly():
             self._recording.called_outside_a_tape(model, outputs)
         return outputs
-
-    def _is_off(self) -> bool:
-        return bool(self._observer.is_working or self._monitor.paused)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -131,13 +126,13 @@ class Hooks(gradbridge_keras.Listener):
         gradients, variables = split_pairs(pairs)
         with (
             self.updating(optimizer, gradients, variables)
-            if variables and not self._is_off()
+            if variables and not self._observer.is_off
             else ExitStack()
         ):
             return original(optimizer, pairs, *rest, **more)
 
     def _assign(self, adds: bool, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._recording.updating and not self._is_off():
+        if not self._recording.updating and not self._observer.is_off:
             with self._monitor.attempt("An assignment"):
                 self._assigning(adds, variable, args[0] if args else kwargs.get("value", kwargs.get("delta")))
         return original(variable, *args, **kwargs)
@@ -155,65 +150,22 @@ class Hooks(gradbridge_keras.Listener):
 
     def _new_variable(self, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> None:
         original(variable, *args, **kwargs)
-        if variable.trainable and internals.is_new(variable) and self._monitor.tracing and not self._is_off():
+        if (
+            variable.trainable
+            and internals.is_new(variable)
+            and self._monitor.tracing
+            and not self._observer.is_off
+        ):
             step = self._monitor.steps if self._recording.tapes.is_open_here() else None
             self._observer.births.add(variable, places.running(), step)
 
-    def _clip(self, function: str, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if args and not self._is_off():
-            with swallowed("following a clipped gradient"), self._observer.unseen():
-                position = 2 if function == "clip_by_value" else 1
-                limit = args[position] if len(args) > position else kwargs[clipping.LIMITS[function]]
-                is_list = function == "clip_by_global_norm"
-                own_norm = kwargs.get("use_norm", args[2] if is_list and len(args) > 2 else None)
-                given, clipped = (args[0], result[0]) if is_list else (args[:1], [result])
-                self._clipped(function, given, clipped, limit, own_norm is not None)
-        return result
-
-    def _global_norm(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Sequence) and self._monitor.tracing and not self._is_off():
-            with swallowed("following the norm of a gradient"):
-                sparse = (each for each in args[0] if isinstance(each, tf.IndexedSlices))
-                if names := list(filter(None, map(self._observer.handouts.name_of, sparse))):
-                    self._monitor.handled(Handling("read_repeats", names, places.running()))
-        return original(*args, **kwargs)
-
-    def _clipped(
-        self,
-        function: str,
-        given: Sequence[Any],
-        clipped: Sequence[Any],
-        limit: Any,
-        has_own_norm: bool = False,
-    ) -> None:
-        handouts, raw = self._observer.handouts, {}
-        handouts.clip_sites.add(site_of(places.running()))
-        for old, new in zip(given, clipped, strict=True):
-            if found := handouts.holding(old):
-                handout, name = found, found.names[key_of(old)]
-                handout.names[key_of(new)] = name
-                raw |= {name: old} if key_of(old) in handout.results else {}
-        if not raw or tf.is_symbolic_tensor(limit):
-            return
-        if not tf.executing_eagerly():
-            with tf.init_scope():
-                number = measuring.number(limit) or 0.0
-            handout.clips.append(clipping.Clip(function, list(raw), number, places.here(), has_own_norm))
-        elif self._monitor.tracing:
-            clip = clipping.Clip(
-                function, list(raw), measuring.number(limit) or 0.0, places.running(), has_own_norm
-            )
-            for handling in clip.handlings(raw, measuring.number(handout.scale)):
-                self._monitor.handled(handling)
-
     def _uncompiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_off() or not state.can_run_eagerly(function):
+        if self._observer.is_off or not state.can_run_eagerly(function):
             return original(function, *args, **kwargs)
         return state.run_eagerly(function, args, kwargs)
 
     def _graph_call(self, original: Original, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        if self._is_off() or not tf.executing_eagerly():
+        if self._observer.is_off or not tf.executing_eagerly():
             return original(function, tensor_inputs, captured_inputs)
         steps = self._monitor.steps
         results = self._compiled.call(original, function, tensor_inputs, captured_inputs)
@@ -224,7 +176,7 @@ class Hooks(gradbridge_keras.Listener):
         return results
 
     def _is_ignored(self) -> bool:
-        return self._is_off() or places.called_by_tensorflow()
+        return self._observer.is_off or places.called_by_tensorflow()
 
     def _tape_gradient(
         self, is_jacobian: bool, original: Original, tape: Any, /, *args: Any, **kwargs: Any

@@ -125,7 +125,7 @@ def _filled(structure: Any, known: Mapping[int, Any]) -> Any:
 def _flows(
     variables: Variables, graph: Any, arguments: Sequence[Any], request: Request, gradients: Gradients
 ) -> Iterator[Flow]:
-    recorder, known = Recorder(observing=True, tolerant=True), {}
+    recorder, known = Recorder(observing=True, tolerant=True), dict[Any, Any]()
     inputs = {name: storage_of(request.sources[name]) for name in request.inputs}
     wanted = {
         tensor.op for tensor in (*request.call.targets, *inputs.values()) if tf.is_symbolic_tensor(tensor)

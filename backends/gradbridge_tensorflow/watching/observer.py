@@ -41,6 +41,11 @@ class Observer:
         """The parameters to which the latest gradient call gave None, should an optimizer raise over them."""
         self._scales: deque[tuple[Hashable, Any]] = deque(maxlen=_REMEMBERED_SCALES)
 
+    @property
+    def is_off(self) -> bool:
+        """Whether the hooks should leave a call alone."""
+        return bool(self.is_working or self.monitor.paused)
+
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """Our own use of TensorFlow, which neither the hooks nor the script's tapes should see."""

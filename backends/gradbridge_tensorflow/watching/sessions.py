@@ -55,11 +55,11 @@ class SessionSteps:
 
     def run(self, original: Callable[..., Any], session: Any, fetches: Any, *rest: Any, **more: Any) -> Any:
         observer, call = self._observer, None
-        if tapes.calls_in(session.graph) and not observer.is_working and not self._monitor.paused:
+        if tapes.calls_in(session.graph) and not observer.is_off:
             with self._monitor.attempt(_RUN):
                 feed = (rest[0] if rest else more.get("feed_dict")) or {}
                 plan = self._plan_of(session, fetches)
-                call = plan and _SessionCall(observer, plan, session, feed)
+                call = None if plan is None else _SessionCall(observer, plan, session, feed)
         if call is None:
             return original(session, fetches, *rest, **more)
         with self._monitor.compiled(call):

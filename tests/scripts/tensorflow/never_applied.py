@@ -17,7 +17,7 @@ optimizer = keras.optimizers.SGD(0.1)  # culprit
 def step():
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((second(act(first(x))) - y) ** 2)
-    grads = tape.gradient(loss, weights)  # culprit
+    tape.gradient(loss, weights)  # culprit
     return loss
 
 

@@ -1,0 +1,75 @@
+"""Following gradients through the script's calls that clip them or take their norm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradbridge.plugin import Handling, site_of, swallowed
+from gradbridge_tensorflow import measuring
+from gradbridge_tensorflow.tracing import places
+from gradbridge_tensorflow.watching import clipping
+from gradbridge_tensorflow.watching.handouts import key_of
+from gradbridge_tensorflow.watching.observer import Observer
+
+Original = Callable[..., Any]
+
+
+class ClipHooks:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._monitor = observer, observer.monitor
+
+    def by_optimizer(self, optimizer: Any, gradients: Sequence[Any]) -> None:
+        if any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+            for function, given, limit in clipping.of_optimizer(optimizer, gradients):
+                self._clipped(function, given, given, limit)
+
+    def clip(self, function: str, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if args and not self._observer.is_off:
+            with swallowed("following a clipped gradient"), self._observer.unseen():
+                position = 2 if function == "clip_by_value" else 1
+                limit = args[position] if len(args) > position else kwargs[clipping.LIMITS[function]]
+                is_list = function == "clip_by_global_norm"
+                own_norm = kwargs.get("use_norm", args[2] if is_list and len(args) > 2 else None)
+                given, clipped = (args[0], result[0]) if is_list else (args[:1], [result])
+                self._clipped(function, given, clipped, limit, own_norm is not None)
+        return result
+
+    def global_norm(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Sequence) and self._monitor.tracing and not self._observer.is_off:
+            with swallowed("following the norm of a gradient"):
+                sparse = (each for each in args[0] if isinstance(each, tf.IndexedSlices))
+                if names := list(filter(None, map(self._observer.handouts.name_of, sparse))):
+                    self._monitor.handled(Handling("read_repeats", names, places.running()))
+        return original(*args, **kwargs)
+
+    def _clipped(
+        self,
+        function: str,
+        given: Sequence[Any],
+        clipped: Sequence[Any],
+        limit: Any,
+        has_own_norm: bool = False,
+    ) -> None:
+        handouts, raw = self._observer.handouts, dict[str, Any]()
+        handouts.clip_sites.add(site_of(places.running()))
+        for old, new in zip(given, clipped, strict=True):
+            if found := handouts.holding(old):
+                handout, name = found, found.names[key_of(old)]
+                handout.names[key_of(new)] = name
+                raw |= {name: old} if key_of(old) in handout.results else {}
+        if not raw or tf.is_symbolic_tensor(limit):
+            return
+        if not tf.executing_eagerly():
+            with tf.init_scope():
+                number = measuring.number(limit) or 0.0
+            handout.clips.append(clipping.Clip(function, list(raw), number, places.here(), has_own_norm))
+        elif self._monitor.tracing:
+            clip = clipping.Clip(
+                function, list(raw), measuring.number(limit) or 0.0, places.running(), has_own_norm
+            )
+            for handling in clip.handlings(raw, measuring.number(handout.scale)):
+                self._monitor.handled(handling)
