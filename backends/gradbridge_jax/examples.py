@@ -38,6 +38,35 @@ def _with_optimizer(wrt: str) -> str:
     )
 
 
+_RUN = """\
+import jax
+import optax
+import gradbridge
+
+w, v = 0.3 * jax.random.normal(jax.random.key(0), (2, 4, 16))
+x = jax.random.uniform(jax.random.key(1), (32, 4), minval=-1)
+params = {{"w": w, "v": v}}
+
+def loss(params):
+    hidden = {hidden}
+    return ((hidden + x @ params["v"] - 1) ** 2).mean()
+
+with gradbridge.watch() as watcher:
+    optimizer = optax.sgd({rate})
+    state = optimizer.init(params)
+    for _ in range(20):
+        updates, state = optimizer.update(jax.grad(loss)(params), state)
+        {kept}optax.apply_updates(params, updates)
+(report,) = watcher.reports
+"""
+_LAYER = 'x @ params["w"]'
+_DEEP = _LAYER + "\n    for _ in range(12):\n        hidden = {}jax.nn.tanh(hidden) / 4"
+
+
+def _run(hidden: str = _LAYER, rate: float = 0.1, kept: str = "params = ") -> str:
+    return _RUN.format(hidden=hidden, rate=rate, kept=kept)
+
+
 _SUM = 'return (params["w"] ** 2).sum()'
 _SCALED = "return sum(leaf.sum() ** 2 for leaf in jax.tree.leaves(params))"
 
@@ -94,4 +123,8 @@ EXAMPLES = {
     "partial_cut": _example('return (params["w"] * jax.lax.stop_gradient(params["w"])).sum()', _SUM),
     "nonfinite_loss": _example(f"{_SUM} + jnp.log(jnp.zeros(()))", f"{_SUM} + jnp.log(jnp.zeros(()) + 1e-6)"),
     "not_in_optimizer": Example(_with_optimizer('nnx.PathContains("kernel")'), _with_optimizer("nnx.Param")),
+    "vanishing": Example(_run(_DEEP.format("")), _run(_DEEP.format("hidden + "))),
+    "exploding": Example(_run(rate=100), _run()),
+    "dead_units": Example(_run(f"jax.nn.relu({_LAYER} - 0.95)"), _run(f"jax.nn.relu({_LAYER})")),
+    "not_updated": Example(_run(kept=""), _run()),
 }

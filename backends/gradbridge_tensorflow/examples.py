@@ -85,6 +85,33 @@ with contextlib.suppress(AttributeError), gradbridge.watch() as watcher:
 (report,) = watcher.reports
 """
 
+_RUN = """\
+import tensorflow as tf
+
+import gradbridge
+
+rng = tf.random.Generator.from_seed(0)
+w, v = (tf.Variable(0.3 * rng.normal((4, 16))) for _ in range(2))
+x = rng.uniform((32, 4), -1, 1)
+
+with gradbridge.watch() as watcher:
+    optimizer = tf.keras.optimizers.SGD({rate})
+    for _ in range(20):
+        with tf.GradientTape() as tape:
+            hidden = {hidden}
+            loss = tf.reduce_mean(tf.square(hidden + x @ v - 1))
+        gradients = tape.gradient(loss, [w, v])
+        {update}
+(report,) = watcher.reports
+"""
+_APPLY = "optimizer.apply_gradients(zip(gradients, [{}]))"
+_DEEP = "x @ w\n            for _ in range(12):\n                hidden = {}tf.tanh(hidden) / 4"
+
+
+def _run(hidden: str = "x @ w", update: str = _APPLY.format("w, v"), rate: float = 0.1) -> str:
+    return _RUN.format(hidden=hidden, update=update, rate=rate)
+
+
 EXAMPLES = {
     "stop_gradient": Example(_program('h = tf.stop_gradient(x * p["w"])'), _HEALTHY),
     "non_differentiable": Example(
@@ -127,4 +154,9 @@ EXAMPLES = {
         _program('h = tf.linalg.matvec(tf.one_hot([0, 0, 1], 2), p["w"])'),
     ),
     "not_dense": Example(_SPARSE.format("gradient"), _SPARSE.format("gradbridge.densify(gradient)")),
+    "vanishing": Example(_run(_DEEP.format("")), _run(_DEEP.format("hidden + "))),
+    "exploding": Example(_run(rate=100.0), _run()),
+    "dead_units": Example(_run("tf.nn.relu(x @ w - 0.95)"), _run("tf.nn.relu(x @ w)")),
+    "not_updated": Example(_run(rate=0.0), _run()),
+    "wrong_update": Example(_run("tf.tanh(x @ w)", _APPLY.format("v, w")), _run("tf.tanh(x @ w)")),
 }

@@ -90,6 +90,37 @@ with contextlib.suppress(RuntimeError), gradbridge.watch() as watcher:
 (report,) = watcher.reports
 """
 
+_RUN = """\
+import torch
+
+import gradbridge
+
+torch.manual_seed(0)
+w, v = (torch.nn.Parameter(0.3 * torch.randn(4, 16)) for _ in range(2))
+x = 2 * torch.rand(32, 4) - 1
+
+with gradbridge.watch() as watcher:
+    optimizer = torch.optim.SGD([w, v], lr={rate})
+    for _ in range(20):
+        hidden = {hidden}
+        loss = (hidden + x @ v - 1).square().mean()
+        {update}
+(report,) = watcher.reports
+"""
+_CLEAR, _BACKWARD, _STEP = "optimizer.zero_grad()", "loss.backward()", "optimizer.step()"
+_DEEP = "x @ w\n        for _ in range(12):\n            hidden = {}hidden.tanh() / 4"
+
+
+def _run(*update: str, hidden: str = "x @ w", rate: float = 0.1) -> str:
+    return _RUN.format(
+        hidden=hidden, rate=rate, update="\n        ".join(update or (_CLEAR, _BACKWARD, _STEP))
+    )
+
+
+def _paired(order: str) -> str:
+    return _run(f"w.grad, v.grad = torch.autograd.grad(loss, {order})", _STEP, hidden="(x @ w).tanh()")
+
+
 EXAMPLES = {
     "stop_gradient": Example(_program("h = model.body(x).detach()"), _HEALTHY),
     "non_differentiable": Example(
@@ -147,4 +178,10 @@ EXAMPLES = {
         _program(setup=_EMBEDDING.format(True)), _program(setup=_EMBEDDING.format(False))
     ),
     "not_dense": Example(_SPARSE.format(True), _SPARSE.format(False)),
+    "vanishing": Example(_run(hidden=_DEEP.format("")), _run(hidden=_DEEP.format("hidden + "))),
+    "exploding": Example(_run(rate=100), _run()),
+    "dead_units": Example(_run(hidden="(x @ w - 0.95).relu()"), _run(hidden="(x @ w).relu()")),
+    "not_updated": Example(_run(_BACKWARD, _CLEAR, _STEP), _run()),
+    "stale_gradient": Example(_run(_BACKWARD, _STEP), _run()),
+    "wrong_update": Example(_paired("[v, w]"), _paired("[w, v]")),
 }

@@ -89,7 +89,7 @@ class Runner:
         return done.returncode, done.stdout, done.stderr
 
     def _in_this_process(self, start):
-        # The collector no longer lists what is frozen, so no script meets the models of an earlier one.
+        # A test runs its script twice, and the second run must not meet the models of the first.
         gc.collect()
         gc.freeze()
         status = 0
@@ -115,12 +115,6 @@ class Runner:
 def run(script, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Runner(script, capfd)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def thaw_afterwards():
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("script", list(scripts("healthy")))

@@ -39,7 +39,7 @@ def test_case(path):
 
 def report_of(source):
     namespace = {}
-    exec(source, namespace)
+    exec(compile(source, "example.py", "exec"), namespace)
     assert isinstance(namespace["report"], gradbridge.Report)
     return namespace["report"]
 

@@ -44,7 +44,7 @@ def train(training, compiled):
     dtype, mistake = getattr(torch, training.dtype), training.mistake
     params = {key: nn.Parameter(torch.tensor(array, dtype=dtype)) for key, array in training.weights.items()}
     held = [parameter for key, parameter in params.items() if key not in training.unheld]
-    optimizer = torch.optim.SGD(held, lr=training.rate)  # never_steps
+    optimizer = torch.optim.SGD(held, lr=training.rate)
     loss = training.loss
     if compiled:
         torch.compiler.reset()
@@ -57,7 +57,7 @@ def train(training, compiled):
             for parameter, gradient in zip(held, reversed(torch.autograd.grad(value, held)), strict=True):
                 parameter.grad = gradient
         elif mistake != "no_gradient_call":
-            value.backward()
+            value.backward()  # never_steps
         if mistake == "cleared":
             optimizer.zero_grad()  # cleared
         if mistake != "never_steps":
