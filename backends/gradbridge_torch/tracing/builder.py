@@ -13,7 +13,7 @@ from gradbridge.plugin import Graph, Location, Reason
 from gradbridge_torch.internals import grad_fn_of
 from gradbridge_torch.tracing import rules
 from gradbridge_torch.tracing.flow import Probe
-from gradbridge_torch.tracing.history import lacks_rule
+from gradbridge_torch.tracing.history import ADDS_NUMBER, lacks_rule
 from gradbridge_torch.tracing.places import LOCATOR, Places, called_by_torch
 from gradbridge_torch.tracing.rules import Rule
 from gradbridge_torch.tracing.values import UPDATE, Source, Tensor, Values
@@ -79,6 +79,8 @@ class Builder:
             return False
         if role == "quotient" and not values.nodes_among(arguments[:1], result):
             role = None  # The numerator is a constant.
+        elif role == "sum" and any(isinstance(operand, (int, float)) for operand in arguments[:2]):
+            function.metadata[ADDS_NUMBER] = True
         node = self.graph.add(rule.op, LOCATOR.here(self.places.inside), nodes, role)
         values.bind(result, node)
         values.history.mark(function, result.output_nr, node)

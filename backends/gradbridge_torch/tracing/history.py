@@ -10,6 +10,8 @@ from typing import Any
 from gradbridge.plugin import CutCause, Graph, Location
 from gradbridge_torch.tracing.rules import FLAT, ROLES
 
+ADDS_NUMBER = "gradbridge.adds_number"
+"""Marks the node of a sum with a Python number, which autograd does not tell from a sum with data."""
 _SAFE_DEPTH = 2000
 _RENAMED = {"to_copy": "to", "not_implemented": "an operation without a derivative", "error": "an operation"}
 

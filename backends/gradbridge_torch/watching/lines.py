@@ -9,7 +9,7 @@ import torch
 
 from gradbridge.plugin import Location, site_of
 from gradbridge_torch import internals
-from gradbridge_torch.tracing.history import functions_behind, leaf_of
+from gradbridge_torch.tracing.history import ADDS_NUMBER, functions_behind, leaf_of
 
 Place = tuple[str, Location | None]
 """An operation and its line."""
@@ -26,6 +26,7 @@ class Lines:
     def __init__(self) -> None:
         self._places: dict[int, Place | None] = {}
         self._outlines: set[int] = set()
+        self._adds_number: dict[int, bool] = {}
         self.may_read_values = True
         """False if reading what autograd has saved might run a checkpoint or another hook of the script."""
 
@@ -41,10 +42,15 @@ class Lines:
                 old = self._places.setdefault(key, new)
                 if old and site_of(old[1]) != site_of(new[1]):
                     self._places[key] = None
+                self._adds_number[key] = self._adds_number.get(key, True) and ADDS_NUMBER in function.metadata
 
     def behind(self, roots: Sequence[Any]) -> dict[Any, Place]:
         keys = _keys(functions_behind(root.grad_fn for root in roots))
         return {function: place for function, key in keys.items() if (place := self._places.get(key))}
+
+    def sums_with_numbers(self, root: Any) -> set[Any]:
+        keys = _keys(functions_behind([root.grad_fn]))
+        return {function for function, key in keys.items() if self._adds_number.get(key)}
 
 
 def _keys(functions: Iterable[Any]) -> dict[Any, int]:

@@ -6,7 +6,7 @@ if no other can be the origin.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,16 +40,15 @@ class LiveGraph:
         self._values: dict[Any, Any] = {}
         self._constants: dict[Any, list[Any]] = {}
         self._saved = {function: _saved_or_nothing(function) for function in functions_behind([self._root])}
-        self._data = []
         for tensor in (loss, *variables):
             if tensor.grad_fn in self._saved:
                 self._values[tensor.grad_fn] = tensor
-            elif not tensor.requires_grad and tensor.is_floating_point():
-                self._data.append(tensor)
         for function, saved in self._saved.items():
             self._take_values(function, saved)
 
-    def birth(self, places: Mapping[Any, Place]) -> tuple[Place, Health] | None:
+    def birth(
+        self, places: Mapping[Any, Place], without_data: Collection[Any]
+    ) -> tuple[Place, Health] | None:
         """The operation that made the NaN or Inf from finite values, and what it made."""
         function = self._root
         while True:
@@ -68,10 +67,9 @@ class LiveGraph:
         found = {places.get(suspect) for suspect in suspects}
         if len(found) != 1 or (unseen and any(_is_huge(self._values[other]) for other in seen)):
             return None
-        if any(map(self._reads_unseen_data, region)):
-            is_evident = suspects == [function] and op_of(function) in {*_MAKES, "div", "pow"}
-            if not is_evident or any(health_of(each) & Health.NONFINITE for each in self._data):
-                return None
+        is_evident = all(op_of(each) == "div" and self._divisor(each) is not None for each in suspects)
+        if not is_evident and any(self._reads_unseen_data(f) for f in region if f not in without_data):
+            return None
         place = found.pop()
         return None if place is None else (place, health)
 
@@ -105,14 +103,19 @@ class LiveGraph:
     def _may_spoil(self, function: Any, result: Health | None) -> bool:
         op, saved = op_of(function), self._saved[function]
         if op == "div":
-            return not isinstance(divisor := saved.get("other"), (torch.Tensor, int, float)) or bool(
-                (torch.as_tensor(divisor) == 0).any()
-            )
+            return (divisor := self._divisor(function)) is None or bool((divisor == 0).any())
+        if op in ("softmax", "log_softmax") and result is not None:
+            # A row that is masked throughout.
+            return any(op_of(earlier) == "masked_fill" for earlier, _ in function.next_functions)
         if op in _MAKES and result is not None:
             return bool(result & _MAKES[op])
         if op == "mean":
             return 0 in saved.get("self_sym_sizes", ())
         return op not in _HARMLESS and op not in ROLES
+
+    def _divisor(self, function: Any) -> Any:
+        divisor = self._saved[function].get("other")
+        return torch.as_tensor(divisor) if isinstance(divisor, (torch.Tensor, int, float)) else None
 
     def _reads_unseen_data(self, function: Any) -> bool:
         """A sum keeps neither operand, and one that is data has no node either."""

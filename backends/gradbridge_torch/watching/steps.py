@@ -82,7 +82,8 @@ class Steps:
     def birth_behind(self, tensor: Any) -> tuple[Place, Health] | None:
         with self._monitor.attempt("The graph of a NaN"):
             if tensor.grad_fn is not None and self._lines.may_read_values:
-                return LiveGraph(tensor, tensors_at_hand()).birth(self._lines.behind([tensor]))
+                graph = LiveGraph(tensor, tensors_at_hand())
+                return graph.birth(self._lines.behind([tensor]), self._lines.sums_with_numbers(tensor))
         return None
 
     def finish(self, running: Running, result: Any) -> None:

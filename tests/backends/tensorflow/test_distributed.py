@@ -124,7 +124,9 @@ def test_a_keras_model_is_unchanged_and_fits(strategy):
     np.testing.assert_equal(model.get_weights(), before)
     with gradbridge.watch() as watcher:
         model.fit(X, X[:, 0], batch_size=2, epochs=3, verbose=0)
-    assert watcher.ok and "Judged over 3 steps." in watcher.reports[0].caveats, watcher.reports[0]
+    assert watcher.ok and "Judged over 3 steps and 3 updates." in watcher.reports[0].caveats, watcher.reports[
+        0
+    ]
 
 
 def test_a_whole_step_leaves_no_write_in_the_optimizer_or_elsewhere(strategy, params):

@@ -115,7 +115,7 @@ def test_repeated_rows_are_densified(tmp_path):
     assert (note.kind, report["table"].gradient.form) == (
         "duplicate_indices",
         "sparse",
-    ) and "densify" in note.hint
+    ) and "coalesce" in note.hint
     _, gradients = gradbridge.value_and_grad(case["loss"], case["params"], *case["args"])
     assert report["table"].gradient.norm == pytest.approx(np.linalg.norm(gradients["table"]), rel=1e-5)
     assert_trains(case)

@@ -114,7 +114,7 @@ def test_eager_places_a_nan_in_fit_and_is_undone(library, options):
     with gradbridge.watch(eager=True) as watcher:
         model.fit(X, X, batch_size=1, epochs=2, shuffle=False, verbose=0)
     assert blamed(watcher.reports[0].parameters[0]) == "surprise = tf.math.log(truth - 9)"
-    assert "Judged over 4 steps." in watcher.reports[0].caveats
+    assert "Judged over 4 steps and 4 updates." in watcher.reports[0].caveats
     assert not tf.function(tf.executing_eagerly)()
 
 

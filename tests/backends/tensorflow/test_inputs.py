@@ -95,7 +95,9 @@ def test_adversarial_training_with_a_penalty(wrap):
         step = wrap(step)
         for _ in range(5):
             step(X)
-    assert watcher.ok and "Judged over 10 steps." in watcher.reports[0].caveats, watcher.reports[0]
+    assert watcher.ok and "Judged over 10 steps and 5 updates." in watcher.reports[0].caveats, (
+        watcher.reports[0]
+    )
 
 
 def test_an_attack_in_a_session():

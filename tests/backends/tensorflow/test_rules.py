@@ -35,16 +35,35 @@ OPERATIONS = {
     "Sum": lambda a, _: tf.reduce_sum(a),
     "Mean": lambda a, _: tf.reduce_mean(a),
     "GatherV2": lambda a, _: tf.gather(a, [1, 1], axis=1),
+    "Gather": lambda a, _: tf.raw_ops.Gather(params=a, indices=[1, 1]),
+    "GatherNd": lambda a, _: tf.gather_nd(a, [[1, 0]]),
     "OneHot": lambda a, _: tf.one_hot([1], 2, a[0, 0], 0.0),
     "Shape": lambda a, b: b * tf.cast(tf.raw_ops.Shape(input=a), tf.float32),
     "TensorList": lambda a, b: tf.map_fn(lambda row: row * row, a) + tf.cast(tf.size(b), tf.float32),
     "FakeQuant": lambda a, b: tf.quantization.fake_quant_with_min_max_vars(a, -1.0, b[0, 0]),
     "Gamma": lambda a, _: tf.random.stateless_gamma((2, 2), [1, 2], a),
 }
+LOOKUPS = {
+    "ResourceGather": lambda table: tf.gather(table, [0, 2]),
+    "ResourceGatherNd": lambda table: tf.gather_nd(table, [[0, 1]]),
+}
 
 
 def test_every_operation_that_is_not_asked_about_for_its_role_is_listed():
-    assert set(rules.ROLES) <= set(OPERATIONS)
+    assert set(rules.ROLES) <= {*OPERATIONS, *LOOKUPS}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_lookup_in_a_variable(name):
+    def loss(p):
+        return tf.reduce_sum(LOOKUPS[name](p["table"]))
+
+    params = {"table": tf.Variable(tf.ones((3, 2)))}
+    traced = tf.function(loss, autograph=False)
+    assert name in {
+        operation.type for operation in traced.get_concrete_function(params).graph.get_operations()
+    }
+    assert gradbridge.diagnose(loss, params).ok and gradbridge.diagnose(traced, params).ok
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

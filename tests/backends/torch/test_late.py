@@ -33,7 +33,7 @@ def late(head):
 def log_of_negative(h, bad):
     shifted = h + 9 - 18 * bad
     logs = shifted.log()  # culprit
-    return (logs + (h.square() + 1).log()).mean()
+    return (logs * (h.square() + 1).log()).mean()
 
 
 def log_of_zero(h, bad):
@@ -123,6 +123,13 @@ def test_no_line_rather_than_an_innocent_one(head):
     assert blamed(only_finding(late, head, trace_at=LATE)).endswith("# culprit")
 
 
+def test_one_nan_loss_with_finite_gradients_is_a_note():
+    with gradbridge.watch() as watcher:
+        late(lambda h, bad: (h + 9 - 18 * bad).log().mean())  # culprit
+    (note,) = watcher.reports[0].findings
+    assert (note.severity, note.step) == ("note", LATE) and blamed(note).endswith("# culprit")
+
+
 def test_looking_at_the_graph_runs_no_checkpoint_again():
     runs = []
 
@@ -174,7 +181,7 @@ def test_a_distribution_that_rejects_its_mean(step):
 
     def loss(now):
         mean = (model(batch()) + (-9 if now + 1 == step else 9)).sqrt()  # culprit
-        return -torch.distributions.Normal(mean, 1.0).log_prob(torch.zeros(3)).mean()
+        return -torch.distributions.Normal(mean, 1.0, validate_args=True).log_prob(torch.zeros(3)).mean()
 
     with pytest.raises(ValueError, match="loc"), gradbridge.watch() as watcher:
         train(model, loss, 60)
