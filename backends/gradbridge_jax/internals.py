@@ -15,6 +15,7 @@ from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core, linear_util, source_info_util
 
 import gradbridge
@@ -109,7 +110,10 @@ def derivative_order(eqn: Any) -> int:
 
 
 def fills_in_zeros(eqn: Any) -> bool:
-    return any(code.co_name == "zeros_like_aval" for code, _ in frames(eqn.source_info.traceback))
+    """A scalar zero has no equation, until `vmap` spreads it over the batch."""
+    is_zero = eqn.primitive.name == "broadcast_in_dim" and not np.any(eqn.invars[0].val)
+    makers = ("zeros_like_aval", "matchaxis") if is_zero else ("zeros_like_aval",)
+    return any(code.co_name in makers for code, _ in frames(eqn.source_info.traceback))
 
 
 def callback_file(eqn: Any) -> str | None:
@@ -496,6 +500,16 @@ def flat_call(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     with jax.no_tracing(True):
         call, inputs = sys.modules["jax._src.pjit"]._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
     return call.params["jaxpr"], inputs
+
+
+def flat_inputs(jitted: Any, args: Any, kwargs: Any, count: int) -> list[Any]:
+    """The inputs of a call whose jaxpr takes `count`. JAX's cache is needed only for constants among them."""
+    pjit, info = sys.modules["jax._src.pjit"], jitted._jit_info
+    static = info.static_argnums, info.static_argnames
+    _, inputs = pjit.jax_jit.parse_arguments(
+        args, tuple(kwargs.values()), tuple(kwargs), *static, pjit.tree_util.tracing_registry
+    )
+    return list(inputs) if len(inputs) == count else flat_call(jitted, args, kwargs)[1]
 
 
 def varying_axes(aval: Any) -> frozenset[str]:

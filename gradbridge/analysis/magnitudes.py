@@ -22,6 +22,8 @@ from gradbridge.evidence.weights import Silence
 
 TINY_SHARE = 1e-5
 """Of the largest gradient in the model."""
+_LOST_SHARE = 1e-7
+"""Healthy attention starts out below TINY_SHARE, so one pass alone must show more."""
 TINY_NORM, HUGE_NORM = 1e-7, 1e3
 # By how much the gradient must have changed between the loss and a layer, for one line to be blamed.
 _SHRINKAGE, _GROWTH, _LEAST_DEPTH = 1e-4, 1e3, 3
@@ -55,12 +57,17 @@ class Magnitudes:
     activations: dict[str, tuple[Fault, float]] = field(default_factory=dict)
     """Where a parameter's silent units lose their gradient, and their share."""
     flat_derivatives: list[Conclusion] = field(default_factory=list)
+    largest: float = 0.0
 
     def notes(self) -> Iterator[Conclusion]:
         """What can be said from this one pass."""
-        for slopes in (self.shrinking, self.growing):
-            for group in grouped(slopes):
-                yield group if slopes[group.parameters[0]].cancels else group._replace(severity="note")
+        for group in grouped(self.shrinking):
+            slopes = [self.shrinking[name] for name in group.parameters]
+            if slopes[0].cancels:
+                yield group
+            elif min(slope.norm for slope in slopes) <= max(_LOST_SHARE * self.largest, TINY_NORM):
+                yield group._replace(severity="note")
+        yield from (group._replace(severity="note") for group in grouped(self.growing))
         # In one batch, half the units of a healthy layer may well be off.
         mostly = {name: found for name, found in self.activations.items() if found[1] >= 0.85}
         for name, (fault, share) in mostly.items():
@@ -105,7 +112,7 @@ def examine(
     paths = _Paths(
         flow.graph, {node: size.norm for node, size in flow.sizes.items() if 0 < size.norm < math.inf}
     )
-    result = Magnitudes(flat_derivatives=list(_flat_derivatives(flow, norms)))
+    result = Magnitudes(flat_derivatives=list(_flat_derivatives(flow, norms)), largest=largest)
     result.shrinking = {name: slope for name in tiny if (slope := paths.shrinkage(name, norms[name]))}
     deepest = paths.deepest(parameters) if largest >= HUGE_NORM else None
     if deepest and (slope := paths.growth(deepest, norms[deepest])):

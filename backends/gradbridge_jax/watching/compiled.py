@@ -46,7 +46,7 @@ class CompiledStep:
 
     def __init__(self, jaxpr: Any, shadow: Shadow, observer: Observer, caller: Location | None) -> None:
         self.shadow, self.observer, self.caller = shadow, observer, caller
-        self.size = sum(_bytes_of(aval) for aval in jaxpr.in_avals)
+        self.arity, self.size = len(jaxpr.in_avals), sum(map(_bytes_of, jaxpr.in_avals))
         self.changes_inputs = any(map(is_mutable, (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars)))
         """It writes to refs, or has been seen to donate."""
         self.is_saved = True

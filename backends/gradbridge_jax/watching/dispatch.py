@@ -130,7 +130,7 @@ class Dispatch:
         ):
             with self._observer.attempt(_UPDATE):
                 if function is None or internals.is_operation(function):
-                    self._trail.follow_operation(jitted.__name__, leaves, _leaves(output))
+                    self._trail.follow_operation(getattr(jitted, "__name__", ""), leaves, _leaves(output))
                 elif has_gradient(marks):
                     self._trail.follow_call(*internals.flat_call(jitted, args, kwargs), _leaves(output))
 
@@ -142,7 +142,7 @@ class Dispatch:
         if step is not None:
             if step.changes_inputs:
                 self._cached[jitted] = step
-            stepping = self._stepping(step, lambda: internals.flat_call(jitted, args, kwargs)[1])
+            stepping = self._stepping(step, lambda: internals.flat_inputs(jitted, args, kwargs, step.arity))
             with stepping as call, self._observer.attempt(STEP):
                 call.ran(_leaves(output))
 

@@ -39,12 +39,7 @@ def test_attention_model(wrap):
     before = [variable.numpy() for variable in model.variables]
     report = gradbridge.diagnose(wrap(attention_loss), model)
     assert report.ok and [v.name for v in report.parameters] == [name_of(w) for w in model.weights], report
-    # Softmax cancels a key's bias, so its gradient is rounding noise.
-    noise = {
-        name for finding in report.findings if finding.kind == "vanishing" for name in finding.parameters
-    }
-    assert all(name.endswith("key/bias") for name in noise)
-    assert {finding.kind for finding in report.findings} - {"vanishing"} == {"duplicate_indices"}
+    assert {finding.kind for finding in report.findings} == {"duplicate_indices"}
     np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
 
     report = gradbridge.diagnose(wrap(attention_loss), attention_model(Held(name="held")))

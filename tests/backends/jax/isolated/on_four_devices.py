@@ -9,6 +9,7 @@ from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
 
 import gradbridge
+from tests.backends.jax.loops import counts
 from tests.support import blamed, problems
 
 MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
@@ -185,5 +186,6 @@ def test_state_in_host_memory(kept_in_host):
     with gradbridge.watch() as watcher:
         for _ in range(16):
             state = step(*state)
-    assert watcher.ok and watcher.reports[0].caveats == ("Judged over 16 steps.",)
+    assert watcher.ok and counts(watcher.reports[0]) == (16, 16)
+    assert not any("could not be" in caveat for caveat in watcher.reports[0].caveats)
     assert gradbridge.diagnose(loss, state[0]).ok
