@@ -32,6 +32,10 @@ class Motion:
         return self.moved_by > 0
 
     @property
+    def is_moving(self) -> bool:
+        return self.moved_by == self.step
+
+    @property
     def is_still(self) -> bool:
         return self.looks > 1 and not self.has_moved
 

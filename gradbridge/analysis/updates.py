@@ -207,9 +207,14 @@ class Updates:
 
         `holds_twins` says that an optimizer holds unused parameters of just these shapes.
         """
-        remade = self.named_by("made_in_forward")
-        # What moves all the same is updated by hand.
-        names = [name for name in names if name in remade or not motions.have_moved([name])]
+        remade, newcomers = self.named_by("made_in_forward"), self.named_by("made_after_optimizer")
+
+        def is_updated_by_hand(name: str) -> bool:
+            # A newcomer may have the name, and so the past, of the layer that it replaced.
+            has_moved = motions.have_moved([name]) and (name not in newcomers or motions[name].is_moving)
+            return has_moved and name not in remade
+
+        names = [name for name in names if not is_updated_by_hand(name)]
         found = []
         for action in _STORIES:
             told = {name: handling.location for name, handling in self.named_by(action).items()}

@@ -157,7 +157,10 @@ def _explain_unheld(record: Record, result: Assessment, unheld: list[str]) -> No
     """Parameters that no optimizer holds, and the old ones that it holds in their place, are one fault."""
     ledger, updates = record.ledger, record.updates
     held_in_vain = ledger.waiting & (ledger.held or set())
-    learning = [name for name in unheld if name not in result.fixed]
+    # A layer that replaces another takes over its name, which the optimizer seems to hold.
+    heirs = (name for name in updates.named_by("made_after_optimizer") if name in (ledger.held or ()))
+    heirs = (name for name in heirs if record.motions.have_moved([name]) and updates.named_by("replaced"))
+    learning = [name for name in (*unheld, *heirs) if name not in result.fixed]
 
     def shapes(names: Iterable[str]) -> Counter[object]:
         return Counter(ledger.entries[name].best.parameter.shape for name in names)
@@ -170,8 +173,8 @@ def _explain_unheld(record: Record, result: Assessment, unheld: list[str]) -> No
     ]
     result.conclusions += stories
     result.optimizer_place = updates.optimizer_of(result.unheld)
-    if stories:
-        result.unlisted = {*result.unlisted, *twins, *(held_in_vain & updates.named_by("replaced").keys())}
+    replaced = ledger.waiting & updates.named_by("replaced").keys()
+    result.unlisted = {*result.unlisted, *replaced, *(twins if stories else ())}
 
 
 def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_nan: bool) -> None:

@@ -149,7 +149,11 @@ class Survey:
         if name == "mul" and not self.feeds_optax and has_gradient(operand.mark for operand in operands):
             stacks = (internals.frames(each.source_info.traceback) for each in self._enclosing)
             self.feeds_optax = any(internals.is_optax_update(code) for stack in stacks for code, _ in stack)
-        results = [self._result(name, operands, var.aval) for var in eqn.outvars]
+        is_one_to_one = name == "device_put"
+        results = [
+            self._result(name, operands[at : at + 1] if is_one_to_one else operands, var.aval)
+            for at, var in enumerate(eqn.outvars)
+        ]
         depth = 1 + max((operand.depth for operand in operands), default=0)
         is_pure = not eqn.effects and "callback" not in params and depth < _MAX_FORMULA_DEPTH
         if is_pure and all(operand.is_computable for operand in operands):

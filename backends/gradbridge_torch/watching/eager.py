@@ -51,7 +51,7 @@ class EagerStep:
             self.tensors = {name: tensor for name, tensor in asked if name is not None}
             self.leaves |= self.tensors
             data = [tensor for name, tensor in asked if name is None]
-        self.inputs = roster.name_inputs(data, self.inventory)
+        self.inputs = roster.name_inputs(data, self.inventory, {*self.reached, *stand_for})
         """The tensors whose gradient is wanted, and that are no parameters."""
         self.tensors |= self.inputs
         self.leaves |= self.inputs

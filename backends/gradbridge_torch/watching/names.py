@@ -45,6 +45,7 @@ class Roster:
         self._first_norms: dict[str, float] = {}
         self._models: dict[str, ref[Any]] = {}
         self._loose: dict[str, Any] = {}
+        self._inputs: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._names_by_birth: dict[object, str] = {}
         self._searches = self._store_searches = 0
         self._threads: dict[int, int] = {}
@@ -123,10 +124,15 @@ class Roster:
         resting = {id(p) for model in models if not model.training for p in model.parameters()}
         return not held or (bool(reached) and reached <= resting)
 
-    def name_inputs(self, tensors: Sequence[Any], inventory: Inventory) -> dict[str, Any]:
+    def name_inputs(
+        self, tensors: Sequence[Any], inventory: Inventory, reached: Collection[int]
+    ) -> dict[str, Any]:
         """Those that belong to no model, by the script's variable. An attack makes a new one in each step."""
         known = inventory.identities() if tensors else ()
         inputs = {id(t): t for t in tensors if id(t) not in known}
+        if inputs.keys() - self._inputs.keys():  # The earlier ones, which it was made from, have served.
+            inputs = {key: t for key, t in inputs.items() if key in reached or key not in self._inputs}
+        self._inputs.update(inputs)
         plain = [internals.unwrapped(tensor) for tensor in inputs.values()]
         names = self._names_of(plain, script_variables()) if plain else []
         unique = unique_names([*inventory.tensors, *names])[len(inventory.tensors) :] if names else []
@@ -135,7 +141,10 @@ class Roster:
     def fixed(self, inventory: Inventory, trained: Sequence[str]) -> list[str]:
         """The parameters that no optimizer need hold: in evaluation mode, or copied from others by hand."""
         held = self.held() or set()
-        loose = [name for name in trained if held and id(inventory.tensors[name]) not in held]
+        tensors = {name: inventory.tensors[name] for name in trained if held}
+        loose = [
+            name for name, t in tensors.items() if id(t) not in held and not self.provenance.is_remade(t)
+        ]
         return [*inventory.fixed(held), *self._copies(loose, inventory, held)] if loose or not held else []
 
     def _copies(self, names: Sequence[str], inventory: Inventory, held: Collection[int]) -> list[str]:

@@ -24,6 +24,7 @@ _MAX_MEMBERS = 1000
 _MAX_CONVERSIONS = 4
 # A GAN makes up to three gradient calls between two forward passes of one line.
 _RECENT_STEPS = 3
+_Call = tuple[str, int, str]
 
 
 @dataclass
@@ -31,8 +32,8 @@ class Birth:
     parameter: ref[Any]
     line: Location | None
     """The innermost of the script's, which may be in a model's `__init__`."""
-    outer_line: Location | None
-    """The one that made the whole model, or that put the parameter into it."""
+    stack: list[_Call]
+    """From the call that made the whole model, or that put the parameter into it, outwards."""
     optimizers: int
     """How many had been made by then."""
     key: tuple[object, ...]
@@ -41,6 +42,7 @@ class Birth:
     label: str | None = None
     """As in "Linear.weight", once a module has registered it."""
     removed_at: Location | None = None
+    is_exchanged: bool = False
 
 
 class Stray(NamedTuple):
@@ -57,6 +59,7 @@ class Provenance:
         self.strays: dict[int, Stray] = {}
         self._births: dict[int, Birth] = {}
         self._optimizers = 0
+        self._around_optimizer: list[_Call] = []
         self._step = 0
         self._this_step: Counter[object] = Counter()
         self._last_steps: dict[object, int] = {}
@@ -64,24 +67,30 @@ class Provenance:
     def birth_of(self, parameter: Any) -> Birth | None:
         return self._births.get(id(parameter))
 
+    def is_remade(self, parameter: Any) -> bool:
+        birth = self.birth_of(parameter)
+        return birth is not None and birth.is_repeated
+
     def end_step(self) -> None:
         self._step += 1
         self._this_step.clear()
 
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers += 1
-        self.made_at[optimizer] = _outer_line(sys._getframe())
+        self._around_optimizer = _outer_stack(sys._getframe())
+        self.made_at[optimizer] = LOCATOR.in_frames(self._around_optimizer)
 
     def made(self, parameter: Any) -> Birth:
         if (birth := self.birth_of(parameter)) is None:
-            line, outer = LOCATOR.here(), _outer_line(sys._getframe())
-            site = site_of(line), site_of(outer)
+            line, stack = LOCATOR.here(), _outer_stack(sys._getframe())
+            site = site_of(line), site_of(LOCATOR.in_frames(stack))
             self._this_step[site] += 1
             key = (site, self._this_step[site])
             is_repeated = key in self._last_steps and self._step - self._last_steps[key] <= _RECENT_STEPS
             self._last_steps[key] = self._step
             held = ref(parameter, partial(self._births.pop, id(parameter)))
-            birth = self._births[id(parameter)] = Birth(held, line, outer, self._optimizers, key, is_repeated)
+            kept = stack if self._optimizers else []
+            birth = self._births[id(parameter)] = Birth(held, line, kept, self._optimizers, key, is_repeated)
         return birth
 
     def release(self, tensor: Any) -> None:
@@ -104,7 +113,10 @@ class Provenance:
         if stray := self.strays.get(id(parameter)):
             return stray.action, birth.line if birth else None
         if birth and birth.optimizers == self._optimizers > 0:
-            return "made_after_optimizer", birth.outer_line
+            # A factory that has returned is not at fault. Its caller has made the optimizer, or trains.
+            users = {(file, name) for file, _, name in (*self._around_optimizer, *_stack(sys._getframe()))}
+            calls = birth.stack if birth.is_exchanged else [c for c in birth.stack if (c[0], c[2]) in users]
+            return "made_after_optimizer", LOCATOR.in_frames(calls)
         return None
 
     def find_strays(self, models: Iterable[Any]) -> None:
@@ -123,8 +135,10 @@ class Provenance:
         for parameter in old:
             if parameter is not None and arriving.pop(id(parameter), None) is None:
                 self.made(parameter).removed_at = line
+        stack = list(_stack(sys._getframe()))
         for birth in map(self.made, arriving.values()):
-            birth.outer_line, birth.optimizers, birth.removed_at = line, self._optimizers, None
+            birth.stack, birth.optimizers, birth.removed_at = stack, self._optimizers, None
+            birth.is_exchanged = True
 
 
 def _strays(name: str, value: Any, depth: int = 0) -> Iterator[tuple[Any, Stray]]:
@@ -156,12 +170,12 @@ def _outermost_constructor(frame: FrameType | None) -> FrameType | None:
     return found
 
 
-def _outer_line(frame: FrameType) -> Location | None:
+def _outer_stack(frame: FrameType) -> list[_Call]:
     constructor = _outermost_constructor(frame)
-    return LOCATOR.in_frames(_stack(constructor.f_back)) if constructor else LOCATOR.here()
+    return list(_stack(constructor.f_back if constructor else frame))
 
 
-def _stack(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
+def _stack(frame: FrameType | None) -> Iterator[_Call]:
     while frame is not None:
         yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
         frame = frame.f_back

@@ -184,7 +184,7 @@ class Steps:
             held = roster.held() or set()
         for optimizer in list(roster.optimizers):
             self.tell_held(optimizer, stepped=False)
-        known = roster.known if held and unheld else {}
+        known = roster.known if held else {}
         outside = [name for name in trained if name in known and id(known[name]) not in held]
         idle = [
             name for name, tensor in known.items() if id(tensor) in held and id(tensor) not in step.reached

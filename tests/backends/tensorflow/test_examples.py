@@ -48,7 +48,8 @@ def built(name, folder, *changes):
     for old, new in changes:
         assert old in source
         source = source.replace(old, new)
-    return run(source, folder)["build"]()
+    # AutoGraph takes equal code on equal lines for one function, and would lend the case this file's name.
+    return run(f"\n{source}", folder)["build"]()
 
 
 def assert_trains(case):

@@ -112,6 +112,11 @@ def attack_on_a_model_with_a_spare_head(cut):
     return attacked(model[0], cut, by_backward)
 
 
+def attack_that_keeps_its_attempts(cut):
+    model, attempts = mlp().eval(), []
+    return attacked(model, cut, lambda loss, image: attempts.append(image) or by_backward(loss, image))
+
+
 def attack_after_training(cut):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -205,6 +210,7 @@ CUT_BY = {
     attack_on_a_frozen_model: rounded,
     attack_on_a_model_with_a_spare_head: rounded,
     attack_after_training: rounded,
+    attack_that_keeps_its_attempts: rounded,
     adversarial_training: detach,
     training_on_derivatives: detach,
     wasserstein_critic: detach,

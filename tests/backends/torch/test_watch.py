@@ -461,7 +461,8 @@ def test_gradient_penalties_are_not_steps_and_stop_unpatches():
     assert torch.Tensor.backward is backward and not torch.overrides.has_torch_function([batch()])
 
 
-def test_memory_does_not_grow_and_models_are_freed():
+def test_memory_does_not_grow_and_models_are_freed(monkeypatch):
+    monkeypatch.setattr("gradbridge.watching.history.MAX_HISTORY", 8)  # Or it would still be filling.
     with gradbridge.watch():
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
