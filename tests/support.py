@@ -1,17 +1,24 @@
 """Helpers that the tests of several backends share."""
 
+import gc
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
 import jsonschema
+import pytest
 
 import gradbridge
+from gradbridge import cli
+from gradbridge.cli import program
 
 ROOT = Path(__file__).parents[1]
 SCHEMA = jsonschema.Draft202012Validator(json.loads((files("gradbridge.saved") / "schema.json").read_text()))
@@ -42,6 +49,37 @@ def python(*arguments, env=None, timeout=300, **options):
     )
 
 
+def in_this_process(*arguments, env=None, cwd):
+    """As `python`, for a script or `-m gradbridge`, without the seconds that importing a framework takes."""
+    words, status = list(map(str, arguments)), 0
+    # A test runs its script twice, and the second run must not meet the models of the first.
+    gc.collect()
+    gc.freeze()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(record=True) as caught,
+        redirect_stdout(io.StringIO()) as stdout,
+        redirect_stderr(io.StringIO()) as stderr,
+    ):
+        warnings.simplefilter("always", gradbridge.GradbridgeWarning)
+        patch.chdir(cwd)
+        patch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+        patch.setattr(sys, "argv", list(sys.argv))
+        patch.setattr(sys, "path", list(sys.path))
+        patch.setattr(program, "wait_for_threads", lambda earlier: None)  # It would shut down our pools.
+        for name, value in (env or {}).items():
+            patch.setenv(name, value)
+        try:
+            if words[:2] == ["-m", "gradbridge"]:
+                status = cli.main(words[2:])
+            else:
+                program.prepare(words)()
+        except SystemExit as request:
+            status = request.code or 0
+    warned = "".join(f"{each.category.__name__}: {each.message}\n" for each in caught)
+    return subprocess.CompletedProcess(words, status, stdout.getvalue(), stderr.getvalue() + warned)
+
+
 class WatchedRun(NamedTuple):
     status: int
     stdout: str
@@ -53,10 +91,10 @@ class WatchedRun(NamedTuple):
         return [finding for report in self.reports for finding in problems(report)]
 
 
-def run_watched(folder, script, *arguments, options=(), env=None):
+def run_watched(folder, script, *arguments, options=(), env=None, start=python):
     """Run a script under `gradbridge run`, with its JSON saved in `folder`."""
     saved = Path(folder) / "report.json"
-    done = python(
+    done = start(
         "-m", "gradbridge", "run", "--json", saved, *options, script, *arguments, env=env, cwd=folder
     )
     assert saved.exists(), done.stderr
@@ -64,10 +102,11 @@ def run_watched(folder, script, *arguments, options=(), env=None):
     return WatchedRun(done.returncode, done.stdout, done.stderr, gradbridge.load_reports(saved))
 
 
-def assert_healthy_script(folder, script, *arguments, env=None):
+def assert_healthy_script(folder, script, *arguments, env=None, start=python):
     """Watched, it exits 0 and prints what it prints alone. Scripts print their numbers in full."""
-    alone = python(script, *arguments, env=env, cwd=folder)
-    watched = run_watched(folder, script, *arguments, env=env)
+    # Watched first, or in a shared process it would find warm caches that a user's run does not have.
+    watched = run_watched(folder, script, *arguments, env=env, start=start)
+    alone = start(script, *arguments, env=env, cwd=folder)
     assert (alone.returncode, watched.status) == (0, 0), alone.stderr + watched.stderr
     assert watched.stdout == alone.stdout != ""
     assert watched.reports and "GradbridgeWarning" not in watched.stderr, watched.stderr
@@ -75,9 +114,9 @@ def assert_healthy_script(folder, script, *arguments, env=None):
     return watched
 
 
-def assert_faulty_script(folder, script, kind, *arguments, env=None):
+def assert_faulty_script(folder, script, kind, *arguments, env=None, start=python):
     """Watched, it has one problem, on a line that ends with `# culprit`, told at most once before the end."""
-    watched = run_watched(folder, script, *arguments, env=env)
+    watched = run_watched(folder, script, *arguments, env=env, start=start)
     assert watched.status == 1, watched.stderr
     assert [finding.kind for finding in watched.problems] == [kind], watched.stderr
     assert blamed(watched.problems[0]).endswith("# culprit"), watched.stderr

@@ -19,18 +19,12 @@ Comment lines of their own say more:
 """
 
 import ast
-import gc
 import importlib.util
-import sys
-import warnings
 from pathlib import Path
 
 import pytest
 
-import gradbridge
-from gradbridge import cli
-from gradbridge.cli import program
-from tests.support import WatchedRun, assert_valid_json, culprits, header, places, python
+from tests.support import assert_valid_json, culprits, header, in_this_process, places, python, run_watched
 
 FRAMEWORKS = {"torch": "torch", "jax": "jax", "tensorflow": "tensorflow", "theano": "pytensor"}
 
@@ -54,67 +48,27 @@ def scripts(sort):
 
 
 class Runner:
-    """Runs one script. Each run gives the exit status, the output and the error output."""
-
-    def __init__(self, script, capture):
-        self.script, self.capture = script, capture
-        self.has_own_process = header(script, "process") == ["own"]
+    def __init__(self, script, folder):
+        self.script, self.folder = script, folder
+        self.start = python if header(script, "process") == ["own"] else in_this_process
+        self.env = {"PYTHONWARNINGS": "default"}
 
     def plainly(self):
-        if self.has_own_process:
-            return self._in_new_process(self.script)
-        return self._in_this_process(lambda: program.prepare([str(self.script)])())
-
-    def watched(self, *options):
-        command = [
-            "run",
-            "--json",
-            "report.json",
-            *header(self.script, "options"),
-            *options,
-            str(self.script),
-        ]
-        if self.has_own_process:
-            status, stdout, stderr = self._in_new_process("-m", "gradbridge", *command)
-        else:
-            status, stdout, stderr = self._in_this_process(lambda: sys.exit(cli.main(command)))
-        assert "GradbridgeWarning" not in stderr and Path("report.json").exists(), stderr
-        reports = gradbridge.load_reports("report.json")
-        for report in reports:
-            assert_valid_json(report)
-        return WatchedRun(status, stdout, stderr, reports)
-
-    def _in_new_process(self, *arguments):
-        done = python(*arguments, env={"PYTHONWARNINGS": "default"})
+        done = self.start(self.script, env=self.env, cwd=self.folder)
         return done.returncode, done.stdout, done.stderr
 
-    def _in_this_process(self, start):
-        # A test runs its script twice, and the second run must not meet the models of the first.
-        gc.collect()
-        gc.freeze()
-        status = 0
-        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", gradbridge.GradbridgeWarning)
-            patch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-            patch.setattr(sys, "argv", list(sys.argv))
-            patch.setattr(sys, "path", list(sys.path))
-            patch.setattr(program, "wait_for_threads", lambda earlier: None)  # It would shut down our pools.
-            try:
-                start()
-            except SystemExit as request:
-                status = request.code or 0
-        stdout, stderr = self.capture.readouterr()
-        return (
-            status,
-            stdout,
-            stderr + "".join(f"{each.category.__name__}: {each.message}\n" for each in caught),
-        )
+    def watched(self, *options):
+        options = [*header(self.script, "options"), *options]
+        watched = run_watched(self.folder, self.script, options=options, env=self.env, start=self.start)
+        assert "GradbridgeWarning" not in watched.stderr, watched.stderr
+        for report in watched.reports:
+            assert_valid_json(report)
+        return watched
 
 
 @pytest.fixture
-def run(script, capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Runner(script, capfd)
+def run(script, tmp_path):
+    return Runner(script, tmp_path)
 
 
 @pytest.mark.parametrize("script", list(scripts("healthy")))

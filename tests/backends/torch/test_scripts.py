@@ -4,10 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import assert_faulty_script, assert_healthy_script, python
+from tests.support import assert_faulty_script, assert_healthy_script, in_this_process, python
 
 SCRIPTS = Path(__file__).parent / "scripts"
 ENV = {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
+
+
+def start(script):
+    """Keras chooses its engine once, and the compiler and the trainers leave global settings behind."""
+    return in_this_process if script in ("plain_loop", "gan") else python
 
 
 @pytest.mark.parametrize(
@@ -24,7 +29,9 @@ ENV = {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
 )
 def test_healthy(tmp_path, script, name):
     script, *arguments = script.split()
-    (report,) = assert_healthy_script(tmp_path, SCRIPTS / f"{script}.py", *arguments, env=ENV).reports
+    (report,) = assert_healthy_script(
+        tmp_path, SCRIPTS / f"{script}.py", *arguments, env=ENV, start=start(script)
+    ).reports
     assert report[name].status == "ok"
 
 
@@ -38,7 +45,7 @@ def test_healthy(tmp_path, script, name):
     ],
 )
 def test_faulty(tmp_path, script, argument, kind):
-    assert_faulty_script(tmp_path, SCRIPTS / f"{script}.py", kind, argument, env=ENV)
+    assert_faulty_script(tmp_path, SCRIPTS / f"{script}.py", kind, argument, env=ENV, start=start(script))
 
 
 def test_diagnosis_comes_with_the_original_error(tmp_path):

@@ -1,5 +1,6 @@
 """PyTorch's initialisers, and the in-place and view operations of its own OpInfo table, under a watch."""
 
+import gc
 import inspect
 import itertools
 
@@ -12,7 +13,7 @@ import gradbridge
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::gradbridge.GradbridgeWarning")
 SAMPLES = 3
-MODEL = nn.Module()
+MODEL = None
 INITIALISERS = [f for name, f in vars(nn.init).items() if name[0] != "_" and name[-1] == "_"]
 
 
@@ -25,6 +26,8 @@ def outcome(program):
 
 
 def assert_same_under_a_watch(programs, capsys, monkeypatch):
+    gc.freeze()  # The table is large, and a watch would search it for models.
+    monkeypatch.setitem(globals(), "MODEL", nn.Module())
     expected = [outcome(program) for program in programs]
     monkeypatch.setenv("GRADBRIDGE_DEBUG", "1")
     with gradbridge.watch(steps=10 * len(programs)) as watcher:
@@ -32,6 +35,7 @@ def assert_same_under_a_watch(programs, capsys, monkeypatch):
     told = capsys.readouterr().err
     assert "left out of the trace" not in told, told
     assert "not_observed" not in {finding.kind for finding in watcher.reports[0].findings}, told
+    assert any(isinstance(plain, list) for plain in expected)
     for watched, plain in zip(found, expected, strict=True):
         if isinstance(plain, type) or isinstance(watched, type):
             assert watched is plain
@@ -53,13 +57,12 @@ def test_initialisers(initialise, capsys, monkeypatch):
     programs = [
         lambda s=shape, p=part: program(s, p) for shape in [(4, 6), (6, 4), (4, 4, 3)] for part in parts
     ]
-    assert any(isinstance(outcome(program), list) for program in programs)
     assert_same_under_a_watch(programs, capsys, monkeypatch)
 
 
 def samples_of(op, count=SAMPLES):
     torch.manual_seed(0)
-    samples = itertools.islice(op.sample_inputs("cpu", torch.float32), count)
+    samples = itertools.islice(op.sample_inputs_func(op, "cpu", torch.float32, False), count)
     return [s for s in samples if isinstance(s.input, torch.Tensor) and s.input.layout == torch.strided]
 
 
