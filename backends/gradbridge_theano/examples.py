@@ -98,7 +98,7 @@ x, batch = tt.dmatrix("x"), rng.uniform(-1, 1, (32, 4))
 
 with gradbridge.watch() as watcher:
     hidden = {hidden}
-    loss = tt.mean((hidden + x @ v - 1) ** 2)
+    loss = tt.mean((hidden + x.dot(v) - 1) ** 2)
     dw, dv = LIBRARY.grad(loss, [w, v])
     {training}
 (report,) = watcher.reports
@@ -117,22 +117,22 @@ total = LIBRARY.shared(np.zeros((4, 16)))
         apply()"""
 
 
-def _run(hidden: str = "x @ w", training: str | None = None, **changes: object) -> str:
+def _run(hidden: str = "x.dot(w)", training: str | None = None, **changes: object) -> str:
     settings = {"rate": 0.1, "first": "dw", "second": "dv", "passed": ", updates=updates", **changes}
     return _RUN.format(hidden=hidden, training=training or _DESCENT.format(**settings))
 
 
-_DEEP = "x @ w\n    for _ in range(12):\n        hidden = {}tt.tanh(hidden) / 4"
+_DEEP = "x.dot(w)\n    for _ in range(12):\n        hidden = {}tt.tanh(hidden) / 4"
 _RUNS = {
     "vanishing": (_run(_DEEP.format("")), _run(_DEEP.format("hidden + "))),
     "exploding": (_run(rate=100), _run()),
-    "dead_units": (_run("tt.maximum(x @ w - 0.95, 0)"), _run("tt.maximum(x @ w, 0)")),
+    "dead_units": (_run("tt.maximum(x.dot(w) - 0.95, 0)"), _run("tt.maximum(x.dot(w), 0)")),
     "not_updated": (_run(passed=""), _run()),
     "stale_gradient": (
         _run(training=_ACCUMULATION.format(clearing="")),
         _run(training=_ACCUMULATION.format(clearing=", total: tt.zeros_like(total)")),
     ),
-    "wrong_update": (_run("tt.tanh(x @ w)", first="dv", second="dw"), _run("tt.tanh(x @ w)")),
+    "wrong_update": (_run("tt.tanh(x.dot(w))", first="dv", second="dw"), _run("tt.tanh(x.dot(w))")),
 }
 
 

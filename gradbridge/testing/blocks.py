@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -112,8 +113,10 @@ class Blocks:
     """Claims `wrong_gradient`. Makes an operation of two values from `forward(x, y)` and from
     `backward(upstream, x, y)`, which gives their two gradients. Define the rule inside this function."""
     routes: Sequence[Route] = ()
-    """Claims `watch`: each story of a training run is told on each route. Values must also support `@`."""
+    """Claims `watch`: each story of a training run is told on each route."""
     sigmoid: Operation | None = None
     """Claims `vanishing`, and its place."""
     derivative: Callable[[Operation, Any], Any] | None = None
     """Takes a function with a scalar result, and a value. Gives its differentiable gradient there."""
+    matmul: Callable[[Any, Any], Any] = operator.matmul
+    """For the stories, where values do not support `@`."""

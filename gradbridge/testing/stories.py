@@ -89,7 +89,9 @@ class _Stories:
         require(watcher.ok, "no alarm", watcher.reports)
 
     def cut(self, stop: Operation) -> None:
-        training = self._training(lambda p, x: self._error(stop(self.blocks.tanh(x @ p["a"])) @ p["b"], x))
+        training = self._training(
+            lambda p, x: self._error(self._dot(stop(self.blocks.tanh(self._dot(x, p["a"]))), p["b"]), x)
+        )
         # A compiler may turn a missing gradient into zeros.
         finding = self._only_problem(training, "stop_gradient", eager=self.route.needs_eager)
         require(
@@ -98,7 +100,7 @@ class _Stories:
 
     def nan_at_every_offset(self, log: Operation) -> None:
         def loss(p: Mapping[str, Any], x: Any) -> Any:
-            return self._error(log(x @ (p["a"] * p["a"])) @ p["b"], x)
+            return self._error(self._dot(log(self._dot(x, p["a"] * p["a"])), p["b"]), x)
 
         for step in range(EARLY_GAP + 1, 2 * EARLY_GAP + 1):
             training = self._training(loss, steps=2 * EARLY_GAP + 2, rate=1e-3)
@@ -106,13 +108,13 @@ class _Stories:
 
     def late_nan_derivative(self, sqrt: Operation) -> None:
         def loss(p: Mapping[str, Any], x: Any) -> Any:
-            return sqrt(self._error(self.blocks.tanh(x @ p["a"]) @ p["b"], x))
+            return sqrt(self._error(self._dot(self.blocks.tanh(self._dot(x, p["a"])), p["b"]), x))
 
         self._nan_is_placed(_with_batch(self._training(loss, steps=80), 73, 0.0), 73, "backward", sqrt)
 
     def late_zero(self, relu: Operation) -> None:
         def loss(p: Mapping[str, Any], x: Any) -> Any:
-            return self._error((relu(x @ (p["a"] * p["a"])) + x) @ p["b"], x)
+            return self._error(self._dot(relu(self._dot(x, p["a"] * p["a"])) + x, p["b"]), x)
 
         training = self._training(loss, steps=80, rate=1e-3)
         training = replace(training, batches=[*training.batches[:18], *(-x for x in training.batches[18:])])
@@ -121,7 +123,7 @@ class _Stories:
 
     def hinge_reaches_zero(self, relu: Operation) -> None:
         def loss(p: Mapping[str, Any], x: Any) -> Any:
-            return self.blocks.sum(relu(1.0 - x @ p["a"] - x @ p["b"]))
+            return self.blocks.sum(relu(1.0 - self._dot(x, p["a"]) - self._dot(x, p["b"])))
 
         report, _ = self._watch(self._training(loss, steps=80))
         require(report.ok and report.loss["total"] == 0, "a loss of 0 and no alarm", report)
@@ -129,7 +131,9 @@ class _Stories:
     def wrong_rule(self, custom_rule: Any) -> None:
         def training(factor: float) -> Training:
             rule = custom_rule(lambda x, y: x * y, lambda g, x, y: (g * y, factor * g * x))
-            return self._training(lambda p, x: self._error(rule(x @ p["a"], x @ p["b"]), x), 4, rate=1e-3)
+            return self._training(
+                lambda p, x: self._error(rule(self._dot(x, p["a"]), self._dot(x, p["b"])), x), 4, rate=1e-3
+            )
 
         options = {"verify": True, "eager": self.route.needs_eager}
         report, weights = self._watch(training(1.0), **options)
@@ -160,7 +164,9 @@ class _Stories:
         self._is_healthy(replace(training, dtype="float32"))
 
     def explodes_over_steps(self, _: bool) -> None:
-        training = self._training(lambda p, x: self._error(x @ p["a"] + x @ p["b"], x), steps=80, rate=10.0)
+        training = self._training(
+            lambda p, x: self._error(self._dot(x, p["a"]) + self._dot(x, p["b"]), x), steps=80, rate=10.0
+        )
         finding = self._only_problem(training, "exploding")
         require(finding.step == 2, "growth from step 2", finding)
         self._is_marked(finding, "update")
@@ -168,17 +174,19 @@ class _Stories:
 
     def vanishes(self, sigmoid: Operation) -> None:
         def loss(p: Mapping[str, Any], x: Any, depth: int = 16) -> Any:
-            hidden = x @ p["a"]
+            hidden = self._dot(x, p["a"])
             for _ in range(depth):
                 hidden = sigmoid(hidden)
-            return self._error(hidden @ p["b"], x)
+            return self._error(self._dot(hidden, p["b"]), x)
 
         finding = self._only_problem(self._training(loss), "vanishing", sigmoid)
         require(_keys(finding) == ["a"] and "of 16" in finding.detail, "a, behind 16 sigmoids", finding)
         self._is_healthy(self._training(lambda p, x: loss(p, x, depth=2)))
 
     def dead_units(self, relu: Operation) -> None:
-        training = self._training(lambda p, x: self._error(relu(x @ p["a"]) @ p["b"], x), steps=50, rate=1e-3)
+        training = self._training(
+            lambda p, x: self._error(self._dot(relu(self._dot(x, p["a"])), p["b"]), x), steps=50, rate=1e-3
+        )
         alive = {"a": np.full((4, 16), 0.2, np.float32), "b": np.full((16, 4), 0.1, np.float32)}
         dead = {**alive, "a": alive["a"] * np.array([1] + [-1] * 15, np.float32)}
         finding = self._only_problem(replace(training, weights=dead), "dead_units", relu)
@@ -189,11 +197,16 @@ class _Stories:
         error = prediction - x * x
         return 0.03 * self.blocks.sum(error * error)
 
+    def _dot(self, left: Any, right: Any) -> Any:
+        return self.blocks.matmul(left, right)
+
     def _training(self, loss: Loss | None = None, steps: int = 24, rate: float = 0.05) -> Training:
         random = np.random.default_rng(0)
         weights = {key: random.normal(0, 0.5, (4, 4)).astype(np.float32) for key in "ab"}
         batch = random.uniform(0.5, 1.5, (8, 4)).astype(np.float32)
-        loss = loss or (lambda p, x: self._error(self.blocks.tanh(x @ p["a"]) @ p["b"], x))
+        loss = loss or (
+            lambda p, x: self._error(self._dot(self.blocks.tanh(self._dot(x, p["a"])), p["b"]), x)
+        )
         return Training(weights, loss, [batch] * steps, rate)
 
     def _watch(self, training: Training, **options: Any) -> tuple[Report, Mapping[str, Any]]:

@@ -127,6 +127,7 @@ BLOCKS = Blocks(
     value=lambda parameter: parameter.get_value(),
     sum=tt.sum,
     tanh=tt.tanh,
+    matmul=tt.dot,
     gradients=gradients,
     cuts={
         "stop_gradient": lambda x: gradient.disconnected_grad(x),

@@ -8,7 +8,7 @@ import pytest
 import gradbridge
 from tests.across.planted_rules import SEEDS, check_planted_errors, passes, wrong
 from tests.backends.theano.blocks import BLOCKS
-from tests.backends.theano.installed import Op, OpFromGraph, gradient, library, tt
+from tests.backends.theano.installed import NAME, Op, OpFromGraph, gradient, library, tt
 
 DATA = np.random.default_rng(0).normal(size=(3, 5))
 
@@ -63,6 +63,7 @@ def test_a_rule_inside_a_scan(factor):
 
 
 @pytest.mark.parametrize("factor", [1, 1.05])
+@pytest.mark.skipif(NAME == "theano", reason="Theano-PyMC forgets the function once it has used it")
 def test_an_override_of_an_op_from_graph(factor):
     def rule(inputs, outputs, upstream):
         return [factor * upstream[0] * tt.cos(inputs[0])]

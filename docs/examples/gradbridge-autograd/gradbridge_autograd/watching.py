@@ -72,7 +72,7 @@ class Hooks:
             self.monitor.step()  # Outside the guard, since --stop ends the script here.
             return gradients
 
-        return watched_vjp
+        return watched_vjp, loss
 
     def report(self, values: Mapping[str, Any], loss: Any, gradients: Mapping[str, Any], trace: Any) -> None:
         norms = {name: exact_norm(gradient) for name, gradient in gradients.items()}
