@@ -38,6 +38,8 @@ class Probe:
         self._graph, self._tensors = tensors.graph, tensors
         self._tables = FlowBuilder()
         self._measured: set[int] = set()
+        self._at_activations: set[int] = set()
+        """Only their zeros can show dead units."""
         self._readings = Readings()
 
     def measure(self, node: int, tensor: Any) -> None:
@@ -94,6 +96,8 @@ class Probe:
         made_by = {function: node for function, node in owned.items() if node is not None}
         sources = {function: _sources(history, function) for function in made_by if function.next_functions}
         readers = Counter(source for each in sources.values() for source in each.values())
+        activations = [node for node in made_by.values() if self._graph.roles.get(node) == "activation"]
+        self._at_activations = {near for node in activations for near in (node, *self._graph.inputs[node])}
         handles, observe = [], self._observe
         try:
             for function, inputs in sources.items():
@@ -125,12 +129,12 @@ class Probe:
         ends = None if is_capturing(tensor) else range_of(tensor)
         if ends is None:
             self._in_turn(write, *key, Health.FINE)
-        elif sized:
-            self._readings.then(partial(_write_read, write, key), *ends, size_of(tensor, *ends))
-        elif self._readings or not tensor.is_cpu:
-            self._readings.then(partial(_write_read, write, key), *ends)
-        else:
-            write(*key, Health.of_range(ends[0].item(), ends[1].item()))
+            return
+        numbers = (*ends, size_of(tensor, *ends, key[0] in self._at_activations)) if sized else ends
+        if self._readings or not tensor.is_cpu:
+            self._readings.then(partial(_write_read, write, key), *numbers)
+        else:  # Small tensors that wait among the activations would keep the heap from reusing their memory.
+            _write_read(write, key, *numbers)
 
     def _read(self, node: int, tensor: Any) -> None:
         # An optimizer changes a leaf without giving it a new node.
@@ -156,7 +160,7 @@ class Probe:
 def _write_read(
     write: Callable[..., None], key: Sequence[int], lowest: Any, highest: Any, size: Any = None
 ) -> None:
-    health = Health.of_range(float(lowest[0]), float(highest[0]))
+    health = Health.of_range(lowest.item(), highest.item())
     if size is None:
         write(*key, health)
     else:

@@ -301,7 +301,13 @@ class Observer:
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
-        with self._lock, self._looking_away(), internals.outside_transforms():
+        recorder = self._thread.recorder
+        with (
+            self._lock,
+            self._looking_away(),
+            recorder.bypassed() if recorder else nullcontext(),
+            internals.outside_transforms(),
+        ):
             yield
 
     @contextmanager

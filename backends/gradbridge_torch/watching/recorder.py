@@ -133,6 +133,16 @@ class ScriptRecorder(Recorder):
         if self._attachment is not None:
             internals.set_mode(self, not is_away)
 
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Even a paused mode costs each operation a call in Python, and measuring takes thousands."""
+        has_mode = internals.has_mode(self)
+        self.look_away(True)
+        try:
+            yield
+        finally:
+            self.look_away(not has_mode)
+
     def caveats(self) -> list[str]:
         blind = self.builder.graph.blind
         return [blind] if blind and blind != _RESTED else []

@@ -6,7 +6,8 @@ import os
 import warnings
 
 # Subprocesses inherit these.
-os.environ.setdefault("THEANO_FLAGS", "cxx=,blas__ldflags=")
+# Without a compiler, Theano takes exponential time over a long chain of fused operations.
+os.environ.setdefault("THEANO_FLAGS", "cxx=,blas__ldflags=,optimizer_excluding=fusion")
 os.environ.setdefault("PYTENSOR_FLAGS", "cxx=,linker=vm")
 
 NAME = "theano" if importlib.util.find_spec("theano") else "pytensor"
