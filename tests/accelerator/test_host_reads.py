@@ -78,7 +78,7 @@ def test_a_healthy_diagnosis_reads_seldom(sim):
 @pytest.mark.parametrize("late", [25, 28, 31])
 def test_a_late_nan_gets_its_step_and_then_its_line(late):
     def loss(model, x, step):
-        return (square(model, x) + (-9 if step == late else 9)).log()  # culprit
+        return (square(model, x) + (-9 if step == late else 9)).sqrt()  # culprit
 
     for options in ({}, {"trace_at": late}):
         with gradbridge.watch(**options) as watcher:

@@ -14,8 +14,8 @@ from tests.benchmarks.measuring import reset_peak, status_mib
 SPANS = {
     "`run`, step 1, with any compiling": slice(0, 1),
     "`run`, traced steps 2 to 10": slice(1, 10),
-    "`run`, steps 11 to 200": slice(10, 200),
-    "`run`, steps 201 to 500": slice(200, 500),
+    "`run`, steps 11 to 300": slice(10, 300),
+    "`run`, steps 301 to 500": slice(300, 500),
 }
 STEPS = max(span.stop for span in SPANS.values())
 
@@ -39,10 +39,15 @@ def figures(module, trainer):
             if any(process.returncode for process in processes):
                 sys.exit(f"A healthy training failed or got a finding:\n{log.read()}")
     ratios = {
-        row: sum(seconds for seconds, _ in watched[span]) / sum(seconds for seconds, _ in plain[span])
+        row: sum(step[0] for step in watched[span]) / sum(step[0] for step in plain[span])
         for row, span in SPANS.items()
     }
-    return {**ratios, "`run`, peak memory": watched[-1][1] / plain[-1][1]}
+    (_, above, whole), (_, plain_above, plain_whole) = watched[-1], plain[-1]
+    return {
+        **ratios,
+        "`run`, peak memory of the process": whole / plain_whole,
+        "`run`, peak memory above the set-up": above / plain_above,
+    }
 
 
 def _step(process):
@@ -57,7 +62,8 @@ def serve(module, trainer):
     for _ in sys.stdin:
         step()
         seconds = time.process_time() - clock  # With whatever other threads did since the last step.
-        print(seconds, status_mib("VmHWM") - before, flush=True)
+        peak = status_mib("VmHWM")
+        print(seconds, peak - before, peak, flush=True)
         clock = time.process_time()
 
 

@@ -82,7 +82,9 @@ class Ending:
         return self.found
 
     def _read(self, original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        value = call_from(sys._getframe(), original, (tensor, *args), kwargs, 1)
+        # Only a tensor with history can make these warn, and an optimizer reads one without for each weight.
+        depth = int(tensor.requires_grad)
+        value = call_from(sys._getframe(), original, (tensor, *args), kwargs, depth)
         if not self.pause:
             self.was_read(tensor, value, sys._getframe())
         return value
