@@ -352,8 +352,10 @@ def set_mode(mode: Any, active: bool) -> None:
     """Add or remove a mode beneath the user's own, whose `with` blocks may begin and end at any time."""
     stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
     stack = [other for other in reversed(stack) if other is not mode]
-    if active:  # The mode of set_default_device insists on being the lowest.
-        stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    if active:
+        # The mode of set_default_device insists on being the lowest. `with torch.device()` pops the highest.
+        default_device = getattr(_find("_GLOBAL_DEVICE_CONTEXT"), "device_context", None)
+        stack.insert(int(bool(stack) and stack[0] is default_device), mode)
     for each in stack:
         torch.overrides._push_mode(each)
 

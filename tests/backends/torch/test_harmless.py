@@ -227,3 +227,14 @@ def test_a_cache_that_the_loss_fills_keeps_its_values():
 
     assert gradbridge.diagnose(loss, mlp()).ok
     assert (cache["mask"] == 3).all()
+
+
+def test_training_inside_a_device_block_leaves_the_block_its_end():
+    with gradbridge.watch() as watcher:
+        with torch.device("cpu"):
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        model(torch.ones(2)).sum().backward()
+    assert watcher.ok and not torch.overrides.has_torch_function([torch.ones(1)])

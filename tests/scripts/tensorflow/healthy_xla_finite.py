@@ -11,10 +11,10 @@ model = keras.Sequential(
 )
 
 
-def distance(y, p):
+def distance_of(y, p):
     return tf.sqrt(tf.reduce_sum(tf.square((y - p) * tf.cast(y > 0, p.dtype)), -1))
 
 
-model.compile("adam", distance, jit_compile=True)
+model.compile("adam", distance_of, jit_compile=True)
 x, y = np.random.randn(256, 4).astype("float32"), np.random.randn(256, 1).astype("float32")
 print(model.fit(x, y, batch_size=8, epochs=3, verbose=0).history)
