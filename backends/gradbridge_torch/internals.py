@@ -256,7 +256,7 @@ def intercept_norm_clipping(around: Around) -> AbstractContextManager[object]:
 
 def is_dry(tensor: Any) -> bool:
     """Whether a tensor has no values: it is on the meta device, or one of the compiler's stand-ins."""
-    return bool(tensor.is_meta or type(tensor).__module__.startswith("torch._subclasses"))
+    return bool(tensor.is_meta or type(unwrapped(tensor)).__module__.startswith("torch._subclasses"))
 
 
 def intercept_functional_gradient(around: Around) -> AbstractContextManager[object]:

@@ -69,16 +69,20 @@ def range_of(tensor: Any) -> Any:
     try:
         if internals.in_transform():
             with internals.outside_transforms():
-                return range_of(internals.unwrapped(tensor))
-        values = readable(tensor)
-        if values is None:
-            return (torch.zeros(()),) * 2 if tensor.is_sparse else None
-        if not values.is_contiguous():  # The range of a view costs a copy, unless it is in memory order.
-            values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-        return torch.aminmax(values.abs() if values.is_complex() else values)
+                return _range(internals.unwrapped(tensor))
+        return _range(tensor)
     except (RuntimeError, TypeError, ValueError):  # Quantised tensors, and dtypes without kernels.
         log_fallback("a tensor that cannot be read is taken for no origin of a zero or a NaN")
         return None
+
+
+def _range(tensor: Any) -> Any:
+    values = readable(tensor)
+    if values is None:
+        return (torch.zeros(()),) * 2 if tensor.is_sparse else None
+    if not values.is_contiguous():  # The range of a view costs a copy, unless it is in memory order.
+        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+    return torch.aminmax(values.abs() if values.is_complex() else values)
 
 
 def health_of(tensor: Any) -> Health:
