@@ -165,10 +165,10 @@ def test_a_function_compiled_before_the_watch_is_pointed_out():
     assert_one_problem(watched(lambda: repeat(step)), "non_differentiable", "a")
 
 
-def test_ahead_of_time_compilation_gives_the_structure():
+def test_a_step_that_is_compiled_ahead_of_time():
     report = watched(lambda: repeat(jax.jit(lambda p: descend(rounded, p)).lower(start()).compile()))
     assert_one_problem(report, "non_differentiable", "a")
-    assert report.structural
+    assert not report.structural and counts(report) == (3, 3)
 
 
 def test_without_the_private_dispatch_names_there_is_a_caveat(monkeypatch):

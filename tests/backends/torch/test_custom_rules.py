@@ -1,6 +1,7 @@
 """Hand-written rules in PyTorch: how they are found and isolated. tests/core judges their arithmetic."""
 
 import copy
+import typing
 
 import pytest
 import torch
@@ -130,7 +131,7 @@ def test_rules_of_torch_library():
         return torch.from_numpy(base.numpy(force=True) ** 3)
 
     @torch.library.custom_op("gradbridge_tests::product", mutates_args=())
-    def product(factors: list[torch.Tensor]) -> torch.Tensor:
+    def product(factors: typing.Sequence[torch.Tensor]) -> torch.Tensor:
         return factors[0] * factors[1]
 
     def cube_backward(context, upstream):
