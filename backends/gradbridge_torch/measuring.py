@@ -90,7 +90,7 @@ def health_of(tensor: Any) -> Health:
     return Health.FINE if ends is None else Health.of_range(ends[0].item(), ends[1].item())
 
 
-def size_of(tensor: Any, lowest: Any, highest: Any, counts_zeros: bool) -> Any:
+def size_of(tensor: Any, ends: Sequence[Any], counts_zeros: bool) -> Any:
     """A factor, the norm over that factor and the share of zeros, on the tensor's device."""
     with internals.outside_transforms():
         values = readable(internals.unwrapped(tensor))
@@ -100,6 +100,7 @@ def size_of(tensor: Any, lowest: Any, highest: Any, counts_zeros: bool) -> Any:
         is_plain = values.is_cpu and values.dtype in _WIDE
         if is_plain and is_trusted_norm(norm := torch.linalg.vector_norm(values).item()):
             return torch.tensor([1.0, norm, float(zeros)], dtype=torch.float64)
+        lowest, highest = ends
         peak = torch.maximum(-lowest, highest).to(torch.promote_types(lowest.dtype, torch.float32))
         parts = [torch.linalg.vector_norm(piece.div_(peak)) for piece in _widened_pieces(values)]
         return torch.stack([peak, torch.linalg.vector_norm(torch.stack(parts)), peak.new_zeros(()) + zeros])

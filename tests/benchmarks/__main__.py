@@ -28,12 +28,14 @@ def figures(part, framework):
 def main(words):
     if unknown := set(words) - {*PARTS, *COLUMNS}:
         sys.exit(f"There is no {unknown.pop()!r}. Choose from {', '.join([*PARTS, *COLUMNS])}.")
-    # On one core no thread spins while it waits for another, so CPU time measures work.
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    os.environ["OMP_NUM_THREADS"] = "1"
     frameworks = [name for name in COLUMNS if name in words] or list(COLUMNS)
     rows = {}
     for part in [name for name in PARTS if name in words] or PARTS:
+        if (
+            part != "run"
+        ):  # On one core no thread spins while it waits for another, so CPU time measures work.
+            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+            os.environ["OMP_NUM_THREADS"] = "1"
         for framework in frameworks:
             for row, value in figures(part, framework):
                 rows.setdefault(row, {name: [] for name in frameworks})[framework].append(f"{value:.2f}")

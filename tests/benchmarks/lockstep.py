@@ -1,6 +1,7 @@
 """The cost of `gradbridge run`. One training runs under it and one plainly, and they take turns step by step.
 
-They need a process each, since a watch sees every step of its own.
+They need a process each, since a watch sees every step of its own. The times are by the clock and on all
+cores, as a user waits for them.
 """
 
 import importlib
@@ -58,13 +59,13 @@ def _step(process):
 def serve(module, trainer):
     """Train one step for each line of input, and answer with its seconds and the peak MiB so far."""
     step = getattr(importlib.import_module(module), trainer)()
-    before, clock = reset_peak(), time.process_time()
+    before = reset_peak()
     for _ in sys.stdin:
+        start = time.perf_counter()
         step()
-        seconds = time.process_time() - clock  # With whatever other threads did since the last step.
+        seconds = time.perf_counter() - start
         peak = status_mib("VmHWM")
         print(seconds, peak - before, peak, flush=True)
-        clock = time.process_time()
 
 
 if __name__ == "__main__":

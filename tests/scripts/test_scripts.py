@@ -13,6 +13,7 @@ Comment lines of their own say more:
 - `# step: N` means that a finding has this step. It names the line at once, or else under `--trace-at N`,
   and names no other line in the meantime.
 - `# kind: KIND` means that the problems are of exactly these kinds.
+- `# needs: pymc 5.28` skips it on an older version.
 - `# process: own` starts a new Python, which costs seconds. It is for a script that sets the environment
   before an import, changes a global setting for good, or leaves threads running. All others share the test's
   process, so each must seed itself.
@@ -20,9 +21,11 @@ Comment lines of their own say more:
 
 import ast
 import importlib.util
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.support import assert_valid_json, culprits, header, in_this_process, places, python, run_watched
 
@@ -43,6 +46,12 @@ def scripts(sort):
         if sort == (prefix if prefix in ("healthy", "check") else "faulty"):
             needed = {FRAMEWORKS[path.parent.name], *imports_of(path)}
             missing = sorted(name for name in needed if not importlib.util.find_spec(name))
+            if (
+                not missing
+                and (floor := header(path, "needs"))
+                and Version(version(floor[0])) < Version(floor[1])
+            ):
+                missing = [" ".join(floor)]
             skip = pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
             yield pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=skip)
 

@@ -256,6 +256,12 @@ def _copied(arrays: list[Any]) -> list[Any]:
 @jax.jit
 def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
     """Whether all of `watched` is finite, then the losses, then the norms. One array is one read."""
-    is_finite = jnp.stack([jnp.isfinite(in_device_memory(array)).all() for array in watched]).all()
+    arrays = list(map(in_device_memory, watched))
+    # A sum takes a third of the time, and is finite only if its terms are. But it may overflow.
+    is_finite = jax.lax.cond(
+        jnp.stack([jnp.isfinite(array.sum()) for array in arrays]).all(),
+        lambda: jnp.array(True),
+        lambda: jnp.stack([jnp.isfinite(array).all() for array in arrays]).all(),
+    )
     numbers = [is_finite, *(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
     return jnp.stack([number.astype(float) for number in numbers])

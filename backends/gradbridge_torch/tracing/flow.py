@@ -130,7 +130,7 @@ class Probe:
         if ends is None:
             self._in_turn(write, *key, Health.FINE)
             return
-        numbers = (*ends, size_of(tensor, *ends, key[0] in self._at_activations)) if sized else ends
+        numbers = (*ends, size_of(tensor, ends, key[0] in self._at_activations)) if sized else ends
         if self._readings or not tensor.is_cpu:
             self._readings.then(partial(_write_read, write, key), *numbers)
         else:  # Small tensors that wait among the activations would keep the heap from reusing their memory.
