@@ -95,8 +95,13 @@ def _common(scalars: Sequence[Any]) -> Any:
     return tf.stack(scalars)
 
 
+def _half_of_squares(arrays: Sequence[Any]) -> Any:
+    parts = [tf.nn.l2_loss(_real(each)) for each in arrays]
+    return parts[0] if len(parts) == 1 else tf.reduce_sum(_common(parts))
+
+
 def _quick_norm(arrays: Sequence[Any]) -> Any:
-    return tf.sqrt(2 * tf.reduce_sum(_common([tf.nn.l2_loss(_real(each)) for each in arrays])))
+    return tf.sqrt(2 * _half_of_squares(arrays))
 
 
 def _norm(arrays: Sequence[Any]) -> Any:
@@ -145,7 +150,7 @@ def _all_finite(*gradients: Any) -> Any:
 
     # A finite norm takes one pass. Only in float16 does it leave room for a sum of repeats to overflow.
     stored = [_values(_coalesced(g) if getattr(g, "dtype", None) == tf.float16 else g) for g in gradients]
-    passes = tf.math.is_finite(_quick_norm(stored))
+    passes = tf.math.is_finite(_half_of_squares(stored))
     if tf.executing_eagerly():
         return passes if passes else exact()
     return tf.cond(passes, lambda: passes, exact)

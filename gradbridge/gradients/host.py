@@ -13,6 +13,7 @@ from gradbridge.evidence.measurements import host_norm
 from gradbridge.toolkit.recognition import is_instance
 
 _MAY_REPEAT = ("coo", "csr", "csc", "bsr")
+_ROWS_PER_VALUE = 4
 
 
 class HostArithmetic(Arithmetic):
@@ -31,7 +32,7 @@ class HostArithmetic(Arithmetic):
         return [_scaled(gradient, float(limit) / float(norm)) for gradient in coalesced]
 
     def all_finite(self, gradients: Sequence[Any]) -> bool:
-        return all(np.isfinite(_values(_coalesced(gradient))).all() for gradient in gradients)
+        return all(map(_is_finite, gradients))
 
 
 HOST = HostArithmetic()
@@ -48,10 +49,24 @@ def _is_sparse(value: Any) -> bool:
 def _coalesced(gradient: Any) -> Any:
     if getattr(gradient, "format", None) not in _MAY_REPEAT or gradient.has_canonical_format:
         return gradient
+    # Sorting by way of CSR is three times as fast, but its cost follows the height of the table too.
+    if (
+        gradient.format == "coo"
+        and gradient.ndim == 2
+        and gradient.shape[0] <= _ROWS_PER_VALUE * gradient.nnz
+    ):
+        return gradient.tocsr().tocoo(copy=False)
     summed = gradient.copy()
     with np.errstate(over="ignore", invalid="ignore"):
         summed.sum_duplicates()
     return summed
+
+
+def _is_finite(gradient: Any) -> bool:
+    """Values with a finite sum of squares are too small for their repeats to add up to Inf."""
+    stored = _values(gradient)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(np.isfinite(np.vdot(stored, stored)) or np.isfinite(_values(_coalesced(gradient))).all())
 
 
 def _values(gradient: Any) -> Any:
