@@ -1,4 +1,7 @@
-"""The gradient tools on an embedding's sparse gradient, each against the fastest correct native code."""
+"""The gradient tools on an embedding's sparse gradient, each against the fastest correct native code.
+
+A norm is the quickest test for NaN and Inf, but it may overflow, so a failed one needs a second look.
+"""
 
 import sys
 
@@ -22,7 +25,10 @@ def torch_ways(rows, values):
         summed = grad.coalesce()
         return summed * (LIMIT / norm(summed)).clamp(max=1)
 
-    return grad, grad.coalesce, lambda: norm(grad.coalesce()), clip, lambda: grad._values().norm().isfinite()
+    def is_finite():
+        return grad._values().norm().isfinite() or grad._values().isfinite().all()
+
+    return grad, grad.coalesce, lambda: norm(grad.coalesce()), clip, is_finite
 
 
 def jax_ways(rows, values):
@@ -58,14 +64,15 @@ def tensorflow_ways(rows, values):
         coalesce,
         lambda: tf.linalg.global_norm([coalesce()]),
         lambda: tf.clip_by_global_norm([coalesce()], LIMIT),
-        lambda: tf.math.is_finite(tf.nn.l2_loss(grad.values)),
+        lambda: (
+            tf.math.is_finite(tf.nn.l2_loss(grad.values)) or tf.reduce_all(tf.math.is_finite(grad.values))
+        ),
     )
 
 
 def theano_ways(rows, values):
     import scipy.sparse
 
-    rows, values = rows[: LOOKUPS // 8], values[: LOOKUPS // 8]  # Here each value has an index of its own.
     indices = np.repeat(rows, WIDTH), np.tile(np.arange(WIDTH), len(rows))
     grad = scipy.sparse.coo_matrix((values.ravel(), indices), (ROWS, WIDTH))
 
@@ -78,7 +85,7 @@ def theano_ways(rows, values):
         lambda: grad.tocsr().tocoo(),
         lambda: np.linalg.norm(grad.tocsr().data),
         clip,
-        lambda: np.isfinite(np.linalg.norm(grad.data)),
+        lambda: np.isfinite(np.linalg.norm(grad.data)) or np.isfinite(grad.data).all(),
     )
 
 
