@@ -79,12 +79,23 @@ def _root_of_squares(arrays: Sequence[Any]) -> Any:
     return jnp.sqrt(sum((jnp.sum((each * each.conj()).real) for each in arrays), jnp.float32(0)))
 
 
+def _squares(gradient: Any) -> Any:
+    """Their sum. The rows of an embedding's gradient are summed first, so that padding costs no pass."""
+    if recognition.is_sparse(gradient) and gradient.n_dense and not hasattr(gradient, "indptr"):
+        data, dense = _widened(gradient.data), tuple(range(-gradient.n_dense, 0))
+        rows = (data * data.conj()).real.sum(dense), gradient.indices
+        return _values(type(gradient)(rows, shape=gradient.shape[: -gradient.n_dense])).sum()
+    values = _widened(_values(gradient))
+    return jnp.sum((values * values.conj()).real)
+
+
 @jax.jit
 def _norm(gradients: Sequence[Any]) -> Any:
-    arrays = [_values(gradient) for gradient in gradients if _holds_numbers(gradient)]
+    gradients = list(filter(_holds_numbers, gradients))
 
     def rescaled() -> Any:
         """The squares may have overflowed or vanished."""
+        arrays = list(map(_values, gradients))  # Shared with the quick way, they would be written to memory.
         peaks = (jnp.abs(_widened(each)).max(initial=0) for each in arrays)
         largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks, jnp.zeros_like(quick)))
         # XLA multiplies by the reciprocal, which must not be subnormal.
@@ -94,7 +105,7 @@ def _norm(gradients: Sequence[Any]) -> Any:
         return unit * _root_of_squares([_widened(each) / unit for each in arrays])
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        quick = _root_of_squares([_widened(each) for each in arrays])
+        quick = jnp.sqrt(sum(map(_squares, gradients), jnp.float32(0)))
         return jax.lax.cond((quick < _SMALLEST_TRUSTED_NORM) | (quick == jnp.inf), rescaled, lambda: quick)
 
 
@@ -124,5 +135,6 @@ def _is_finite(gradient: Any) -> Any:
         return jnp.isfinite(_values(gradient)).all()
     # Only large values can overflow when their repeats are summed, so the others are spared the sorting.
     limits = jnp.finfo if jnp.issubdtype(gradient.dtype, jnp.inexact) else jnp.iinfo
-    is_small = (jnp.abs(gradient.data) < float(limits(gradient.dtype).max) / max(gradient.nse, 1)).all()
+    largest = float(limits(gradient.dtype).max) / max(gradient.nse, 1)
+    is_small = _root_of_squares([_widened(gradient.data)]) < largest
     return jax.lax.cond(is_small, lambda: True, lambda: jnp.isfinite(_values(_summed(gradient))).all())

@@ -45,7 +45,11 @@ def jax_ways(rows, values):
         summed = coalesce(grad)
         return summed * jnp.minimum(1, LIMIT / jnp.linalg.norm(summed.data))
 
-    ways = coalesce, lambda g: jnp.linalg.norm(coalesce(g).data), clip, lambda g: jnp.isfinite(g.data).all()
+    def is_finite(grad):
+        passes = jnp.isfinite(jnp.linalg.norm(grad.data))
+        return jax.lax.cond(passes, lambda: True, lambda: jnp.isfinite(grad.data).all())
+
+    ways = coalesce, lambda g: jnp.linalg.norm(coalesce(g).data), clip, is_finite
     return grad, *(lambda way=way: way(grad) for way in map(jax.jit, ways))
 
 

@@ -48,6 +48,14 @@ def test_attention_model(wrap):
     assert {v.name for v in report.parameters} - set(finding.parameters) == {"head/kernel", "head/bias"}
 
 
+def test_a_key_bias_is_no_reason_for_a_second_pass():
+    keras.utils.set_random_seed(0)
+    layer, x, runs = keras.layers.MultiHeadAttention(2, 4), tf.random.normal((2, 5, 8)), []
+    layer(x, x)
+    report = gradbridge.diagnose(lambda layer: runs.append(1) or tf.reduce_sum(layer(x, x) ** 2), layer)
+    assert report.findings == () and len(runs) == 1, report
+
+
 def test_an_application():
     keras.utils.set_random_seed(0)
     model = keras.applications.MobileNet((32, 32, 3), alpha=0.25, weights=None, classes=3)
