@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import python
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import json, keras, numpy as np, gradbridge
 from keras import layers, ops

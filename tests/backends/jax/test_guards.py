@@ -29,7 +29,7 @@ from tests.backends.jax.loops import (
 )
 from tests.support import python
 
-pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")]
 
 GUARDS = {
     "no_tracing": jax.no_tracing,

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "env"),

@@ -172,6 +172,7 @@ with gradbridge.watch() as watcher:
 """
 
 
+@pytest.mark.slow
 def test_bfloat16_weights_are_not_copied(tmp_path):
     (tmp_path / "peak.py").write_text(PEAK)
     ratio, ok = python(tmp_path / "peak.py").stdout.split()

@@ -7,6 +7,8 @@ import pytest
 from tests.backends.tensorflow.helpers import IS_KERAS_3
 from tests.support import assert_faulty_script, assert_healthy_script, in_this_process, python, run_watched
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parent / "scripts"
 PROGRAMS = {
     "compiled_loop": (["custom_loop.py"], "not_recorded"),

@@ -11,6 +11,8 @@ import pytest
 import gradbridge
 from tests.support import blamed, problems
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parent / "scripts"
 TIME_LIMIT = 90
 SIDE = ("side.weight", "side.bias")

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import assert_faulty_script, assert_healthy_script, in_this_process, python
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parent / "scripts"
 ENV = {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
 
