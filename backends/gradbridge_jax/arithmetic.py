@@ -75,8 +75,8 @@ def _widened(values: Any) -> Any:
     )
 
 
-def _root_of_squares(arrays: Sequence[Any]) -> Any:
-    return jnp.sqrt(sum((jnp.sum((each * each.conj()).real) for each in arrays), jnp.float32(0)))
+def _root_of_squares(gradients: Sequence[Any]) -> Any:
+    return jnp.sqrt(sum(map(_squares, gradients), jnp.float32(0)))
 
 
 def _squares(gradient: Any) -> Any:
@@ -105,7 +105,7 @@ def _norm(gradients: Sequence[Any]) -> Any:
         return unit * _root_of_squares([_widened(each) / unit for each in arrays])
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        quick = jnp.sqrt(sum(map(_squares, gradients), jnp.float32(0)))
+        quick = _root_of_squares(gradients)
         return jax.lax.cond((quick < _SMALLEST_TRUSTED_NORM) | (quick == jnp.inf), rescaled, lambda: quick)
 
 
@@ -136,5 +136,5 @@ def _is_finite(gradient: Any) -> Any:
     # Only large values can overflow when their repeats are summed, so the others are spared the sorting.
     limits = jnp.finfo if jnp.issubdtype(gradient.dtype, jnp.inexact) else jnp.iinfo
     largest = float(limits(gradient.dtype).max) / max(gradient.nse, 1)
-    is_small = _root_of_squares([_widened(gradient.data)]) < largest
+    is_small = _root_of_squares([gradient.data]) < largest
     return jax.lax.cond(is_small, lambda: True, lambda: jnp.isfinite(_values(_summed(gradient))).all())

@@ -31,9 +31,8 @@ def main(words):
     frameworks = [name for name in COLUMNS if name in words] or list(COLUMNS)
     rows = {}
     for part in [name for name in PARTS if name in words] or PARTS:
-        if (
-            part != "run"
-        ):  # On one core no thread spins while it waits for another, so CPU time measures work.
+        # On one core no thread spins while it waits for another, so CPU time measures work.
+        if part != "run":
             os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
             os.environ["OMP_NUM_THREADS"] = "1"
         for framework in frameworks:

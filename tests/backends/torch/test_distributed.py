@@ -87,7 +87,9 @@ def test_cut_on_every_rank(tmp_path):
 def test_missing_on_one_rank(tmp_path, engine, fault):
     done, report = watched(tmp_path, engine, fault)
     # One rank tells it, and repeats it in the closing summary if it gets that far.
-    assert done.returncode != 0 and done.stderr.count("[rank_mismatch]") in (1, 2), done.stderr
+    during, _, closing = done.stderr.partition("gradbridge, at the end of the run")
+    told = during.count("[rank_mismatch]"), closing.count("[rank_mismatch]")
+    assert done.returncode != 0 and max(told) == 1, done.stderr
     (finding,) = (finding for finding in report.findings if finding.kind == "rank_mismatch")
     assert finding.parameters == SIDE and "rank 1" in finding.message
     assert fault != "one" or blamed(finding).endswith("# culprit")
