@@ -42,13 +42,21 @@ class Biases:
         others = [s for node in additions for s in self.graph.inputs[node] if s not in copies]
         if any(flow.values.get(node) == Health.ZERO for node in others):
             return False  # A weight whose input is all zeros.
-        return not self.learning.isdisjoint(ancestors(others, self.graph.inputs.__getitem__))
+        return self._learn(others)
+
+    def shifts_what_learns(self, name: str) -> bool:
+        """Whether it is only ever added, to values that come from parameters which learn."""
+        copies, additions = self._uses(name)
+        return self._learn(s for node in additions for s in self.graph.inputs[node] if s not in copies)
 
     def is_dropped(self, name: str) -> bool:
         """Whether the loss computes with the weight of the layer, whose own result it does not use."""
         copies, additions = self._uses(name)
         operands = [s for node in additions for s in self._operands(node) if s not in copies]
         return any(map(self._meets_other_values, self.learning & self._originals(operands)))
+
+    def _learn(self, nodes: Iterable[int]) -> bool:
+        return not self.learning.isdisjoint(ancestors(nodes, self.graph.inputs.__getitem__))
 
     @cached_property
     def _live(self) -> set[int]:

@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import islice, pairwise
 from typing import NamedTuple
 
+from gradbridge.analysis.biases import Biases
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.terms import summands
 from gradbridge.evidence.graph import Graph, ancestors, descendants, readers
@@ -101,11 +102,13 @@ def examine(
     shares = {name: silent_share(silence) for name, silence in (observation.silence or {}).items()}
     graph = observation.graph
     silent = [name for name, share in shares.items() if MOSTLY_SILENT < share < 1 and name in norms]
-    weights = tiny
-    if (silent or _has_a_weight(tiny, parameters)) and graph is not None:
+    if silent and graph is not None:
         paths = _Paths(graph, {})
         silent = [name for name in silent if paths.activation_after(name) is not None]
-        weights = [name for name in tiny if not paths.is_added(name)]  # Keras gives a bias one row a head.
+    weights = tiny
+    if graph is not None and _has_a_weight(tiny, parameters):  # Keras gives a bias one row for each head.
+        biases = Biases(graph, parameters.keys() - tiny)
+        weights = [name for name in tiny if not biases.shifts_what_learns(name)]
     differentiates = graph is not None and "derivative" in graph.roles.values()
     suspect = _has_a_weight(weights, parameters) or largest >= HUGE_NORM or silent or differentiates
     flow = flow_of() if suspect else None
@@ -182,10 +185,6 @@ class _Paths:
     def activation_after(self, name: str) -> int | None:
         way = islice(self._way(name), _STEPS_TO_ACTIVATION)
         return next((node for node in way if self.graph.roles.get(node) == "activation"), None)
-
-    def is_added(self, name: str) -> bool:
-        roles = (self.graph.roles.get(node) for node in self._way(name))
-        return next((role for role in roles if role not in ("scale", "broadcast")), None) == "sum"
 
     def deepest(self, names: Mapping[str, object]) -> str | None:
         arriving = {name: self.norms[way[0]] for name in names if (way := self._measured_way(name, 1))}

@@ -368,3 +368,16 @@ def test_the_hint_for_compiled_code_gives_the_line():
     assert finding.location is None and "--eager" in finding.hint
     (finding,) = problems(watched(program, eager=True)[1])
     assert blamed(finding).endswith("# culprit")
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (4, 4)])
+def test_a_weight_that_multiplies_data_is_no_bias(shape):
+    model, x = nn.ParameterDict({name: torch.ones(shape) for name in ("w", "b", "out")}), torch.ones(4, 4)
+
+    def loss(model):
+        hidden = model["w"] * x + model["b"]
+        for _ in range(16):
+            hidden = hidden.sigmoid()
+        return (hidden * model["out"]).square().sum()
+
+    assert [finding.kind for finding in gradbridge.diagnose(loss, model).findings] == ["vanishing"]
