@@ -43,6 +43,12 @@ def is_finite(value: Any) -> bool:
     return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())
 
 
+def level_of(value: Any) -> float:
+    """A norm that is finite if the values are."""
+    array = np.asarray(_stored(value))
+    return host_norm(array) if array.dtype.kind in "fc" else 0.0
+
+
 def is_same(first: Any, second: Any) -> bool:
     return bool(np.array_equal(_stored(first), _stored(second)))
 

@@ -85,10 +85,12 @@ def link_of(fault: Fault | None) -> Link:
     return _CONNECTED if fault is None else Link(status_of(fault), fault.kind, fault.op, fault.location)
 
 
-def assess(observation: Observation, escapes: Escapes | None = None, *, sized: bool = False) -> Assessment:
+def assess(
+    observation: Observation, escapes: Escapes | None = None, *, sized: bool = False, is_known: bool = False
+) -> Assessment:
     """Judge every parameter. Without `escapes`, each value that left the framework is unconfirmed.
 
-    `sized` asks for the magnitudes too.
+    `sized` asks for the magnitudes too. A graph that `is_known` is not searched for hidden cuts again.
     """
     graph = observation.graph
     if escapes is None:
@@ -112,7 +114,7 @@ def assess(observation: Observation, escapes: Escapes | None = None, *, sized: b
     result.connectivity = _connectivity(judgements, rows)
     if graph is not None and any(j.gradient and j.gradient.form == "sparse" for j in judgements.values()):
         result.lookups = lookups_in(graph)
-    if graph is not None and rows[TOTAL].reach.crossed:
+    if graph is not None and rows[TOTAL].reach.crossed and not is_known:
         trainable = trainable_nodes(graph, observation.parameters)
         healthy = {node: name for node, name in trainable.items() if judgements[name].fault is None}
         result.dead_terms = list(dead_terms(graph, rows, escapes, trainable))

@@ -80,11 +80,22 @@ class Trends:
         """For each unit on each axis, in how many samples in a row it had no gradient."""
         self._silent_since: dict[str, int] = {}
         self._asked: set[str] = set()
+        self._suspects: set[str] = set()
 
     @property
     def wants_magnitudes(self) -> bool:
         """Whether a traced step should be examined for them though the schedule does not say so."""
         return self._flat_steps is not None and 0 < self._flat_steps < _STUCK_SAMPLES
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether more samples could make a finding of what the latest have shown."""
+        seen = self._seen
+        return (
+            self.wants_magnitudes
+            or any(name in seen.shrinking or streak.first > 1 for name, streak in self._tiny.items())
+            or any(name in seen.activations or step > 1 for name, step in self._silent_since.items())
+        )
 
     def record_step(self, step: int, loss: float | None, norm: float | None) -> None:
         if loss is not None and math.isfinite(loss):
@@ -136,6 +147,17 @@ class Trends:
         is_new, self._asked = not unplaced <= self._asked, self._asked | unplaced
         return is_new
 
+    def has_new_suspects(self) -> bool:
+        """Whether the latest sample is the first to show some gradient tiny, or its units silent."""
+        silent = {
+            name
+            for name, counts in self._silent.items()
+            if max((c > 0).mean() for c in counts) >= _MOSTLY_DEAD
+        }
+        suspects = {*self._tiny, *silent}
+        is_new, self._suspects = not suspects <= self._suspects, self._suspects | suspects
+        return is_new and not self.has_converged
+
     @property
     def has_converged(self) -> bool:
         return self._has_fallen_to(_CONVERGED)
@@ -169,7 +191,8 @@ class Trends:
             return Explosion(points[start + 1].step, story, None)
         if ended_in_nan and weights >= _HUGE_WEIGHTS * max(first_weights, 1.0):
             story = f"The norm of the weights grew from {first_weights:.3g} to {weights:.3g}."
-            return Explosion(points[min(start + 1, len(points) - 1)].step, story, None)
+            grown = (point.step for point in points if point.weights > _WEIGHT_GROWTH * first_weights)
+            return Explosion(next(grown, last.step), story, None)
         return None
 
     def conclusions(

@@ -37,6 +37,8 @@ class Replayable(ABC):
     """Set after the call if it has left the weights as they were, as a guard against NaN does."""
     keeps_inputs: bool = False
     """The call leaves its inputs intact, so `measure` and `pulses` work with None until its block ends."""
+    runs_behind: bool = False
+    """It runs on the host while the script goes on, and `save` copies nothing. Its pulse is then lazy."""
 
     @abstractmethod
     def save(self) -> object | None:

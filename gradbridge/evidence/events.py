@@ -21,6 +21,8 @@ class Pulse(NamedTuple):
     """Of each gradient that the step gave. They date a zero and an explosion to the step."""
     scale: float | None = None
     """The factor by which a loss scaler has multiplied `loss` and `norms`."""
+    level: float | None = None
+    """Of a compiled step: a sum or a norm of the weights that it wrote. While it surges, each is sampled."""
 
 
 class Update(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,7 @@ from gradbridge.contract.watching import LazyPulse, Replayable
 from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.measurements import Gradient
 from gradbridge.evidence.observation import Observation
+from gradbridge.toolkit.memory import release_freed_memory
 from gradbridge.watching import schedule as limits
 from gradbridge.watching.record import Record
 
@@ -30,8 +31,31 @@ class Listener(Protocol):
 
 
 @dataclass
+class _Function:
+    """What its calls have shown so far."""
+
+    calls: int = 0
+    last_sample: int = 0
+    level: float = 0.0
+    peak: float = 0.0
+    """The highest level before the present rise."""
+
+    @property
+    def is_surging(self) -> bool:
+        """Whether an explosion may be under way, which would be over before the next sample."""
+        return self.level > limits.SURGE * self.peak
+
+    def record_level(self, level: float) -> None:
+        level = abs(level) if math.isfinite(level) else 0.0
+        if not 0 < limits.SURGE_RATE * self.level < level:
+            self.peak = max(self.peak, self.level, level)
+        self.level = level
+
+
+@dataclass
 class Call:
     replayable: Replayable
+    function: _Function
     steps: range
     updates_before: int
     is_first: bool
@@ -43,6 +67,10 @@ class Call:
     is_finite: bool | None = None
     is_at_hand: bool = False
     """It was not saved, but its real inputs are still there."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.replayable.size > limits.MAX_SAVED_CALL_BYTES
 
     @property
     def can_replay(self) -> bool:
@@ -57,7 +85,7 @@ class Call:
 class CompiledCalls:
     def __init__(self, record: Record, listener: Listener) -> None:
         self._record, self._schedule, self._listener = record, record.schedule, listener
-        self._calls: Counter[int] = Counter()
+        self._functions: dict[int, _Function] = {}
         self._kept: deque[Call] = deque()
         self._kept_bytes = 0
         self._started, self._sampling_seconds = time.process_time(), 0.0
@@ -67,16 +95,18 @@ class CompiledCalls:
 
     def begin(self, replayable: Replayable, first: int) -> Call:
         call = self._new(replayable, first)
-        if len(self._calls) < limits.MAX_FUNCTIONS or not call.is_first:
-            self._calls[hash(replayable.function)] += 1
+        if len(self._functions) < limits.MAX_FUNCTIONS or not call.is_first:
+            self._functions[hash(replayable.function)] = call.function
+            call.function.calls += 1
         else:
             call.is_first = False  # Such as a function that is made anew in each step.
         with self._listener.attempt("A compiled step"):
-            if replayable.size <= limits.MAX_SAVED_CALL_BYTES or self._schedule.is_asked_for(call.steps):
+            is_held = replayable.runs_behind and replayable.size <= limits.MAX_HELD_BYTES
+            if not call.is_large or is_held or self._schedule.is_asked_for(call.steps):
                 call.saved = replayable.save()
             call.is_at_hand = call.saved is None and replayable.keeps_inputs
             if not call.can_replay and (wanted := self._wanted(call)):
-                for each in replayable.measure(None, [step - first for step in wanted]):
+                for each in _measure(call, [step - first for step in wanted]):
                     found = self._record.assess(first + each.index, each)
                     call.measured.append((replace(each, flow=each.flow and _spent), found))
         return call
@@ -89,7 +119,7 @@ class CompiledCalls:
         is_wanted = bool(call.measured or (call.can_replay and self._wanted(call)))
         with self._listener.attempt("The result of a compiled step"):
             call.pulse = replayable.pulse()
-        if is_wanted or 0 < self._calls[hash(replayable.function)] <= limits.FIRST_UPDATES:
+        if is_wanted or 0 < call.function.calls <= limits.FIRST_UPDATES:
             with self._listener.attempt("The update in a compiled step"):
                 for update in replayable.describe_updates():
                     updates.record(first, update)
@@ -97,8 +127,9 @@ class CompiledCalls:
             self._kept.append(call)
             self._kept_bytes += 0 if call.is_at_hand else replayable.size
         # Waiting for a whole loop costs little, and its inputs will not be at hand later.
-        is_wanted |= call.is_at_hand and replayable.steps > 1
-        return is_wanted or not callable(call.pulse) or (self._is_full and callable(self._kept[0].pulse))
+        is_wanted |= call.is_at_hand and (replayable.steps > 1 or replayable.runs_behind)
+        is_leaving = self._is_full and callable(self._kept[0].pulse)
+        return is_wanted or not callable(call.pulse) or (is_leaving and not replayable.runs_behind)
 
     def forget(self) -> None:
         """Let go of the real inputs of the latest call, and of the oldest saved ones."""
@@ -114,6 +145,7 @@ class CompiledCalls:
         record, steps = self._record, call.steps
         if not steps:
             return
+        call.function.record_level((pulse and pulse.level) or 0.0)
         if pulse is None or pulse.finite:
             self._take(call, self._wanted(call), steps.stop)
         elif record.episodes.current is None and record.episodes.trusts_pulses:
@@ -131,20 +163,29 @@ class CompiledCalls:
 
     @property
     def _is_full(self) -> bool:
-        return len(self._kept) > limits.MAX_SAVED_CALLS or self._kept_bytes > limits.MAX_SAVED_BYTES
+        kept = self._kept
+        if len(kept) > 1 and kept[0].is_large and kept[0].replayable.runs_behind:
+            return True
+        return len(kept) > limits.MAX_SAVED_CALLS or self._kept_bytes > limits.MAX_SAVED_BYTES
 
     def _new(self, replayable: Replayable, first: int) -> Call:
-        is_first = hash(replayable.function) not in self._calls
-        return Call(replayable, range(first, first + replayable.steps), self._record.updates.count, is_first)
+        function = self._functions.get(hash(replayable.function)) or _Function()
+        steps = range(first, first + replayable.steps)
+        return Call(replayable, function, steps, self._record.updates.count, not function.calls)
 
     def _wanted(self, call: Call) -> list[int]:
         if self._record.episodes.is_beyond_repair and call.is_finite is False:
             return []
         wanted = self._schedule.samples_among(call.steps)
+        if wanted and call.is_large and self._record.is_calm:
+            last = call.function.last_sample
+            wanted = [] if all(self._schedule.can_skip(step, last) for step in wanted) else wanted
         if wanted and not self._schedule.undecided and self._is_over_budget():
             self._listener.caveat(_SLOW_REPLAYS)
             wanted = list(filter(self._schedule.traces, wanted))
-        return sorted({*wanted, *call.steps[: call.is_first]})
+        # There is no looking back from a NaN in a large call.
+        is_last_chance = call.is_large and call.function.is_surging
+        return sorted({*wanted, *call.steps[: call.is_first or is_last_chance]})
 
     def _is_over_budget(self) -> bool:
         share = limits.REPLAY_SHARE * (time.process_time() - self._started)
@@ -160,7 +201,7 @@ class CompiledCalls:
             self._take(earlier, sorted(each for each in before if each in earlier.steps), step)
         record.add_pulse(step, pulse if len(steps) == 1 else Pulse(False), of_gradients=False, steps=0)
         if born is None and record.episodes.current:
-            record.episodes.current.is_dated = False
+            record.episodes.current.is_dated, record.episodes.current.born_by = False, steps[-1]
         self._take(call, range(step, step + 2), steps.stop)
 
     def _first_bad_step(self, call: Call) -> int | None:
@@ -188,7 +229,7 @@ class CompiledCalls:
             return
         start = time.process_time()
         with self._listener.attempt("A compiled step"):
-            for observation in list(call.replayable.measure(call.saved, indices)):
+            for observation in _measure(call, indices):
                 self._add(call, observation, record.assess(first + observation.index, observation))
         if not call.is_first and not self._schedule.traces(first):
             self._sampling_seconds += time.process_time() - start
@@ -203,6 +244,7 @@ class CompiledCalls:
             observation = replace(observation, gradients=None, losses=None, flow=None)
             found = assess(observation)
         self._listener.add(step, observation, found, call.updates_until(step))
+        call.function.last_sample = step
         if undated := record.ledger.undated():
             self._date_zeros(*undated, step)
 
@@ -214,13 +256,24 @@ class CompiledCalls:
         kept_from = self._kept[0].steps.start if self._kept else found_in
         steps = range(max(last_good + 1, kept_from), found_in)
         first = steps.start + bisect_left(steps, True, key=lambda step: self._shows(step, has_no_gradient))
-        self._record.ledger.date(names, first, (found_in - first).bit_length())
+        is_exact = first > steps.start or kept_from <= last_good + 1
+        self._record.ledger.date(names, min(first, found_in), is_exact, (found_in - first).bit_length())
 
     def _shows(self, step: int, symptom: Callable[[Observation], bool]) -> bool:
         calls = (call for call in self._kept if step in call.steps)
         return any(
             symptom(each) for c in calls for each in c.replayable.measure(c.saved, [step - c.steps.start])
         )
+
+
+def _measure(call: Call, indices: Sequence[int]) -> list[Observation]:
+    """The first replay of a function compiles it again."""
+    if call.is_first:
+        release_freed_memory()
+    observations = list(call.replayable.measure(call.saved, indices))
+    if call.is_first:
+        release_freed_memory()
+    return observations
 
 
 def _spent() -> None:

@@ -64,6 +64,13 @@ class _Lapse:
     def is_zero(self) -> bool:
         return self.judgement.status == "zero"
 
+    def dated(self, last_good: int) -> Judgement:
+        judgement = self.judgement
+        if not (self.follows_a_gap and judgement.fault):
+            return judgement.dated(self.first)
+        aside = f"It began in one of the steps {last_good + 1} to {self.first}."
+        return judgement._replace(fault=judgement.fault._replace(step=None, aside=aside))
+
 
 @dataclass
 class Entry:
@@ -130,6 +137,8 @@ class Ledger:
         self.inputs: set[str] = set()
         self._step = 0
         self._zero_since: dict[str, int] = {}
+        self._last_felt: dict[str, int] = {}
+        """The latest step whose pulse had a gradient for each."""
 
     def record(self, step: int, judgements: Mapping[str, Judgement], traced: bool, requested: bool) -> bool:
         """Add one observation. True if it shows new trouble that a trace could explain."""
@@ -145,7 +154,8 @@ class Ledger:
         return worsened
 
     def record_norms(self, step: int, norms: Mapping[str, float]) -> None:
-        """The norms of a pulse only date the zeros that an observation confirms, and end them."""
+        """The norms of a pulse only date the zeros and cuts that an observation confirms, and end zeros."""
+        self._last_felt |= {name: step for name, norm in norms.items() if norm}
         for name in [name for name in self._zero_since if norms.get(name, 0.0) != 0]:
             entry = self.entries.get(name)
             pause = step - self._zero_since.pop(name)
@@ -185,11 +195,11 @@ class Ledger:
         names = sorted(name for name in names if not self.entries[name].longest_pause)
         return (names, max(self.entries[name].last_good for name in names)) if names else None
 
-    def date(self, names: Collection[str], first: int, observations: int) -> None:
+    def date(self, names: Collection[str], first: int, is_exact: bool, observations: int) -> None:
         """A look back has found these without a gradient in so many more steps, from `first` on."""
         for name in names:
             if lapse := self.entries[name].lapse:
-                lapse.first, lapse.follows_a_gap = first, False
+                lapse.first, lapse.follows_a_gap = first, not is_exact
                 lapse.observations += observations
 
     def is_undecided(self, step: int) -> bool:
@@ -218,7 +228,7 @@ class Ledger:
         if entry.failure:
             return entry.failure
         if entry.lapse and entry.state is State.LOST:
-            return self._excused(entry.lapse.judgement.dated(entry.lapse.first))
+            return self._excused(entry.lapse.dated(entry.last_good))
         return self._excused(entry.best)
 
     def unheld(self, at_least: int = 0) -> list[str]:
@@ -277,8 +287,10 @@ class Ledger:
         if entry.alternates or status not in ("blocked", "error", "unknown", "zero"):
             return False
         if lapse is None and status != "unknown":
-            first = self._zero_since.get(name, self._step)
-            follows_a_gap = name not in self._zero_since and entry.last_good < first - 1
+            felt = self._last_felt.get(name, 0)
+            is_felt = entry.last_good <= felt < self._step
+            first = self._zero_since.get(name, felt + 1 if is_felt else self._step)
+            follows_a_gap = name not in self._zero_since and not is_felt and entry.last_good < first - 1
             lapse = entry.lapse = _Lapse(judgement, first, self._step, follows_a_gap)
             self.waiting.add(name)
         if lapse is None:

@@ -36,6 +36,8 @@ class Episode:
     is_dated: bool
     """Whether the step before `first` is known to have been finite."""
     last: int = 0
+    born_by: int | None = None
+    """If its first pulse stood for a whole loop, the last step of that."""
     is_confirmed: bool = False
     """An observation has shown what a pulse said."""
     is_scaled: bool = False
@@ -204,6 +206,8 @@ class Episodes:
             episode.fault = Fault(
                 "forward", detail=_FROM_THE_START, hint="check how they are made or loaded."
             )
+        elif episode.born_by:  # Any later step of that loop may have had NaN in its gradients.
+            return
         elif episode.began_with_finite_gradients or (episode.first == step and episode.is_dated):
             episode.fault = Fault("forward", detail=_BY_UPDATE, hint=_UPDATE_HINT)
             if episode.first == step:
@@ -241,4 +245,5 @@ def _state(episode: Episode, fault: Fault, result: Assessment) -> None:
         result.loss_fault = fault
         result.losses = episode.losses
     if not episode.is_dated:
-        result.caveats = [*result.caveats, f"NaN or Inf was first seen in step {episode.first}."]
+        steps = f"steps {episode.first} to {episode.born_by}" if episode.born_by else f"step {episode.first}"
+        result.caveats = [*result.caveats, f"NaN or Inf was first seen in {steps}."]

@@ -180,11 +180,12 @@ def _explain_unheld(record: Record, result: Assessment, unheld: list[str]) -> No
 def _explode(record: Record, result: Assessment, explosion: Explosion, ended_in_nan: bool) -> None:
     """An explosion, the activations that it saturates and the NaN that ends it are one fault."""
 
-    def is_part(fault: Fault | None, status: str) -> bool:
-        saturated = status == "zero" and fault is not None and (fault.step or 0) >= explosion.step
-        return fault is None or status == "nonfinite" or saturated
+    def is_part(name: str, status: str) -> bool:
+        lapse = record.ledger.entries[name].lapse
+        saturated = status == "zero" and lapse is not None and lapse.first >= explosion.step
+        return status in ("ok", "nonfinite") or saturated
 
-    names = [name for name, j in result.judgements.items() if is_part(j.fault, j.status)]
+    names = [name for name, j in result.judgements.items() if is_part(name, j.status)]
     end = record.episodes.current
     story = explosion.story + (f" It reached NaN or Inf in step {end.first}." if end and ended_in_nan else "")
     if explosion.slope:

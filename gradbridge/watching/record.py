@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.analysis.forms import Forms
@@ -14,8 +15,9 @@ from gradbridge.analysis.terms import HiddenCut
 from gradbridge.analysis.trends import Trends
 from gradbridge.analysis.updates import Updates
 from gradbridge.evidence.events import Pulse
+from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.location import Location
-from gradbridge.evidence.measurements import Gradient
+from gradbridge.evidence.measurements import Gradient, Parameter
 from gradbridge.evidence.observation import Observation
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.report import Sample
@@ -44,6 +46,8 @@ class Record:
         self.gradient_calls: dict[str, Location] = {}
         """By parameter, the latest that reached it."""
         self.sparse: set[str] = set()
+        self._searched: WeakKeyDictionary[Graph, Sequence[Parameter]] = WeakKeyDictionary()
+        """The graphs whose hidden cuts are all known. A compiled step shows the same one each time."""
         self._has_sizes = self._is_opaque = self._needs_verify = False
         self._scale, self._scale_fell_in = 0.0, -1
 
@@ -53,14 +57,21 @@ class Record:
             return False
         return self.episodes.is_undecided or self._scale_fell_in == step or self.ledger.is_undecided(step)
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether the weights move, and nothing waits to be confirmed."""
+        is_open = self.schedule.undecided or self.episodes.current is not None or self.trends.is_suspicious
+        return self.motions.have_moved() and not is_open
+
     def assess(self, step: int, observation: Observation) -> Assessment:
         """Judge one step alone. This runs its flow, if there is something to explain."""
         traced = self.schedule.traces(step)
         if not self.episodes.wants_a_flow(traced):
             observation = replace(observation, flow=None)
-        return assess(
-            _unscaled(observation), sized=self.wants_sizes(step) and observation.gradients is not None
-        )
+        graph, parameters = observation.graph, observation.parameters
+        sized = self.wants_sizes(step) and observation.gradients is not None
+        is_known = graph is not None and self._searched.get(graph) == parameters
+        return assess(_unscaled(observation), sized=sized, is_known=is_known)
 
     def wants_sizes(self, step: int) -> bool:
         is_missed = self.trends.wants_magnitudes or not self._has_sizes
@@ -100,6 +111,8 @@ class Record:
             self.gradient_calls |= dict.fromkeys(reached, observation.location)
         for kept, cuts in ((self.dead_terms, found.dead_terms), (self.partial_cuts, found.partial_cuts)):
             kept.update({(cut.fault.identity, cut.term): cut for cut in cuts})
+        if observation.graph is not None and not any(j.fault for j in found.judgements.values()):
+            self._searched[observation.graph] = observation.parameters
         self.episodes.observe(step, found, changes.spoiled, observation.scale, scaled)
         episode = self.episodes.current
         # With NaN in the weights, zeros and missing gradients mean nothing.
@@ -164,6 +177,8 @@ class Record:
         self.sparse.update(name for name, gradient in gradients.items() if gradient.form != "dense")
         norms = {name: gradient.norm for name, gradient in gradients.items()}
         self.wants_a_trace |= self.trends.record_sample(step, norms, changes.speeds, silence)
+        if self.trends.has_new_suspects() and step > self.schedule.window:
+            self.schedule.suspect(step)
 
     def _command_for(self, step: int) -> str | None:
         eager = self._is_opaque or (self.schedule.traces(step) and not self._needs_verify)

@@ -16,6 +16,8 @@ EARLY_GAP, EARLY_STEPS, LATE_GAP = 7, 50, 29
 # A sample of a compiled step costs a replay, so in a long run these lie further apart.
 REPLAY_GAP = 97
 MAX_RETRACES = 20
+# A suspicion that arises later is followed at the early gap for so many steps, so many times in a run.
+SUSPECTED_STEPS, MAX_SUSPICIONS = 70, 5
 # Steps that are checked out of turn: these, and one in every so many steps.
 FREE_CHECKS, STEPS_FOR_A_CHECK = 300, 50
 FIRST_UPDATES = 10
@@ -23,6 +25,12 @@ FIRST_UPDATES = 10
 
 # The inputs of compiled calls are kept, so that the step in which a fault began can be run again.
 MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 64 << 20, 128
+# A larger call that runs while the script goes on is kept until the next, so that nothing has to wait for it.
+MAX_HELD_BYTES = 32 << 20
+# After so many steps, a calm run spaces out the replays of a call that is too large to save.
+CLOSE_REPLAYS = 3
+# It is also replayed while its weights grow by the first factor a call, past the second times their peak.
+SURGE_RATE, SURGE = 1.1, 3
 LOOK_BACK = (32, 16, 8, 4, 2, 1)
 """How many steps before a NaN are measured, to see whether an explosion led up to it."""
 MAX_SAMPLES_OF_A_CALL, MAX_FUNCTIONS = 24, 50
@@ -39,8 +47,8 @@ class Schedule:
         """The last of the first traced steps. It grows while an optimizer awaits its turn."""
         self.undecided = False
         """Whether the next steps will settle something, so that each is worth a check."""
-        self._retraced = range(0)
-        self._retraces = self._extra_checks = 0
+        self._retraced = self._suspected = range(0)
+        self._retraces = self._suspicions = self._extra_checks = 0
 
     def is_due(self, step: int, replay: bool = False) -> bool:
         """Whether the step is sampled whatever has been seen."""
@@ -54,7 +62,13 @@ class Schedule:
         return step == 1 or step in self._retraced[:2] or step in self._trace_at
 
     def checks(self, step: int, replay: bool = False) -> bool:
-        return self.is_due(step, replay) or self.traces(step) or (self.undecided and self.can_afford(step))
+        is_planned = self.is_due(step, replay) or self.traces(step) or step in self._suspected
+        return is_planned or (self.undecided and self.can_afford(step))
+
+    def can_skip(self, step: int, last: int) -> bool:
+        """Whether a calm run can do without this sample, when its last one was of step `last`."""
+        is_needed = step <= CLOSE_REPLAYS or step == self.window or step in self._retraced
+        return not (is_needed or step in self._trace_at) and step < min(2 * last, last + 2 * LATE_GAP)
 
     def can_afford(self, step: int) -> bool:
         return self._extra_checks < FREE_CHECKS + step // STEPS_FOR_A_CHECK
@@ -67,6 +81,12 @@ class Schedule:
         if after + 1 not in self._retraced and self._retraces < MAX_RETRACES:
             self._retraces += 1
             self._retraced = range(after + 1, after + 1 + self._first)
+
+    def suspect(self, step: int) -> None:
+        """Sample often enough to settle what this step has shown, even if the run ends soon."""
+        if step not in self._suspected and self._suspicions < MAX_SUSPICIONS:
+            self._suspicions += 1
+            self._suspected = range(step + EARLY_GAP, step + SUSPECTED_STEPS + 1, EARLY_GAP)
 
     def is_tracing_over(self, step: int) -> bool:
         return step >= self.window and step + 1 not in self._retraced

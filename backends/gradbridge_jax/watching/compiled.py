@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +29,9 @@ from gradbridge_jax.watching.taps import Reading
 MAX_PULSE_VALUES = 2**22
 """A loop whose steps have more norms than this in all is judged by its samples alone."""
 
+_SHRINK = 2.0**-32
+"""Keeps a sum of finite values from overflowing."""
+
 _NOT_MEASURED = (
     "The gradients of a jitted step could not be computed a second time, so only its structure was read "
     "({}). With --eager its values are read too."
@@ -49,6 +53,7 @@ class CompiledStep:
         self.arity, self.size = len(jaxpr.in_avals), sum(map(_bytes_of, jaxpr.in_avals))
         self.changes_inputs = any(map(is_mutable, (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars)))
         """It writes to refs, or has been seen to donate."""
+        self.is_on_host = jax.default_backend() == "cpu"
         self.is_saved = True
         """Whether the monitor kept the inputs of the last call."""
         self.survey = survey = Survey(jaxpr, (), observer.parameters_of)
@@ -80,6 +85,7 @@ class CompiledCall(Replayable):
         """`copies` says that the script donates buffers, so that an array that is kept may be deleted."""
         self.function, self.steps, self.updates, self.size = step, step.shadow.steps, step.updates, step.size
         self.keeps_inputs = not step.changes_inputs
+        self.runs_behind = step.is_on_host and self.keeps_inputs and not copies
         self._step, self._copies = step, copies
         self._find_inputs: Callable[[], Sequence[Any]] | None = inputs
         self._inputs: Sequence[Any] | None = None
@@ -92,9 +98,7 @@ class CompiledCall(Replayable):
         """Only until the call ends."""
         if self._inputs is None:
             assert self._find_inputs is not None
-            step, self._inputs = self._step, self._find_inputs()
-            read = step.survey.read.items()
-            step.observer.trail.before_gradient_call((o.parameter.name, self._inputs[i]) for i, o in read)
+            self._inputs = self._find_inputs()
         return self._inputs
 
     def ran(self, results: Sequence[Any]) -> None:
@@ -103,18 +107,17 @@ class CompiledCall(Replayable):
             trail.note_written(step.survey, results)
         if step.hands_out_gradients:
             inputs = self.inputs()
+            self._look_for_old_weights()
             trail.mark((inputs[position], OfWeight(owner)) for position, owner in step.survey.read.items())
             trail.mark_results(step.survey, inputs, results)
-        if step.made and self._inputs is not None:
-            trail.note_replaced(step.survey, self._inputs, step.caller)
 
     def end(self) -> None:
         self._find_inputs, self._inputs, self._results = None, None, ()
 
     def save(self) -> Sequence[Any] | None:
         self.was_saved = True
-        with unguarded():
-            return None if any(map(_is_gone, self.inputs())) else self._kept(self.inputs())
+        inputs = self.inputs()
+        return None if self._copies and any(map(_is_gone, inputs)) else self._kept(inputs)
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
         shadow, observer = self._step.shadow, self._step.observer
@@ -148,7 +151,7 @@ class CompiledCall(Replayable):
             self._look = _look(
                 *([results[i] for i in each] for each in (step.watched, step.loss, step.norms))
             )
-        return self._read_pulse() if _is_on_host(self._look) else self._read_pulse
+        return self._read_pulse() if step.is_on_host and not self.runs_behind else self._read_pulse
 
     def pulses(self, saved: Any) -> Sequence[Pulse] | None:
         shadow, observer = self._step.shadow, self._step.observer
@@ -171,6 +174,7 @@ class CompiledCall(Replayable):
         return pulses
 
     def describe_updates(self) -> Sequence[Update]:
+        self._look_for_old_weights()
         if self._described is None:
             self._described = self._describe(self.inputs())
         return self._described
@@ -179,19 +183,31 @@ class CompiledCall(Replayable):
     def _is_spoiled(self) -> bool:
         return self._look is not None and not self._read_pulse().finite
 
+    def _look_for_old_weights(self) -> None:
+        """A call that is given the very arrays that an update has replaced shows that it was dropped."""
+        step, trail, inputs = self._step, self._step.observer.trail, self.inputs()
+        trail.before_gradient_call((owner.parameter.name, inputs[i]) for i, owner in step.survey.read.items())
+        if step.made:
+            trail.note_replaced(step.survey, inputs, step.caller)
+
     def _read_pulse(self) -> Pulse:
         step = self._step
         with unguarded():
-            is_finite, *numbers = np.asarray(self._look).tolist()
+            total, *numbers = np.asarray(self._look).tolist()
         loss = numbers.pop(0) if step.loss else None
-        return Pulse(bool(is_finite), loss, dict(zip(step.norms.values(), numbers, strict=True)) or None)
+        norms = dict(zip(step.norms.values(), numbers, strict=True)) or None
+        return Pulse(
+            math.isfinite(total), loss, norms, level=total / _SHRINK if step.survey.written else None
+        )
 
     def _kept(self, inputs: Sequence[Any]) -> list[Any]:
         kept = list(inputs)
-        arrays = [i for i, value in enumerate(kept) if self._copies and recognition.is_array(value)]
-        for position, copy in zip(arrays, _copied([kept[i] for i in arrays]), strict=True):
-            kept[position] = copy
-        return list(map(_snapshot, kept))
+        with unguarded():
+            if self._copies:
+                arrays = [i for i, value in enumerate(kept) if recognition.is_array(value)]
+                for position, copy in zip(arrays, _copied([kept[i] for i in arrays]), strict=True):
+                    kept[position] = copy
+            return [value if type(value).__name__ == "ArrayImpl" else _snapshot(value) for value in kept]
 
     def _offer_rules(self, inputs: Sequence[Any], wanted: Sequence[int]) -> None:
         shadow, observer = self._step.shadow, self._step.observer
@@ -237,10 +253,6 @@ def _is_gone(value: Any) -> bool:
     return type(value).__name__ in ("ArrayImpl", "PRNGKeyArray") and value.is_deleted()
 
 
-def _is_on_host(array: Any) -> bool:
-    return bool(next(iter(array.devices())).platform == "cpu")
-
-
 def _snapshot(value: Any) -> Any:
     """A ref may be written to later, and so may the NumPy buffer of a data loader."""
     if recognition.is_ref(value):
@@ -255,13 +267,9 @@ def _copied(arrays: list[Any]) -> list[Any]:
 
 @jax.jit
 def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
-    """Whether all of `watched` is finite, then the losses, then the norms. One array is one read."""
-    arrays = list(map(in_device_memory, watched))
-    # A sum takes a third of the time, and is finite only if its terms are. But it may overflow.
-    is_finite = jax.lax.cond(
-        jnp.stack([jnp.isfinite(array.sum()) for array in arrays]).all(),
-        lambda: jnp.array(True),
-        lambda: jnp.stack([jnp.isfinite(array).all() for array in arrays]).all(),
-    )
-    numbers = [is_finite, *(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
+    """The sum of all of `watched`, then the losses, then the norms. One array is one read."""
+    # A sum is finite only if its terms are, and takes a third of the time of asking each.
+    sums = [(in_device_memory(array) * np.float32(_SHRINK)).sum() for array in watched]
+    total = jnp.stack([each.real + each.imag for each in sums]).sum()
+    numbers = [total, *(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
     return jnp.stack([number.astype(float) for number in numbers])

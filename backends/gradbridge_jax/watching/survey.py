@@ -107,6 +107,9 @@ class Survey:
         live = _behind([*self._roots, *self.outputs])
         final = {m.owner: m.change for v in self.outputs if type(m := v.mark) is OfWeight and m.change}
         self.changes = [final.get(o, change) for o, (change, value, _) in self._made.items() if value in live]
+        changed = {change.owner for change in self.changes}
+        self.replaced = {i: owner.parameter.name for i, owner in self.read.items() if owner in changed}
+        """The inputs that are old weights."""
         self.dropped = [change for change, value, _ in self._made.values() if value not in live]
         self.repeats: Counter[Hashable] = Counter(
             {o.call: repeats for o, (_, _, repeats) in self._made.items()}

@@ -163,10 +163,9 @@ class Trail:
             self._monitor.handled(Handling("dropped", names, _users(location, caller)))
 
     def note_replaced(self, survey: Survey, inputs: Sequence[Any], caller: Location | None) -> None:
-        changed = {change.owner for change in survey.changes}
-        for position, owner in survey.read.items():
-            if owner in changed and _can_be_followed(inputs[position]):
-                self._replaced[owner.parameter.name] = weakref.ref(inputs[position]), caller
+        for position, name in survey.replaced.items():
+            if _can_be_followed(inputs[position]):
+                self._replaced[name] = weakref.ref(inputs[position]), caller
 
     def note_written(self, survey: Survey, results: Sequence[Any]) -> None:
         self._latest.update((name, weakref.ref(results[i])) for i, name in survey.written.items())

@@ -177,11 +177,12 @@ class CompiledCall(Replayable):
             pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
-            is_finite = pulse.finite and not has_skipped and math.isfinite(measuring.total(sums))
-            return Pulse(is_finite, pulse.loss, pulse.norms or None, old[0] if old else pulse.scale)
+            level = None if total is None else measuring.number(total)
+            is_finite = pulse.finite and not has_skipped and math.isfinite(level or 0)
+            return Pulse(is_finite, pulse.loss, pulse.norms or None, old[0] if old else pulse.scale, level)
 
-        sums = [] if total is None else [total]
-        return read if callable(of_results) or not all(map(measuring.is_on_host, sums)) else read()
+        is_away = callable(of_results) or (total is not None and not measuring.is_on_host(total))
+        return read if is_away else read()
 
 
 def _has_skipped(old_scale: float, new_scale: float, finite_steps: float) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradbridge.plugin import Observation, Pulse, Replayable, Update
-from gradbridge_theano.measuring import bytes_of, is_finite, is_same, number_of
+from gradbridge_theano.measuring import bytes_of, is_finite, is_same, level_of, number_of
 from gradbridge_theano.parameters import Values, stored_value
 from gradbridge_theano.recognition import is_shared
 from gradbridge_theano.watching.formulas import formula_of
@@ -45,9 +45,10 @@ class CompiledStep:
     def pulse(self, result: Any) -> Pulse:
         losses = [output_at(result, key) for key in self.costs]
         gradients = (output_at(result, key) for key in self._results)
-        finite = all(map(is_finite, (*losses, *gradients, *map(stored_value, self._written))))
+        level = sum(level_of(stored_value(each)) for each in self._written)
+        finite = all(map(is_finite, (*losses, *gradients, level)))
         self.is_spoiled = not finite
-        return Pulse(finite, number_of(losses[0]) if len(losses) == 1 else None)
+        return Pulse(finite, number_of(losses[0]) if len(losses) == 1 else None, level=level)
 
 
 class Call(Replayable):

@@ -1,0 +1,105 @@
+"""Compiled steps whose inputs are too large to save, as those of most real models are.
+
+The batch makes them so: it has 4 MiB of rows, of which the loss reads the first eight.
+"""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import gradbridge
+from gradbridge.testing import Training
+from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
+from tests.backends.jax.blocks import BLOCKS as JAX
+from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
+from tests.backends.theano.blocks import BLOCKS as PYTENSOR
+from tests.support import blamed, problems
+
+ROWS = np.random.default_rng(0).uniform(0.5, 1.5, (8, 4)).astype(np.float32)
+
+
+def route_of(blocks, name):
+    return pytest.param(blocks, next(route for route in blocks.routes if route.name == name), id=name)
+
+
+SINGLE = [route_of(JAX, "jitted"), route_of(TENSORFLOW, "tf.function"), route_of(PYTENSOR, "updates")]
+LOOP = route_of(TENSORFLOW, "fit in Keras 2, three steps a call")
+on_each_route = pytest.mark.parametrize(("blocks", "route"), SINGLE)
+
+
+def training(blocks, hidden, factors, width=4, rate=1e-3):
+    """In each step the rows are multiplied by one of `factors`."""
+
+    def loss(p, batch):
+        x = batch[:8]
+        error = blocks.matmul(hidden(x, p["a"]), p["b"]) - 1.0
+        return 0.03 * blocks.sum(error * error)
+
+    padding = np.zeros((MAX_SAVED_CALL_BYTES // ROWS[0].nbytes, 4), np.float32)
+    batches = {factor: np.concatenate([ROWS * np.float32(factor), padding]) for factor in set(factors)}
+    weights = {"a": np.full((4, width), 0.2, np.float32), "b": np.full((width, 4), 0.1, np.float32)}
+    return Training(weights, loss, [batches[factor] for factor in factors], rate)
+
+
+def judged(route, run, **options):
+    with gradbridge.watch(**options) as watcher:
+        weights = route.train(run)
+    return watcher.reports[0], weights
+
+
+@on_each_route
+def test_a_calm_run_is_replayed_less_and_less_often(blocks, route):
+    run = training(blocks, lambda x, a: blocks.tanh(blocks.matmul(x, a)), [1] * 120)
+    report, weights = judged(route, run, trace_at=8)
+    assert not report.findings and "Every step was checked for NaN and Inf." in report.caveats
+    assert [sample.step for sample in report.history if sample.step < 120] == [1, 2, 3, 6, 8, 10, 22, 50, 117]
+    plain = route.train(run)
+    assert all(np.array_equal(plain[key], weights[key]) for key in plain)
+
+
+@on_each_route
+def test_dead_units_are_known_after_the_first_steps(blocks, route):
+    run = training(blocks, lambda x, a: blocks.relu(blocks.matmul(x, a)), [1] * 10, width=16)
+    dead = {**run.weights, "a": run.weights["a"] * np.array([1] + [-1] * 15, np.float32)}
+    (finding,) = problems(judged(route, replace(run, weights=dead))[0])
+    assert finding.kind == "dead_units" and "relu" in blamed(finding)
+
+
+@on_each_route
+def test_a_late_zero_gets_its_line_and_the_steps_between_which_it_began(blocks, route):
+    run = training(blocks, lambda x, a: blocks.relu(blocks.matmul(x, a)) + x, [1] * 30 + [-1] * 60)
+    (finding,) = problems(judged(route, run)[0])
+    assert (finding.kind, finding.step) == ("zeroed", None) and "relu" in blamed(finding)
+    assert "one of the steps 23 to 50" in finding.detail
+
+
+@on_each_route
+def test_a_gradient_that_vanishes_late_is_followed_closely(blocks, route):
+    run = training(blocks, lambda x, a: blocks.sigmoid(blocks.matmul(x, a)), [1] * 40 + [-30] * 90)
+    (finding,) = problems(judged(route, run)[0])
+    assert finding.kind == "vanishing" and "sigmoid" in blamed(finding)
+
+
+@on_each_route
+def test_an_explosion_between_two_samples_is_no_plain_nan(blocks, route):
+    (finding,) = problems(judged(route, training(blocks, blocks.matmul, [1] * 60 + [30] * 20, rate=0.1))[0])
+    assert (
+        finding.kind == "exploding"
+        and 61 <= finding.step <= 63
+        and "update" in finding.location.text.partition("#")[2]
+    )
+
+
+@pytest.mark.parametrize(("blocks", "route"), [*SINGLE, LOOP])
+@pytest.mark.parametrize("step", [8, 32])
+def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step):
+    factors = [-1 if number == step else 1 for number in range(1, 37)]
+    run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors)
+    (finding,) = problems(judged(route, run)[0])
+    assert finding.step in (step, None if route is LOOP.values[1] else step)
+    if finding.location is None:
+        asked = int(re.search(r"trace_at=(\d+)", finding.hint)[1])
+        (finding,) = problems(judged(route, run, trace_at=asked)[0])
+    assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)
