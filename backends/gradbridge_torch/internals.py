@@ -280,6 +280,10 @@ def intercept_builtin(owner: Any, name: str, around: Around, *, all_threads: boo
                 del operators[key]
 
 
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks) or has_post_accumulate_hooks(tensor)
+
+
 def has_post_accumulate_hooks(tensor: Any) -> bool:
     return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
 

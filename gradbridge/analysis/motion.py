@@ -22,6 +22,9 @@ class Motion:
     """How many the run had made at the latest look."""
     first_updates: int
     looks: int = 1
+    updates_at_rest: int = 0
+    """How many had been made since the first look, at the latest that found it as it was then."""
+    first_moved_by: int = 0
     moved_by: int = 0
     """The step of the latest look that found it changed."""
     has_woken: bool = False
@@ -80,6 +83,9 @@ class Motions(dict[str, Motion]):
                 if size:
                     changes.sizes[name] = change / size
             motion.has_woken |= moved and not motion.has_moved and motion.looks > _LONG_REST
+            motion.first_moved_by = motion.first_moved_by or step * moved
+            if not motion.first_moved_by:
+                motion.updates_at_rest = updates - motion.first_updates
             motion.latest, motion.step, motion.updates = weight, step, updates
             motion.looks, motion.moved_by = motion.looks + 1, step if moved else motion.moved_by
         return changes

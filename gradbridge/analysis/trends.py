@@ -162,6 +162,10 @@ class Trends:
     def has_converged(self) -> bool:
         return self._has_fallen_to(_CONVERGED)
 
+    @property
+    def is_loss_constant(self) -> bool:
+        return self.first_loss == self.loss == self._least_loss
+
     def is_at_minimum(self, fault: Fault, last_norm: float, largest_norm: float, others_learn: bool) -> bool:
         """Whether a gradient has become zero because there is nothing left to learn."""
         if fault.zero_term:

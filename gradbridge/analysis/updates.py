@@ -11,6 +11,7 @@ from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.forms import told_lookups
 from gradbridge.analysis.motion import Motions
 from gradbridge.analysis.repeats import HandClipping
+from gradbridge.analysis.waste import Waste
 from gradbridge.evidence.events import Action, Handling, Update
 from gradbridge.evidence.location import Location, site_of
 from gradbridge.evidence.measurements import Parameter
@@ -83,6 +84,7 @@ class Standing:
     gradient_calls: Mapping[str, Location]
     is_complete: bool
     """The run has gone on for long enough that what has not happened will not."""
+    is_loss_constant: bool
     unchecked: list[str] = field(default_factory=list)
     """Gains a sentence for each suspicion that it is too early to judge."""
 
@@ -95,7 +97,7 @@ class Updates:
         self._treatments: dict[str, _Treatment] = {}
         self._handlings: dict[tuple[Action, object], Handling] = {}
         self._latest: _Treatment | None = None
-        self.clipping = HandClipping()
+        self.clipping, self.waste = HandClipping(), Waste()
 
     def record(self, step: int, update: Update) -> None:
         without_gradient, reused = set(update.without_gradient), set(update.reused)
@@ -119,6 +121,8 @@ class Updates:
             treatment.source = source if source != name and source in names else None
 
     def handled(self, handling: Handling) -> None:
+        if handling.action == "unused":
+            self.waste.record_unused(handling)
         key = handling.action, site_of(handling.location)
         earlier = self._handlings.get(key)
         if earlier or len(self._handlings) < _MAX_HANDLINGS:
@@ -172,6 +176,20 @@ class Updates:
                 related = told_lookups(names, lookups) if action == "clipped_repeats" else ()
                 yield found._replace(fault=found.fault._replace(related=related))
 
+    def wasted(self, standing: Standing) -> Iterator[Conclusion]:
+        """Most gradients are thrown away, and the updates take the rest."""
+        if (unused := self.waste.standing(standing.steps, self.count)) is None:
+            return
+        read = self.named_by("read")
+        names = [n for n in unused.names if n in standing.norms and n in self._treatments and n not in read]
+        update, facts = self.update_of(names)[0], {"count": self.count, "steps": standing.steps}
+        if names and self.count > 1:
+            found = _conclude("wasted", unused.location or update, names, None, **facts)
+            related = (Step("the update is made", sourced(update)),) if unused.location and update else ()
+            yield found._replace(fault=found.fault._replace(related=related))
+        elif names and standing.is_complete:
+            yield _conclude("steps_once", update, names, None, **facts)
+
     def lost(self, standing: Standing) -> list[Conclusion]:
         """Weights that stay put for a reason that was seen. Each is in one conclusion at most."""
         still = self._still(standing)
@@ -181,6 +199,7 @@ class Updates:
             self._without_gradient,
             self._never_stepped,
             self._without_rate,
+            self._undone,
             self._rounded,
         ):
             found += rule(standing, still)
@@ -191,6 +210,7 @@ class Updates:
     def lost_somehow(self, standing: Standing, explained: Collection[str]) -> Iterator[Conclusion]:
         """Updates were made, and no weight ever changed."""
         still = [name for name in self._still(standing) if self._updates_seen(name, standing) >= _STEPS]
+        still = [name for name in still if not self.is_named_by("overwritten", name)]
         nothing_moves = not standing.motions.have_moved()
         if still and nothing_moves and not explained and self._is_due(standing, "No weight has changed"):
             yield _conclude(
@@ -308,6 +328,24 @@ class Updates:
                 share = statistics.mean(shares[name] for name in names)
                 facts = {"dtype": treatment.parameter.dtype, "share": share, "count": self.count}
                 yield _conclude("rounded", treatment.location, names, severity, **facts)
+
+    def _undone(self, standing: Standing, _: Sequence[str]) -> Iterator[Conclusion]:
+        """With batches that change, this may be adaptation to each by itself."""
+        motions, overwritten = standing.motions, self.named_by("overwritten")
+        if any(0 < motion.first_moved_by <= standing.steps for motion in motions.values()):
+            return
+        names = [
+            name
+            for name in standing.norms
+            if name in motions and (name in overwritten or motions[name].has_moved)
+        ]
+        names = [n for n in names if n in self._treatments and motions[n].updates_at_rest >= _STEPS]
+        update, rate = self.update_of(names)
+        if names and rate != 0 and self._is_due(standing, "No update has lasted"):
+            location = overwritten[names[0]].location if names[0] in overwritten else update
+            yield _conclude(
+                "undone", location, names, None if standing.is_loss_constant else "note", count=self.count
+            )
 
     def _is_due(self, standing: Standing, suspicion: str, has_lasted: bool = True) -> bool:
         if not (standing.is_complete and has_lasted):

@@ -48,8 +48,10 @@ class Update(NamedTuple):
 Action = Literal[
     "optimizer_made",
     "cleared",
+    "unused",
     "read",
     "dropped",
+    "overwritten",
     "left_uncalled",
     "masked",
     "spared",
@@ -68,8 +70,10 @@ Action = Literal[
 
 optimizer_made: makes an optimizer for them, or one that has not yet been shown any parameter.
 cleared: clears their gradient after a gradient call and before their update.
+unused: lets all that one gradient call gave go, and only an update may have read it. No line is needed.
 read: uses their gradient for something else than an update, such as a statistic or a saliency map.
 dropped: computes their new values, which nothing stores or returns.
+overwritten: gives them values from elsewhere, as loading does, once training has begun.
 left_uncalled: compiles their update into a function that is never called, while the same loss comes back.
 masked: tells the optimizer to leave them alone.
 spared: runs a library's module that holds them itself, and that trains its other parameters without them.

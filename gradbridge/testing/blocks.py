@@ -12,7 +12,9 @@ from gradbridge.evidence.vocabulary import CutCause
 Operation = Callable[[Any], Any]
 
 
-Mistake = Literal["never_steps", "no_gradient_call", "cleared", "dropped", "never_cleared", "swapped"]
+Mistake = Literal[
+    "never_steps", "no_gradient_call", "cleared", "dropped", "never_cleared", "swapped", "wasted"
+]
 """A way to get a training loop wrong.
 
 never_steps: the optimizer is made and the gradients are computed, but it is never called.
@@ -21,6 +23,7 @@ cleared: the gradient is cleared between its computation and the update.
 dropped: the new weights are computed and not kept.
 never_cleared: the stored gradient is not cleared between updates.
 swapped: the gradients are handed to the optimizer in reverse order.
+wasted: only every fourth batch has an update, and the gradients of the others are cleared or dropped.
 """
 
 

@@ -16,7 +16,7 @@ import gradbridge
 from gradbridge.report import Finding, Report
 from gradbridge.testing.blocks import Blocks, Mistake, Operation, Route, Training
 from gradbridge.testing.expecting import is_blamed_on, require
-from gradbridge.watching.schedule import EARLY_GAP
+from gradbridge.watching.schedule import DEFAULT_STEPS, EARLY_GAP
 
 _KIND_OF: Mapping[Mistake, str] = {
     "never_steps": "not_updated",
@@ -25,6 +25,7 @@ _KIND_OF: Mapping[Mistake, str] = {
     "dropped": "not_updated",
     "never_cleared": "stale_gradient",
     "swapped": "wrong_update",
+    "wasted": "wrong_update",
 }
 _TRACED = 3
 Loss = Callable[[Mapping[str, Any], Any], Any]
@@ -145,7 +146,8 @@ class _Stories:
         require("1.05 times" in finding.detail, "the factor", finding)
 
     def makes(self, mistake: Mistake) -> None:
-        finding = self._only_problem(replace(self._training(), mistake=mistake), _KIND_OF[mistake])
+        training, steps = replace(self._training(), mistake=mistake), {"wasted": DEFAULT_STEPS}
+        finding = self._only_problem(training, _KIND_OF[mistake], steps=steps.get(mistake, _TRACED))
         self._is_marked(finding, mistake)
 
     def left_out_of_the_optimizer(self, _: bool) -> None:
@@ -209,8 +211,10 @@ class _Stories:
         )
         return Training(weights, loss, [batch] * steps, rate)
 
-    def _watch(self, training: Training, **options: Any) -> tuple[Report, Mapping[str, Any]]:
-        with redirect_stderr(io.StringIO()) as printed, gradbridge.watch(steps=_TRACED, **options) as watcher:
+    def _watch(
+        self, training: Training, steps: int = _TRACED, **options: Any
+    ) -> tuple[Report, Mapping[str, Any]]:
+        with redirect_stderr(io.StringIO()) as printed, gradbridge.watch(steps=steps, **options) as watcher:
             weights = self.route.train(training)
         require(len(watcher.reports) == 1, "one report", printed.getvalue())
         return watcher.reports[0], weights

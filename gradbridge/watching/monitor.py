@@ -212,8 +212,9 @@ class RunMonitor(Monitor):
                 self._announce_certain()
 
     def handled(self, handling: Handling) -> None:
-        if not self.paused:
-            with self._lock:
+        with self._lock:
+            # A gradient with NaN or Inf is thrown away on purpose.
+            if not self.paused and not (handling.action == "unused" and self._record.episodes.current):
                 self._record.updates.handled(handling)
 
     def fixed(self, names: Collection[str]) -> None:

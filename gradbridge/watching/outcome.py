@@ -133,6 +133,7 @@ def _conclude(
         record.sparse,
         record.gradient_calls,
         is_complete,
+        record.trends.is_loss_constant,
     )
     # A dropped result may be that of a dry run, so the first steps get to show otherwise.
     if not ended and not record.schedule.is_tracing_over(step) and step:
@@ -150,6 +151,8 @@ def _conclude(
     result.conclusions += [*lost, *weak, *updates.wrong(standing, record.forms.lookups)]
     if episode is None:
         result.conclusions += updates.lost_somehow(standing, explained)
+    if episode is None and not lost and (ended or step >= LONG_RUN):
+        result.conclusions += updates.wasted(standing)
     result.caveats = [*result.caveats, *standing.unchecked]
 
 

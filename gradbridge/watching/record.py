@@ -133,6 +133,10 @@ class Record:
         if episode is None:
             self.losses = found.losses or self.losses
             self._add_magnitudes(step, observation, found, gradients, changes)
+            has_moved = not observation.weights or any(
+                self.motions[name].is_moving for name in observation.weights
+            )
+            self.updates.waste.record_step(step, updates, observation.location, has_moved)
         self.samples, self.last_sample = self.samples + (step > self.last_sample), step
         weights = {name: weight.norm for name, weight in (observation.weights or {}).items()}
         sample = Sample(step, found.losses.get(TOTAL), norms, weights, changes.sizes)

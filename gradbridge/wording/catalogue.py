@@ -255,8 +255,8 @@ KINDS: dict[str, Kind] = {
         "the wrong gradient is applied to {parameters}",
         "",
         "",
-        "The gradient goes to another variable, is clipped while it is scaled or repeats rows, or is not "
-        "reduced across ranks.",
+        "The gradient goes to another variable, is clipped while it is scaled or repeats rows, is not "
+        "reduced across ranks, or is only the last of several batches.",
         "Never.",
     ),
     "not_dense": Kind(

@@ -52,6 +52,23 @@ REASONS = {
         "After {count:,} updates every weight is what it was, so their result is dropped or is zero.",
         "pass the updated weights on to the next step, and check that the learning rate is not 0.",
     ),
+    "steps_once": Reason(
+        "not_updated",
+        "The optimizer steps once in {steps:,} gradient calls, and all gradients but one are thrown away.",
+        "move the update into the loop.",
+    ),
+    "undone": Reason(
+        "not_updated",
+        "The weights are put back after each of {count:,} updates: every step starts from the same ones.",
+        "look for a line in the loop that loads or initialises the weights, and move it before the loop.",
+    ),
+    "wasted": Reason(
+        "wrong_update",
+        "Each update gets the gradient of one batch, and those between are thrown away unused: there are "
+        "{count:,} updates for {steps:,} gradient calls.",
+        "update after each gradient call. To accumulate, add the gradients up, and clear them only after an "
+        "update.",
+    ),
     "rounded": Reason(
         "not_updated",
         "The updates are lost to rounding in {dtype}: after {count:,} of them, {share:.0%} of these values "

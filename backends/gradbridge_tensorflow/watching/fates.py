@@ -50,7 +50,8 @@ class Fates:
         named = list(self.handles.values())
         parameters = {node: name for name, handle in named if (node := recorder.find(handle)) is not None}
         clips = self._observer.handouts.clip_sites
-        for handling in fates(recorder.builder.graph, gradients, parameters, (), clips):
+        found = list(fates(recorder.builder.graph, gradients, parameters, (), clips))
+        for handling in found or ([Handling("unused", list(gradients.values()))] if gradients else []):
             self._monitor.handled(handling)
         if len(thread.earlier) == _OVERLAPPING_CALLS:
             self._out_of_sight([name for name, kept in thread.earlier[0].items() if kept() is not None])

@@ -120,6 +120,8 @@ class Updates:
 
     def assigning(self, name: str, variable: Any, value: Any, source_of: SourceOf) -> None:
         """Clipping weights that an optimizer updates, or copying them to a target network, is no update."""
+        if name in self._optimized and self._monitor.tracing and tf.executing_eagerly():
+            self._monitor.handled(Handling("overwritten", [name], places.running()))
         if name not in self._trained or name in self._optimized:
             return
         if tf.executing_eagerly():

@@ -143,6 +143,7 @@ class Training:
         buffer = self._buffers[variable]
         if buffer.is_unused and health_of(value) == Health.ZERO:
             self._monitor.handled(Handling("cleared", buffer.names, location))
+            self._monitor.handled(Handling("unused", buffer.names, location))
         buffer.is_unused = buffer.is_spent = False
 
     def _report_by_hand(self) -> None:

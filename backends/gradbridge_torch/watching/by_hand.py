@@ -57,6 +57,8 @@ class ByHand:
             self._updates.tell("dropped", {key: at for key, at in dropped.items() if key not in updated})
             used = updated.union(self._written, dropped)
             self._updates.tell("read", {key: at for key, at in self._read.items() if key not in used})
+        else:
+            self._updates.tell_if_unused()
         self._read, self._written, self._by_address, self.new_values = {}, {}, {}, {}
 
     def _parameter_at(self, tensor: Any) -> Any:

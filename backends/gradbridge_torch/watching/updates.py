@@ -81,6 +81,8 @@ class Updates:
         self._fresh: set[int] = set()
         """The parameters that have got a gradient since their last update."""
         self._cleared: dict[int, Location | None] = {}
+        self._sole: set[int] = set()
+        """Those of the latest gradient call, while no update has followed and no hook may have used them."""
         self._returned: dict[int, ref[Any]] = {}
         self._scaled: tuple[Any, dict[int, tuple[int, int] | None]] | None = None
         self._looks: list[tuple[Leftovers, dict[int, Any]]] = []
@@ -92,6 +94,7 @@ class Updates:
             stack = self._patches = ExitStack()
             stack.enter_context(intercept(torch.optim.Optimizer, "zero_grad", self._zero_grad))
             stack.enter_context(intercept(torch.nn.Module, "zero_grad", self._zero_grad))
+            stack.enter_context(intercept(torch.nn.Module, "load_state_dict", self._load))
             stack.enter_context(internals.intercept_norm_clipping(self._clip))
             stack.enter_context(intercept(torch.nn.utils, "clip_grad_value_", self._clip))
             stack.enter_context(intercept(torch.Tensor, "_values", self._stored_values))
@@ -114,6 +117,8 @@ class Updates:
             leftovers.after_call(were_nonzero)
         keys = [id(parameter) for parameter, _ in given]
         self._fresh.update(keys if stores else ())
+        is_followed = stores and self._monitor.tracing
+        self._sole = set(keys) if is_followed and not any(internals.has_hooks(p) for p, _ in given) else set()
         for key in keys if self._cleared else ():
             self._cleared.pop(key, None)
         self._returned = {} if stores else {id(parameter): ref(gradient) for parameter, gradient in given}
@@ -125,6 +130,12 @@ class Updates:
         if fresh := self._fresh.intersection(map(id, parameters)):
             self._fresh -= fresh
             self._cleared |= dict.fromkeys(fresh, LOCATOR.here())
+
+    def tell_if_unused(self) -> None:
+        """The script has not read the gradients of the latest call. A library that clears them may have."""
+        places = {key: self._cleared.get(key) for key in self._sole}
+        if self._monitor.tracing and all(place and not place.library for place in places.values()):
+            self.tell("unused", places)
 
     def updating(
         self,
@@ -170,6 +181,7 @@ class Updates:
                 self._monitor.handled(Handling(action, names, place))
 
     def _forget(self, parameters: Sequence[Any]) -> None:
+        self._sole = set()
         self._fresh.difference_update(map(id, parameters))
         for parameter in parameters if self._cleared else ():
             self._cleared.pop(id(parameter), None)
@@ -227,6 +239,14 @@ class Updates:
                     torch.nn.Module.parameters(holder) if is_module else tensors_held_by(holder) or ()
                 )
         return original(holder, *args, **kwargs)
+
+    def _load(self, original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.latest and not self._monitor.paused:
+            with self._monitor.attempt("A call of load_state_dict"):
+                self.tell(
+                    "overwritten", dict.fromkeys(map(id, torch.nn.Module.parameters(module)), LOCATOR.here())
+                )
+        return original(module, *args, **kwargs)
 
     def _stored_values(self, original: Original, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         if LOCATOR.is_user_file(sys._getframe(2).f_code.co_filename) and not self._monitor.paused:

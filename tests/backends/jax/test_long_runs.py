@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import gradbridge
+from gradbridge.watching.schedule import MAX_HELD_BYTES, MAX_SAVED_CALL_BYTES
 from tests.backends.jax.loops import X, counts, descend, fit, healthy, only_problem, singular, start, watched
 from tests.support import blamed
 
@@ -121,7 +123,7 @@ def test_a_nan_that_the_last_update_writes(wrap):
 def test_the_watch_keeps_no_array_of_a_large_step_alive():
     jitted = jax.jit(lambda p, ballast: (descend(healthy, p), ballast + 1))
     with gradbridge.watch():
-        carried, earlier = (start(), jnp.zeros(2**21)), []
+        carried, earlier = (start(), jnp.zeros(MAX_HELD_BYTES // 2)), []
         for _ in range(15):
             earlier.append(weakref.ref(carried[1]))
             carried = jitted(*carried)
@@ -189,3 +191,21 @@ def test_the_second_derivative_of_a_relu_network_is_a_dead_term(how):
         finding = only_problem(report)
         assert finding.kind == "dead_term" and blamed(finding).endswith("# culprit")
     assert gradbridge.diagnose(second_derivative(how, jnp.tanh), start()).findings == ()
+
+
+def padded(size):
+    """A step whose inputs have this many bytes, and its first weights."""
+    jitted = jax.jit(lambda p, index, padding: step(p, index))
+    return partial(jitted, padding=jnp.zeros(size, jnp.uint8)), start()
+
+
+@pytest.mark.parametrize(("size", "held"), [(2 * MAX_SAVED_CALL_BYTES, 1), (2 * MAX_HELD_BYTES, 0)])
+def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, held):
+    (train, p), old = padded(size), []
+    with gradbridge.watch() as watcher:
+        for index in range(60):
+            old.append(weakref.ref(p["a"]))
+            p = train(p, index)
+            assert index not in range(20, BAD) or sum(ref() is not None for ref in old[1:]) == held
+    finding = only_problem(watcher.reports[0])
+    assert finding.step == BAD + 1 and blamed(finding).endswith("# culprit")

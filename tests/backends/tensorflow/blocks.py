@@ -82,7 +82,7 @@ BLOCKS = Blocks(
     trains=True,
     sigmoid=lambda x: tf.sigmoid(x),
     routes=[
-        loop_route("eager", lambda step: step),
+        loop_route("eager", lambda step: step, "wasted"),
         loop_route("tf.function", tf.function),
         fit_route("fit", keras),
         fit_route("fit in Keras 2, three steps a call", keras_2, steps_per_execution=3),

@@ -19,19 +19,20 @@ def by_loop(wrap, training):
         optimizer = keras.optimizers.SGD(training.rate)
 
     @wrap
-    def step(batch):
+    def step(batch, is_applied):
         with tf.GradientTape() as tape:
             loss = training.loss(params, batch)
         gradients = tape.gradient(loss, held)  # never_steps
         if training.mistake == "dropped":
             for variable, gradient in zip(held, gradients, strict=True):
                 variable = variable - training.rate * gradient  # dropped
-        elif training.mistake != "never_steps":
+        elif is_applied:
             gradients = gradients[::-1] if training.mistake == "swapped" else gradients
-            optimizer.apply_gradients(zip(gradients, held, strict=True))  # update, swapped
+            optimizer.apply_gradients(zip(gradients, held, strict=True))  # update, swapped, wasted
 
-    for batch in training.batches:
-        step(tf.cast(batch, training.dtype))
+    for number, batch in enumerate(training.batches, 1):
+        is_skipped = training.mistake == "never_steps" or (training.mistake == "wasted" and number % 4)
+        step(tf.cast(batch, training.dtype), not is_skipped)
     return {key: tf.cast(variable, tf.float32).numpy() for key, variable in params.items()}
 
 
@@ -63,8 +64,8 @@ def by_fit(library, options, training):
     return dict(zip(training.weights, model.get_weights(), strict=False))
 
 
-def loop_route(name, wrap):
-    mistakes = ("never_steps", "dropped", "swapped")
+def loop_route(name, wrap, *more):
+    mistakes = ("never_steps", "dropped", "swapped", *more)
     return Route(name, partial(by_loop, wrap), mistakes, half="bfloat16", holds=True)
 
 

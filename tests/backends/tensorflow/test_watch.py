@@ -320,3 +320,18 @@ def test_nothing_is_left_and_nothing_grows(wrap):
             counts.append(len(gc.get_objects()))
         raise KeyboardInterrupt
     assert counts[1] - counts[0] < 100 and patchable_state() == before
+
+
+@pytest.mark.parametrize("use", ["read", "kept", "added up"])
+def test_gradients_between_updates_are_not_wasted_if_they_are(use):
+    weight, total, optimizer = tf.Variable(tf.ones(4)), tf.Variable(tf.zeros(4)), keras.optimizers.SGD(0.1)
+    uses = {"read": lambda g: g.numpy(), "kept": [].append, "added up": tf.function(total.assign_add)}
+    with gradbridge.watch() as watcher:
+        for step in range(1, 25):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight**2)
+            gradient = tape.gradient(loss, weight)
+            uses[use](gradient)
+            if step % 4 == 0:
+                optimizer.apply([gradient], [weight])
+    assert not watcher.reports[0].findings

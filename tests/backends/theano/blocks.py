@@ -67,13 +67,13 @@ def in_two_functions(training):
     compute = compiled([batch], loss, [(buffers[p], buffers[p] + g) for p, g in grads.items()])
     updates = [(p, p - rate * buffers[p]) for p in grads]  # no_gradient_call never_cleared swapped update
     apply = compiled([], [], updates)
-    for values in training.batches:
+    for step, values in enumerate(training.batches, 1):
         if mistake != "no_gradient_call":
             compute(values.astype(training.dtype))
-        if mistake not in ("never_steps", "cleared"):
+        if mistake not in ("never_steps", "cleared") and not (mistake == "wasted" and step % 4):
             apply()
         for buffer in buffers.values() if mistake not in ("never_steps", "never_cleared") else ():
-            buffer.set_value(np.zeros_like(buffer.get_value()))  # cleared
+            buffer.set_value(np.zeros_like(buffer.get_value()))  # cleared wasted
         if mistake == "cleared":
             apply()
     return {key: p.get_value() for key, p in params.items()}
@@ -97,7 +97,7 @@ ROUTES = [
     Route(
         "two functions",
         in_two_functions,
-        ("never_steps", "no_gradient_call", "cleared", "never_cleared", "swapped"),
+        ("never_steps", "no_gradient_call", "cleared", "never_cleared", "swapped", "wasted"),
         holds=True,
     ),
     Route("set_value", by_hand, half="float16"),

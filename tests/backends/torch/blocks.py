@@ -49,9 +49,9 @@ def train(training, compiled):
     if compiled:
         torch.compiler.reset()
         loss = torch.compile(loss, backend="aot_eager")
-    for batch in training.batches:
+    for step, batch in enumerate(training.batches, 1):
         if mistake != "never_cleared":
-            optimizer.zero_grad()
+            optimizer.zero_grad()  # wasted
         value = loss(params, torch.tensor(batch, dtype=dtype))
         if mistake == "swapped":
             for parameter, gradient in zip(held, reversed(torch.autograd.grad(value, held)), strict=True):
@@ -60,12 +60,12 @@ def train(training, compiled):
             value.backward()  # never_steps
         if mistake == "cleared":
             optimizer.zero_grad()  # cleared
-        if mistake != "never_steps":
+        if mistake != "never_steps" and not (mistake == "wasted" and step % 4):
             optimizer.step()  # no_gradient_call  # never_cleared  # swapped  # update
     return {key: parameter.detach().float().numpy() for key, parameter in params.items()}
 
 
-MISTAKES = ("never_steps", "no_gradient_call", "cleared", "never_cleared", "swapped")
+MISTAKES = ("never_steps", "no_gradient_call", "cleared", "never_cleared", "swapped", "wasted")
 ROUTES = [
     Route("eager", partial(train, compiled=False), MISTAKES, half="bfloat16", holds=True),
     Route("compiled", partial(train, compiled=True), MISTAKES, half="bfloat16", holds=True, needs_eager=True),

@@ -52,6 +52,37 @@ def cleared_by_hand(faulty):
             optimizer.step()
 
 
+def cleared_while_accumulating(faulty):
+    model, optimizer = with_sgd()
+    for step in range(STEPS):
+        if faulty or step % 2 == 0:
+            optimizer.zero_grad()  # culprit
+        error(model).backward()
+        clip_grad_norm_(model.parameters(), 10)
+        if step % 2:
+            optimizer.step()
+
+
+def update_after_the_loop(faulty):
+    model, optimizer = with_sgd()
+    for _ in range(STEPS):
+        if faulty:
+            optimizer.zero_grad()
+        error(model).backward()
+    optimizer.step()  # culprit
+
+
+def reloaded_in_each_step(faulty):
+    (model, optimizer), x = with_sgd(), batch()
+    start = copy.deepcopy(model.state_dict())
+    for step in range(STEPS):
+        if faulty or not step:
+            model.load_state_dict(start)  # culprit
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+
 def the_other_optimizer_is_cleared(faulty):
     (first, one), (second, other) = with_sgd(), with_sgd()
     for _ in range(STEPS):
@@ -230,6 +261,9 @@ FAULTS = {
     cleared_by_the_model_after_accumulating: "not_updated",
     cleared_by_hand: "not_updated",
     by_hand_into_the_loop_variable: "not_updated",
+    cleared_while_accumulating: "wrong_update",
+    update_after_the_loop: "not_updated",
+    reloaded_in_each_step: "not_updated",
     the_other_optimizer_is_cleared: "stale_gradient",
     closure_that_does_not_clear: "stale_gradient",
     by_hand_and_never_cleared: "stale_gradient",
@@ -339,9 +373,89 @@ def a_head_for_each_task():
         outer.step()
 
 
+def attack_through_the_same_call():
+    model, optimizer = with_sgd()
+
+    def backward(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+
+    for _ in range(20):
+        x = batch()
+        for _ in range(7):
+            backward(x.requires_grad_())
+            x = (x + 0.01 * x.grad.sign()).detach()
+        backward(x)
+        optimizer.step()
+
+
+def first_steps_only_warm_up():
+    model, optimizer = with_sgd()
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        error(model).backward()
+        if step > 30:
+            optimizer.step()
+
+
+def every_fourth_step(use):
+    model, optimizer = with_sgd()
+    use(model)
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        error(model).backward()
+        yield model
+        if step % 4 == 0:
+            optimizer.step()
+
+
+def gradients_are_read_before_they_are_cleared():
+    return [next(model.parameters()).grad.norm() for model in every_fourth_step(id)]
+
+
+def gradients_are_taken_by_hooks():
+    taken = []
+    list(every_fourth_step(lambda model: [p.register_hook(taken.append) for p in model.parameters()]))
+
+
+def one_function_updates_either_network():
+    first, second = with_sgd(nn.Linear(4, 4)), with_sgd()
+    for step in range(STEPS):
+        first[1].zero_grad(), second[1].zero_grad()
+        error(nn.Sequential(first[0], second[0])).backward()
+        (second if step % 5 else first)[1].step()
+
+
+def scaler_backs_off_while_accumulating():
+    (model, optimizer), scaler = with_sgd(), torch.amp.GradScaler("cpu", 2.0**126)
+    for step in range(STEPS):
+        scaler.scale(100 * error(model)).backward()
+        if step % 2:
+            scaler.unscale_(optimizer)
+            clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+
+def adapts_to_each_batch_afresh():
+    model, optimizer = with_sgd()
+    start = copy.deepcopy(model.state_dict())
+    for _ in range(STEPS):
+        model.load_state_dict(start)
+        optimizer.zero_grad()
+        error(model).backward()
+        optimizer.step()
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        attack_through_the_same_call,
+        first_steps_only_warm_up,
+        gradients_are_read_before_they_are_cleared,
+        gradients_are_taken_by_hooks,
+        one_function_updates_either_network,
+        scaler_backs_off_while_accumulating,
+        adapts_to_each_batch_afresh,
         line_search,
         optimizers_in_hooks,
         subclass_that_calls_its_base,
@@ -359,6 +473,13 @@ def test_healthy(program):
 @pytest.mark.parametrize("program", [optimizers_in_hooks, subclass_that_calls_its_base])
 def test_one_update_is_counted_once(program):
     assert f"{STEPS} updates" in " ".join(watched(program).caveats)
+
+
+def test_updates_that_all_come_after_the_only_sample_are_not_taken_for_undone():
+    model, x = mlp(), batch()
+    with gradbridge.watch(steps=1) as watcher:
+        train(model, lambda _: model(x).square().mean(), 7)
+    assert not watcher.reports[0].findings
 
 
 def test_a_script_that_keeps_making_models_is_told_that_some_were_not_examined():

@@ -479,3 +479,9 @@ def test_memory_does_not_grow_and_models_are_freed(monkeypatch):
         assert held() is None
     # A leak shows in every round. Python's attribute cache and other threads add to some.
     assert min(later - earlier for earlier, later in pairwise(sizes)) < 2000
+
+
+def test_a_late_cut_is_dated_to_its_step():
+    with gradbridge.watch() as watcher:
+        late_cut()
+    assert [finding.step for finding in problems(watcher.reports[0])] == [32]
