@@ -184,7 +184,7 @@ class Updates:
         names = [n for n in unused.names if n in standing.norms and n in self._treatments and n not in read]
         update, facts = self.update_of(names)[0], {"count": self.count, "steps": standing.steps}
         if names and self.count > 1:
-            found = _conclude("wasted", unused.location or update, names, None, **facts)
+            found = _conclude("wasted", unused.location or update, names, "warning", **facts)
             related = (Step("the update is made", sourced(update)),) if unused.location and update else ()
             yield found._replace(fault=found.fault._replace(related=related))
         elif names and standing.is_complete:

@@ -185,7 +185,12 @@ class Record:
             self.schedule.suspect(step)
 
     def _command_for(self, step: int) -> str | None:
-        eager = self._is_opaque or (self.schedule.traces(step) and not self._needs_verify)
+        # The inputs of a large loop are saved only on request, even in the first steps.
+        was_unsaved = self.episodes.current and self.episodes.current.born_by
+        was_traced = (
+            self.schedule.is_asked_for(range(step, step + 1)) if was_unsaved else self.schedule.traces(step)
+        )
+        eager = self._is_opaque or (was_traced and not self._needs_verify)
         return self._rerun(step, eager, self._needs_verify)
 
 

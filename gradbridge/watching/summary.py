@@ -50,6 +50,8 @@ def coverage(record: Record, steps: int) -> Iterator[str]:
         yield "The weights were not compared, so whether it is usable and applied was not checked."
     elif not is_applied:
         yield "No update was seen, and the weights did not change."
+    elif record.episodes.is_beyond_repair:
+        return
     # No fault in itself: the rate may have decayed to 0, or the later gradients are only measured.
     elif 0 < (last := max(m.moved_by for m in record.motions.values())) <= record.last_sample // 2:
         yield f"No weight has changed since step {last:,}."

@@ -97,9 +97,11 @@ def test_an_explosion_between_two_samples_is_no_plain_nan(blocks, route):
 def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step):
     factors = [-1 if number == step else 1 for number in range(1, 37)]
     run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors)
-    (finding,) = problems(judged(route, run)[0])
+    report, _ = judged(route, run)
+    (finding,) = problems(report)
+    assert "No weight has changed" not in str(report)
     assert finding.step in (step, None if route is LOOP.values[1] else step)
     if finding.location is None:
-        asked = int(re.search(r"trace_at=(\d+)", finding.hint)[1])
+        asked = int(re.search(r"watch\(trace_at=(\d+)\)", finding.hint)[1])
         (finding,) = problems(judged(route, run, trace_at=asked)[0])
     assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)
