@@ -269,7 +269,8 @@ def _copied(arrays: list[Any]) -> list[Any]:
 def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
     """The sum of all of `watched`, then the losses, then the norms. One array is one read."""
     # A sum is finite only if its terms are, and takes a third of the time of asking each.
-    sums = [(in_device_memory(array) * np.float32(_SHRINK)).sum() for array in watched]
+    wide = (a.astype(jnp.float32) if a.dtype.itemsize < 4 else a for a in map(in_device_memory, watched))
+    sums = [(array * _SHRINK).sum() for array in wide]
     total = jnp.stack([each.real + each.imag for each in sums]).sum()
     numbers = [total, *(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
     return jnp.stack([number.astype(float) for number in numbers])

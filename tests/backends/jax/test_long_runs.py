@@ -209,3 +209,11 @@ def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, hel
             assert index not in range(20, BAD) or sum(ref() is not None for ref in old[1:]) == held
     finding = only_problem(watcher.reports[0])
     assert finding.step == BAD + 1 and blamed(finding).endswith("# culprit")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float16", "bfloat16", "float32", "complex64"])
+def test_the_pulse_of_the_largest_finite_values_is_finite(dtype):
+    largest = jnp.full(1000, jnp.finfo(dtype).max, dtype)
+    jitted = jax.jit(lambda p: (healthy(p), jax.grad(healthy)(p)["a"].max() > 0, largest))
+    report = watched(lambda: [jitted(start()) for _ in range(20)])
+    assert report.ok and "Every step was checked for NaN and Inf." in report.caveats
