@@ -64,7 +64,7 @@ class Layout:
             avals = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in tap.eqn.invars]
             shapes = jax.eval_shape(lambda values, eqn=tap.eqn: extract(reading_at(eqn, values)), avals)
             leaves, structure = jax.tree.flatten(shapes)
-            form = (structure, tuple((leaf.shape, str(leaf.dtype)) for leaf in leaves), tap.shard_map)
+            form = (structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), tap.shard_map)
             if form not in self._forms:
                 self._forms.append(form)
             self.tables[tap.eqn] = self._forms.index(form)
@@ -74,7 +74,7 @@ class Layout:
         for number, (_, leaves, shard_map) in enumerate(self._forms):
             rows = (Devices(shard_map).count if shard_map else 1, slots + 1)
             columns = {
-                dtype: jnp.zeros((*rows, sum(math.prod(s) for s, d in leaves if d == dtype)), dtype)
+                str(dtype): jnp.zeros((*rows, sum(math.prod(s) for s, d in leaves if d == dtype)), dtype)
                 for dtype in {dtype for _, dtype in leaves}
             }
             log[number] = Table(jnp.full(rows, -1, jnp.int32), jnp.zeros(rows, bool), columns)
@@ -87,8 +87,8 @@ class Layout:
                 structure, leaves, _ = self._forms[number]
                 rows = {key: each[table.taps[:, slot] == tap, slot] for key, each in table.columns.items()}
                 starts, values = dict.fromkeys(rows, 0), []
-                for shape, key in leaves:
-                    size = math.prod(shape)
+                for shape, dtype in leaves:
+                    key, size = str(dtype), math.prod(shape)
                     values.append(
                         rows[key][:, starts[key] : starts[key] + size].reshape(len(rows[key]), *shape)
                     )

@@ -13,7 +13,19 @@ from flax.training.dynamic_scale import DynamicScale
 
 import gradbridge
 from gradbridge.watching.schedule import MAX_HELD_BYTES, MAX_SAVED_CALL_BYTES
-from tests.backends.jax.loops import X, counts, descend, fit, healthy, only_problem, singular, start, watched
+from tests.backends.jax.loops import (
+    X,
+    assert_one_problem,
+    counts,
+    descend,
+    fit,
+    healthy,
+    only_problem,
+    repeat,
+    singular,
+    start,
+    watched,
+)
 from tests.support import blamed
 
 pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
@@ -217,3 +229,13 @@ def test_the_pulse_of_the_largest_finite_values_is_finite(dtype):
     jitted = jax.jit(lambda p: (healthy(p), jax.grad(healthy)(p)["a"].max() > 0, largest))
     report = watched(lambda: [jitted(start()) for _ in range(20)])
     assert report.ok and "Every step was checked for NaN and Inf." in report.caveats
+
+
+def test_a_zero_is_placed_in_a_step_that_takes_a_random_key():
+    def dropped_out(p, key):
+        a = p["a"] * jax.random.bernoulli(key, 0.0, (3,))  # culprit
+        return healthy({**p, "a": a + 1})
+
+    jitted = jax.jit(partial(descend, dropped_out))
+    report = watched(lambda: repeat(lambda p: jitted(p, jax.random.key(0))))
+    assert_one_problem(report, "zeroed", "a")
