@@ -178,8 +178,9 @@ class CompiledCalls:
             return []
         wanted = self._schedule.samples_among(call.steps)
         if wanted and call.is_large and self._record.is_calm:
-            last = call.function.last_sample
-            wanted = [] if all(self._schedule.can_skip(step, last) for step in wanted) else wanted
+            last, can_look_back = call.function.last_sample, call.replayable.runs_behind
+            if all(self._schedule.can_skip(step, last, can_look_back) for step in wanted):
+                wanted = []
         if wanted and not self._schedule.undecided and self._is_over_budget():
             self._listener.caveat(_SLOW_REPLAYS)
             wanted = list(filter(self._schedule.traces, wanted))

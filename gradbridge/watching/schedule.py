@@ -65,10 +65,13 @@ class Schedule:
         is_planned = self.is_due(step, replay) or self.traces(step) or step in self._suspected
         return is_planned or (self.undecided and self.can_afford(step))
 
-    def can_skip(self, step: int, last: int) -> bool:
-        """Whether a calm run can do without this sample, when its last one was of step `last`."""
-        is_needed = step <= CLOSE_REPLAYS or step == self.window or step in self._retraced
-        return not (is_needed or step in self._trace_at) and step < min(2 * last, last + 2 * LATE_GAP)
+    def can_skip(self, step: int, last: int, can_look_back: bool) -> bool:
+        """Whether a calm run can do without this sample, when its last one was of step `last`.
+
+        The first steps are where most NaNs begin, so they are skipped only if one could still be placed.
+        """
+        is_spare = can_look_back and CLOSE_REPLAYS < step < self.window and step not in self._trace_at
+        return (is_spare or not self.traces(step)) and step < min(2 * last, last + 2 * LATE_GAP)
 
     def can_afford(self, step: int) -> bool:
         return self._extra_checks < FREE_CHECKS + step // STEPS_FOR_A_CHECK

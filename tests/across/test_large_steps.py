@@ -11,7 +11,7 @@ import pytest
 
 import gradbridge
 from gradbridge.testing import Training
-from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import DEFAULT_STEPS, MAX_SAVED_CALL_BYTES
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.theano.blocks import BLOCKS as PYTENSOR
@@ -52,9 +52,9 @@ def judged(route, run, **options):
 @on_each_route
 def test_a_calm_run_is_replayed_less_and_less_often(blocks, route):
     run = training(blocks, lambda x, a: blocks.tanh(blocks.matmul(x, a)), [1] * 120)
-    report, weights = judged(route, run, trace_at=8)
+    report, weights = judged(route, run, trace_at=30)
     assert not report.findings and "Every step was checked for NaN and Inf." in report.caveats
-    assert [sample.step for sample in report.history if sample.step < 120] == [1, 2, 3, 6, 8, 10, 22, 50, 117]
+    assert [sample.step for sample in report.history if sample.step < 120] == [*range(1, 11), 22, 30, 88]
     plain = route.train(run)
     assert all(np.array_equal(plain[key], weights[key]) for key in plain)
 
@@ -101,7 +101,7 @@ def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step):
     (finding,) = problems(report)
     assert "No weight has changed" not in str(report)
     assert finding.step in (step, None if route is LOOP.values[1] else step)
-    if finding.location is None:
+    if step > DEFAULT_STEPS or route is LOOP.values[1]:
         asked = int(re.search(r"watch\(trace_at=(\d+)\)", finding.hint)[1])
         (finding,) = problems(judged(route, run, trace_at=asked)[0])
     assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)

@@ -221,6 +221,7 @@ def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, hel
             assert index not in range(20, BAD) or sum(ref() is not None for ref in old[1:]) == held
     finding = only_problem(watcher.reports[0])
     assert finding.step == BAD + 1 and blamed(finding).endswith("# culprit")
+    assert [sample.step for sample in watcher.reports[0].history][:6] == [1, 2, 3, 6, 10, 22]
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float16", "bfloat16", "float32", "complex64"])
@@ -239,3 +240,13 @@ def test_a_zero_is_placed_in_a_step_that_takes_a_random_key():
     jitted = jax.jit(partial(descend, dropped_out))
     report = watched(lambda: repeat(lambda p: jitted(p, jax.random.key(0))))
     assert_one_problem(report, "zeroed", "a")
+
+
+@pytest.mark.parametrize("step", [4, 7, 9])
+def test_a_nan_in_a_first_step_that_was_not_to_be_replayed_has_its_line(step):
+    train, p = padded(2 * MAX_SAVED_CALL_BYTES)
+    with gradbridge.watch() as watcher:
+        for index in range(BAD + 1 - step, BAD + 5):
+            p = train(p, index)
+    finding = only_problem(watcher.reports[0])
+    assert finding.step == step and blamed(finding).endswith("# culprit")
