@@ -52,7 +52,7 @@ class _Function:
         self.level = level
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     replayable: Replayable
     function: _Function
@@ -73,6 +73,10 @@ class Call:
         return self.replayable.size > limits.MAX_SAVED_CALL_BYTES
 
     @property
+    def can_be_held(self) -> bool:
+        return self.replayable.size <= limits.MAX_HELD_BYTES
+
+    @property
     def can_replay(self) -> bool:
         return self.saved is not None or self.is_at_hand
 
@@ -88,6 +92,8 @@ class CompiledCalls:
         self._functions: dict[int, _Function] = {}
         self._kept: deque[Call] = deque()
         self._kept_bytes = 0
+        self._passing: list[Call] = []
+        """Those among the kept that may not outlast the next call."""
         self._started, self._sampling_seconds = time.process_time(), 0.0
 
     def wants(self, replayable: Replayable, first: int) -> bool:
@@ -101,8 +107,7 @@ class CompiledCalls:
         else:
             call.is_first = False  # Such as a function that is made anew in each step.
         with self._listener.attempt("A compiled step"):
-            is_held = replayable.runs_behind and replayable.size <= limits.MAX_HELD_BYTES
-            if not call.is_large or is_held or self._schedule.is_asked_for(call.steps):
+            if self._is_worth_saving(call):
                 call.saved = replayable.save()
             call.is_at_hand = call.saved is None and replayable.keeps_inputs
             if not call.can_replay and (wanted := self._wanted(call)):
@@ -125,17 +130,23 @@ class CompiledCalls:
                     updates.record(first, update)
         if call.can_replay:
             self._kept.append(call)
-            self._kept_bytes += 0 if call.is_at_hand else replayable.size
+            if call.is_large or call.is_at_hand:
+                self._passing.append(call)
+            else:
+                self._kept_bytes += replayable.size
         # Waiting for a whole loop costs little, and its inputs will not be at hand later.
         is_wanted |= call.is_at_hand and (replayable.steps > 1 or replayable.runs_behind)
-        is_leaving = self._is_full and callable(self._kept[0].pulse)
+        leaving = [self._kept[0]] if self._is_full else []
+        is_leaving = any(callable(each.pulse) for each in (*leaving, *self._passing) if each is not call)
         return is_wanted or not callable(call.pulse) or (is_leaving and not replayable.runs_behind)
 
-    def forget(self) -> None:
-        """Let go of the real inputs of the latest call, and of the oldest saved ones."""
-        if self._kept and self._kept[-1].is_at_hand:
-            self._kept.pop().is_at_hand = False
-        while self._is_full and len(self._kept) > 1:
+    def forget(self, latest: Call) -> None:
+        """Let go of real inputs, of large ones but the latest, and of the oldest."""
+        for call in [each for each in self._passing if each is not latest or each.is_at_hand]:
+            self._passing.remove(call)
+            self._kept.remove(call)
+            call.saved, call.is_at_hand = None, False
+        while self._is_full and self._kept[0] is not latest:
             self._kept_bytes -= self._kept.popleft().replayable.size
 
     def read(self, call: Call) -> None:
@@ -163,22 +174,27 @@ class CompiledCalls:
 
     @property
     def _is_full(self) -> bool:
-        kept = self._kept
-        if len(kept) > 1 and kept[0].is_large and kept[0].replayable.runs_behind:
-            return True
-        return len(kept) > limits.MAX_SAVED_CALLS or self._kept_bytes > limits.MAX_SAVED_BYTES
+        return len(self._kept) > limits.MAX_SAVED_CALLS or self._kept_bytes > limits.MAX_SAVED_BYTES
 
     def _new(self, replayable: Replayable, first: int) -> Call:
         function = self._functions.get(hash(replayable.function)) or _Function()
         steps = range(first, first + replayable.steps)
         return Call(replayable, function, steps, self._record.updates.count, not function.calls)
 
+    def _is_worth_saving(self, call: Call) -> bool:
+        if not call.is_large or self._schedule.is_asked_for(call.steps):
+            return True
+        if call.replayable.runs_behind:
+            return call.can_be_held
+        # For placing a NaN in a traced step, a copy does what a replay would, at a tenth of the cost.
+        return call.can_be_held and self._schedule.traces(call.steps.start) and not self._wanted(call)
+
     def _wanted(self, call: Call) -> list[int]:
         if self._record.episodes.is_beyond_repair and call.is_finite is False:
             return []
         wanted = self._schedule.samples_among(call.steps)
         if wanted and call.is_large and self._record.is_calm:
-            last, can_look_back = call.function.last_sample, call.replayable.runs_behind
+            last, can_look_back = call.function.last_sample, call.can_be_held or call.replayable.runs_behind
             if all(self._schedule.can_skip(step, last, can_look_back) for step in wanted):
                 wanted = []
         if wanted and not self._schedule.undecided and self._is_over_budget():

@@ -181,7 +181,7 @@ class RunMonitor(Monitor):
                 self._unread.append(partial(self._read_call, kept))
                 if is_due or len(self._unread) > MAX_UNREAD_PULSES:
                     self._read_pulses()
-                self._compiled.forget()
+                self._compiled.forget(kept)
         self._end_steps(call.steps)
 
     def wants_inputs(self, call: Replayable) -> bool:

@@ -25,7 +25,7 @@ FIRST_UPDATES = 10
 
 # The inputs of compiled calls are kept, so that the step in which a fault began can be run again.
 MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 64 << 20, 128
-# A larger call that runs while the script goes on is kept until the next, so that nothing has to wait for it.
+# A larger call is held until the next, where that spares a replay or a wait for its pulse.
 MAX_HELD_BYTES = 32 << 20
 # After so many steps, a calm run spaces out the replays of a call that is too large to save.
 CLOSE_REPLAYS = 3

@@ -1,6 +1,6 @@
 """Compiled steps whose inputs are too large to save, as those of most real models are.
 
-The batch makes them so: it has 4 MiB of rows, of which the loss reads the first eight.
+The batch makes them so: it has MiBs of rows, of which the loss reads the first eight.
 """
 
 import re
@@ -11,12 +11,13 @@ import pytest
 
 import gradbridge
 from gradbridge.testing import Training
-from gradbridge.watching.schedule import DEFAULT_STEPS, MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import DEFAULT_STEPS, MAX_HELD_BYTES, MAX_SAVED_CALL_BYTES
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.theano.blocks import BLOCKS as PYTENSOR
 from tests.support import blamed, problems
 
+LARGE = MAX_SAVED_CALL_BYTES
 ROWS = np.random.default_rng(0).uniform(0.5, 1.5, (8, 4)).astype(np.float32)
 
 
@@ -29,7 +30,7 @@ LOOP = route_of(TENSORFLOW, "fit in Keras 2, three steps a call")
 on_each_route = pytest.mark.parametrize(("blocks", "route"), SINGLE)
 
 
-def training(blocks, hidden, factors, width=4, rate=1e-3):
+def training(blocks, hidden, factors, width=4, rate=1e-3, size=LARGE):
     """In each step the rows are multiplied by one of `factors`."""
 
     def loss(p, batch):
@@ -37,7 +38,7 @@ def training(blocks, hidden, factors, width=4, rate=1e-3):
         error = blocks.matmul(hidden(x, p["a"]), p["b"]) - 1.0
         return 0.03 * blocks.sum(error * error)
 
-    padding = np.zeros((MAX_SAVED_CALL_BYTES // ROWS[0].nbytes, 4), np.float32)
+    padding = np.zeros((size // ROWS[0].nbytes, 4), np.float32)
     batches = {factor: np.concatenate([ROWS * np.float32(factor), padding]) for factor in set(factors)}
     weights = {"a": np.full((4, width), 0.2, np.float32), "b": np.full((width, 4), 0.1, np.float32)}
     return Training(weights, loss, [batches[factor] for factor in factors], rate)
@@ -54,7 +55,7 @@ def test_a_calm_run_is_replayed_less_and_less_often(blocks, route):
     run = training(blocks, lambda x, a: blocks.tanh(blocks.matmul(x, a)), [1] * 120)
     report, weights = judged(route, run, trace_at=30)
     assert not report.findings and "Every step was checked for NaN and Inf." in report.caveats
-    assert [sample.step for sample in report.history if sample.step < 120] == [*range(1, 11), 22, 30, 88]
+    assert [sample.step for sample in report.history if sample.step < 120] == [1, 2, 3, 6, 10, 22, 30, 88]
     plain = route.train(run)
     assert all(np.array_equal(plain[key], weights[key]) for key in plain)
 
@@ -93,10 +94,10 @@ def test_an_explosion_between_two_samples_is_no_plain_nan(blocks, route):
 
 
 @pytest.mark.parametrize(("blocks", "route"), [*SINGLE, LOOP])
-@pytest.mark.parametrize("step", [8, 32])
-def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step):
-    factors = [-1 if number == step else 1 for number in range(1, 37)]
-    run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors)
+@pytest.mark.parametrize(("step", "size"), [(8, LARGE), (8, MAX_HELD_BYTES), (32, LARGE)])
+def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step, size):
+    factors = [-1 if number == step else 1 for number in range(1, step + 5)]
+    run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors, size=size)
     report, _ = judged(route, run)
     (finding,) = problems(report)
     assert "No weight has changed" not in str(report)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,9 @@ from gradbridge_tensorflow.watching.calls import Request, by_turn
 from gradbridge_tensorflow.watching.iterators import TAKES, Tee, uses_of
 from gradbridge_tensorflow.watching.twin import NoReplayError, Twin
 from gradbridge_tensorflow.watching.updates import UpdateCall, updates_in
+
+_EAGER_READS = 10
+"""Tracing a function that reads all variables pays only in a run that saves them in every step."""
 
 
 class Part(NamedTuple):
@@ -75,6 +78,7 @@ class Plan:
         self.variable_bytes = sum(internals.stored_bytes(arguments[index]) for index in self.variables)
         self._dtypes = {index: internals.stored_type(arguments[index]) for index in self.variables}
         self._telling = self._telling_variables(arguments)
+        self._reads = 0
         self._twins: dict[tuple[Any, bool], Twin | None] = {}
 
     def twin(self, graph: Any, whole: bool) -> Twin:
@@ -89,8 +93,11 @@ class Plan:
 
     def read(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """The values of all variables, by the `tensor_id` of each handle. Writes will not change them."""
-        handles = [arguments[index] for index in self.variables]
-        values = internals.call_flat(self._reader, handles) if handles else ()
+        handles, self._reads = [arguments[index] for index in self.variables], self._reads + 1
+        if self._reads > _EAGER_READS and handles:
+            values = internals.call_flat(self._reader, handles)
+        else:
+            values = _values(handles, self._dtypes.values())
         return dict(zip(map(internals.tensor_id, handles), values, strict=True))
 
     def sum_of_weights(self, arguments: Sequence[Any]) -> Any:
@@ -149,8 +156,7 @@ class Plan:
         dtypes = [self._dtypes[index] for index in positions]
 
         def on_handles(*handles: Any) -> Any:
-            pairs = zip(handles, dtypes, strict=True)
-            return function([tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in pairs])
+            return function(_values(handles, dtypes))
 
         specs = [tf.TensorSpec((), tf.resource)] * len(dtypes)
         return tf.function(on_handles, autograph=False).get_concrete_function(*specs)
@@ -159,6 +165,12 @@ class Plan:
 def tensors_of(request: Request) -> list[Any]:
     flat = tf.nest.flatten([request.call.targets, request.results], expand_composites=True)
     return [tensor for tensor in flat if tf.is_symbolic_tensor(tensor)]
+
+
+def _values(handles: Sequence[Any], dtypes: Iterable[Any]) -> list[Any]:
+    return [
+        tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in zip(handles, dtypes, strict=True)
+    ]
 
 
 def _takes(handle: Any) -> list[Any]:
