@@ -1,6 +1,15 @@
 import gc
+import os
+import tempfile
 
 import pytest
+
+
+def pytest_configure(config):
+    """Many tests have JAX compile the same program. Each process has its own cache, as writes take no lock."""
+    folder = tempfile.TemporaryDirectory(prefix="jax-cache-")
+    config.add_cleanup(folder.cleanup)
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=folder.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 
 
 @pytest.hookimpl(tryfirst=True)

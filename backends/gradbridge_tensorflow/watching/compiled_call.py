@@ -177,7 +177,7 @@ class CompiledCall(Replayable):
             pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
-            level = None if total is None else measuring.number(total)
+            level = None if total is None else float(internals.host_values(total))
             is_finite = pulse.finite and not has_skipped and math.isfinite(level or 0)
             return Pulse(is_finite, pulse.loss, pulse.norms or None, old[0] if old else pulse.scale, level)
 
