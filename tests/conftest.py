@@ -6,7 +6,7 @@ import pytest
 
 
 def pytest_configure(config):
-    """Many tests have JAX compile the same program. Each process has its own cache, as writes take no lock."""
+    """Many tests have JAX compile the same program. Writes take no lock, so each process has a cache."""
     folder = tempfile.TemporaryDirectory(prefix="jax-cache-")
     config.add_cleanup(folder.cleanup)
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")

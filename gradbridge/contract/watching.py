@@ -176,7 +176,7 @@ class Monitor(ABC):
 
     @abstractmethod
     def wants_inputs(self, call: Replayable) -> bool:
-        """Whether `compiled` would now measure a call like this one."""
+        """Whether `compiled` would now measure a call like this one, or needs it saved in place of that."""
 
     @abstractmethod
     def optimizer(self, names: Collection[str], *, stepped: bool) -> None:

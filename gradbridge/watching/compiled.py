@@ -97,7 +97,8 @@ class CompiledCalls:
         self._started, self._sampling_seconds = time.process_time(), 0.0
 
     def wants(self, replayable: Replayable, first: int) -> bool:
-        return bool(self._wanted(self._new(replayable, first)))
+        call = self._new(replayable, first)
+        return bool(self._wanted(call)) or (call.is_large and self._schedule.traces(first))
 
     def begin(self, replayable: Replayable, first: int) -> Call:
         call = self._new(replayable, first)

@@ -94,7 +94,9 @@ def test_an_explosion_between_two_samples_is_no_plain_nan(blocks, route):
 
 
 @pytest.mark.parametrize(("blocks", "route"), [*SINGLE, LOOP])
-@pytest.mark.parametrize(("step", "size"), [(8, LARGE), (8, MAX_HELD_BYTES), (32, LARGE)])
+@pytest.mark.parametrize(
+    ("step", "size"), [(4, LARGE), (7, LARGE), (8, LARGE), (8, MAX_HELD_BYTES), (32, LARGE)]
+)
 def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step, size):
     factors = [-1 if number == step else 1 for number in range(1, step + 5)]
     run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors, size=size)

@@ -14,7 +14,7 @@ from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import is_variable, storage_of
 from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.watching.calls import Request, Values
-from gradbridge_tensorflow.watching.plan import Plan, requests_in, tensors_of
+from gradbridge_tensorflow.watching.plan import Plan, requests_in
 from gradbridge_tensorflow.watching.replay import RecordedReplay, Replay, Variables
 from gradbridge_tensorflow.watching.twin import NoReplayError, needed_for
 
@@ -52,7 +52,7 @@ class Looks:
             twin, requests = self._plan.twin(graph, whole=goes_on), requests_in(graph)
             seen = [request for request in requests if indices[id(request)] in wanted]
             before = {id(r): self.settings(r, requests, replay.variables) for r in seen}
-            taps = [tensor for request in requests for tensor in tensors_of(request)]
+            taps = twin.taps
             results = replay.run_twin(twin, arguments)
             known = dict(zip(map(id, taps), results, strict=False))
             for request in seen:

@@ -103,7 +103,7 @@ class Plan:
     def sum_of_weights(self, arguments: Sequence[Any]) -> Any:
         """A scalar that is finite if the weights that the function writes are. None if it writes none."""
         handles = [arguments[index] for index in self._telling]
-        return internals.call_flat(self._adder, handles) if handles else None
+        return internals.call_for_scalar(self._adder, handles) if handles else None
 
     @cached_property
     def returned(self) -> tuple[Request, list[int], dict[str, int]] | None:

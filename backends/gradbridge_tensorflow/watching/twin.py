@@ -52,6 +52,7 @@ class Twin:
     """Computes `taps`. A `whole` one also makes the function's writes, and gives its results."""
 
     def __init__(self, graph: Any, taps: Sequence[Any], *, whole: bool, is_xla: bool) -> None:
+        self.taps = taps
         results = [*taps, *(graph.outputs if whole else ())]
         writes = filter(_changes_a_variable, graph.get_operations()) if whole else ()
         operations = needed_for([*(tensor.op for tensor in results), *writes])
