@@ -104,7 +104,8 @@ def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step, size):
     (finding,) = problems(report)
     assert "No weight has changed" not in str(report)
     assert finding.step in (step, None if route is LOOP.values[1] else step)
-    if step > DEFAULT_STEPS or route is LOOP.values[1]:
+    if finding.location is None:
+        assert step > DEFAULT_STEPS or route is LOOP.values[1]
         asked = int(re.search(r"watch\(trace_at=(\d+)\)", finding.hint)[1])
         (finding,) = problems(judged(route, run, trace_at=asked)[0])
     assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)
