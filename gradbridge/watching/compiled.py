@@ -74,7 +74,7 @@ class Call:
 
     @property
     def can_be_held(self) -> bool:
-        return self.replayable.size <= limits.MAX_HELD_BYTES
+        return self.replayable.size <= limits.MAX_SAVED_BYTES
 
     @property
     def can_replay(self) -> bool:

@@ -23,10 +23,9 @@ FREE_CHECKS, STEPS_FOR_A_CHECK = 300, 50
 FIRST_UPDATES = 10
 """How many updates of each optimizer are inspected. After them, those that follow a checked step are."""
 
-# The inputs of compiled calls are kept, so that the step in which a fault began can be run again.
-MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 64 << 20, 128
-# A larger call is held until the next, where that spares a replay or a wait for its pulse.
-MAX_HELD_BYTES = 32 << 20
+# The inputs of compiled calls are kept, so that the step in which a fault began can be run again. A larger
+# call is held only until the next, and only where that spares a replay or a wait for its pulse.
+MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 32 << 20, 128
 # After so many steps, a calm run spaces out the replays of a call that is too large to save.
 CLOSE_REPLAYS = 3
 # It is also replayed while its weights grow by the first factor a call, past the second times their peak.

@@ -12,7 +12,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import gradbridge
-from gradbridge.watching.schedule import MAX_HELD_BYTES, MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import MAX_SAVED_BYTES, MAX_SAVED_CALL_BYTES
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
@@ -135,7 +135,7 @@ def test_a_nan_that_the_last_update_writes(wrap):
 def test_the_watch_keeps_no_array_of_a_large_step_alive():
     jitted = jax.jit(lambda p, ballast: (descend(healthy, p), ballast + 1))
     with gradbridge.watch():
-        carried, earlier = (start(), jnp.zeros(MAX_HELD_BYTES // 2)), []
+        carried, earlier = (start(), jnp.zeros(MAX_SAVED_BYTES // 2)), []
         for _ in range(15):
             earlier.append(weakref.ref(carried[1]))
             carried = jitted(*carried)
@@ -211,7 +211,7 @@ def padded(size):
     return partial(jitted, padding=jnp.zeros(size, jnp.uint8)), start()
 
 
-@pytest.mark.parametrize(("size", "held"), [(2 * MAX_SAVED_CALL_BYTES, 1), (2 * MAX_HELD_BYTES, 0)])
+@pytest.mark.parametrize(("size", "held"), [(2 * MAX_SAVED_CALL_BYTES, 1), (2 * MAX_SAVED_BYTES, 0)])
 def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, held):
     (train, p), old = padded(size), []
     with gradbridge.watch() as watcher:
