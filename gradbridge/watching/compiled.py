@@ -219,7 +219,7 @@ class CompiledCalls:
             self._take(earlier, sorted(each for each in before if each in earlier.steps), step)
         record.add_pulse(step, pulse if len(steps) == 1 else Pulse(False), of_gradients=False, steps=0)
         if born is None and record.episodes.current:
-            record.episodes.current.is_dated, record.episodes.current.born_by = False, steps[-1]
+            record.episodes.current.born_by = steps[-1]
         self._take(call, range(step, step + 2), steps.stop)
 
     def _first_bad_step(self, call: Call) -> int | None:

@@ -138,6 +138,8 @@ class Episodes:
         is_read = bool(fault and fault.inherited == "parameter")
         episode = self._extend(step, scale, scaled)
         episode.is_confirmed = True
+        if step == episode.first:
+            episode.born_by = None
         episode.is_hopeless |= any(map(math.isnan, found.losses.values()))
         episode.losses = episode.losses or found.losses
         if spoiled or is_read:
@@ -229,7 +231,7 @@ class Episodes:
             command = self._tracing(episode.first)
             hint = command and f"to get the line, repeat the run with the same seeds: `{command}`"
             fault = fault._replace(detail=_UNPLACED, hint=hint, op=None)
-        return fault._replace(step=episode.first if episode.is_dated else None)
+        return fault._replace(step=episode.first if episode.is_dated and not episode.born_by else None)
 
 
 def _state(episode: Episode, fault: Fault, result: Assessment) -> None:
@@ -244,6 +246,6 @@ def _state(episode: Episode, fault: Fault, result: Assessment) -> None:
     if not reached:
         result.loss_fault = fault
         result.losses = episode.losses
-    if not episode.is_dated:
+    if episode.born_by or not episode.is_dated:
         steps = f"steps {episode.first} to {episode.born_by}" if episode.born_by else f"step {episode.first}"
         result.caveats = [*result.caveats, f"NaN or Inf was first seen in {steps}."]
