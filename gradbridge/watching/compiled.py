@@ -187,7 +187,7 @@ class CompiledCalls:
             return True
         if call.replayable.runs_behind:
             return call.can_be_held
-        # For placing a NaN in a traced step, a copy does what a replay would, at a tenth of the cost.
+        # For placing a NaN in a traced step, a copy does what a replay would, for less.
         return call.can_be_held and self._schedule.traces(call.steps.start) and not self._wanted(call)
 
     def _wanted(self, call: Call) -> list[int]:

@@ -174,9 +174,8 @@ class RunMonitor(Monitor):
         with self._lock, self.guard():
             if kept is not None and not self._breakdown:
                 is_due = self._compiled.end(kept, self.steps + 1)
-                if (
-                    call.runs_behind
-                ):  # Waiting for the earlier calls costs nothing, now that this one is queued.
+                # Waiting for the earlier calls costs nothing, now that this one is queued.
+                if call.runs_behind:
                     self._read_pulses()
                 self._unread.append(partial(self._read_call, kept))
                 if is_due or len(self._unread) > MAX_UNREAD_PULSES:

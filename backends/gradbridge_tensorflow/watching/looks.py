@@ -52,16 +52,15 @@ class Looks:
             twin, requests = self._plan.twin(graph, whole=goes_on), requests_in(graph)
             seen = [request for request in requests if indices[id(request)] in wanted]
             before = {id(r): self.settings(r, requests, replay.variables) for r in seen}
-            taps = twin.taps
             results = replay.run_twin(twin, arguments)
-            known = dict(zip(map(id, taps), results, strict=False))
+            known = dict(zip(map(id, twin.taps), results, strict=False))
             for request in seen:
                 targets, gradients = (
                     _filled(each, known) for each in (request.call.targets, request.results)
                 )
                 values = Values(targets, gradients, *before[id(request)])
                 found.setdefault(indices[id(request)], []).append((request, values))
-            return results[len(taps) :]
+            return results[len(twin.taps) :]
 
         self._run(max(wanted), look)
         return found
