@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gradbridge.contract.custom_rules import Verifier
 from gradbridge.evidence.events import Handling, Pulse, Update
@@ -33,6 +33,8 @@ class Replayable(ABC):
     """How many updates it makes."""
     size: int = 0
     """How many bytes `save` would copy or keep alive."""
+    size_once_stored: int = 0
+    """How many of them stay in memory after `store`."""
     was_skipped: bool = False
     """Set after the call if it has left the weights as they were, as a guard against NaN does."""
     keeps_inputs: bool = False
@@ -43,6 +45,13 @@ class Replayable(ABC):
     @abstractmethod
     def save(self) -> object | None:
         """Before the call, keep what `measure` needs. None if it cannot be kept."""
+
+    def store(self, put: Callable[[Any], Callable[[], Any]]) -> Callable[[], object] | None:
+        """As `save`, for a large loop. Hand its NumPy arrays to `put` one by one, and keep none.
+
+        `put` gives a function that reads the array back. Give one that makes of those what `save` would have.
+        """
+        return None
 
     @abstractmethod
     def measure(self, saved: object | None, wanted: Sequence[int]) -> Iterable[Observation]:

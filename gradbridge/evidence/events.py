@@ -23,6 +23,9 @@ class Pulse(NamedTuple):
     """The factor by which a loss scaler has multiplied `loss` and `norms`."""
     level: float | None = None
     """Of a compiled step: a sum or a norm of the weights that it wrote. While it surges, each is sampled."""
+    imprints: Mapping[str, float] | None = None
+    """Of a compiled step, by parameter: a norm or squared norm of a moment in which its optimizer averages
+    the gradient, or else a sum or norm of its new values. They date a zero where there are no `norms`."""
 
 
 class Update(NamedTuple):

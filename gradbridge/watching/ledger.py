@@ -9,7 +9,7 @@ An entry is FAILED from the step in which the framework raised over it.
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -201,6 +201,18 @@ class Ledger:
             if lapse := self.entries[name].lapse:
                 lapse.first, lapse.follows_a_gap = first, not is_exact
                 lapse.observations += observations
+
+    def date_by(self, onset: Callable[[str], int | None]) -> None:
+        """`onset` may know since when one has had no gradient. It speaks for all that were found with it."""
+        groups: dict[tuple[int, int], list[str]] = {}
+        for name in self.waiting:
+            entry = self.entries[name]
+            if entry.lapse and entry.lapse.follows_a_gap:
+                groups.setdefault((entry.last_good, entry.lapse.first), []).append(name)
+        for (last_good, first), names in groups.items():
+            # By chance a gradient may leave no mark in one of them, and so seem to have stopped earlier.
+            if onsets := [step for step in map(onset, names) if step and last_good < step <= first]:
+                self.date(names, max(onsets), True, 0)
 
     def is_undecided(self, step: int) -> bool:
         """Whether the next steps will show if a parameter trains after all."""

@@ -26,7 +26,8 @@ from gradbridge.report import Report
 from gradbridge.toolkit.pause import paused
 from gradbridge.verifying.verifier import Verifier
 from gradbridge.watching.announcer import Announcer
-from gradbridge.watching.compiled import Call, CompiledCalls
+from gradbridge.watching.calls import Call
+from gradbridge.watching.compiled import CompiledCalls
 from gradbridge.watching.options import Options
 from gradbridge.watching.record import Record
 from gradbridge.watching.reporter import Reporter

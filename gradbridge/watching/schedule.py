@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 DEFAULT_STEPS = 10
 # A parameter that is unused or zero for this many steps may still be waiting for the right batch.
@@ -26,6 +28,10 @@ FIRST_UPDATES = 10
 # The inputs of compiled calls are kept, so that the step in which a fault began can be run again. A larger
 # call is held only until the next, and only where that spares a replay or a wait for its pulse.
 MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 32 << 20, 128
+# A larger loop's inputs go to a file, which outlasts so many more calls: it takes those to show a zero.
+STORED_CALLS = 2
+# One file may take this share of the free space, and is expected to be written at this speed.
+DISK_SHARE, STORED_BYTES_A_SECOND = 0.1, 500e6
 # After so many steps, a calm run spaces out the replays of a call that is too large to save.
 CLOSE_REPLAYS = 3
 # It is also replayed while its weights grow by the first factor a call, past the second times their peak.
@@ -33,10 +39,28 @@ SURGE_RATE, SURGE = 1.1, 3
 LOOK_BACK = (32, 16, 8, 4, 2, 1)
 """How many steps before a NaN are measured, to see whether an explosion led up to it."""
 MAX_SAMPLES_OF_A_CALL, MAX_FUNCTIONS = 24, 50
-# Samples that only the schedule asks for are left out while their replays have taken longer than this.
-FREE_REPLAY_SECONDS, REPLAY_SHARE = 10.0, 0.05
+# Routine replays may take so long, and this share of the run. So may the storing of inputs.
+FREE_SECONDS, SHARE_OF_THE_RUN = 10.0, 0.05
 MAX_UNREAD_PULSES = 128
 MAX_HISTORY = 64
+
+
+class Allowance:
+    """The processor time that one kind of routine work may take."""
+
+    def __init__(self) -> None:
+        self._started, self._spent = time.process_time(), 0.0
+
+    def covers(self, seconds: float) -> bool:
+        return self._spent + seconds <= FREE_SECONDS + SHARE_OF_THE_RUN * (
+            time.process_time() - self._started
+        )
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.process_time()
+        yield
+        self._spent += time.process_time() - start
 
 
 class Schedule:

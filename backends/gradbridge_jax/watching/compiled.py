@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
@@ -12,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.plugin import Location, Observation, Pulse, Replayable, Update, describe_error, log_fallback
-from gradbridge_jax import recognition
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import is_mutable
 from gradbridge_jax.jaxprs.trees import is_inexact
-from gradbridge_jax.measuring import in_device_memory, safe_norm
+from gradbridge_jax.measuring import in_device_memory, quick_norm, safe_norm
 from gradbridge_jax.watching import updates
 from gradbridge_jax.watching.collector import Tap
+from gradbridge_jax.watching.inputs import Put, is_gone, kept, stored
 from gradbridge_jax.watching.lineage import OfGradient, OfWeight
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.replay import FEW_SLOTS, Shadow
@@ -77,6 +78,7 @@ class CompiledStep:
         is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
         self.loss = losses[:1] if is_plain else []
         self.norms = {i: survey.gradients[v] for i, v in floats.items() if is_plain and v in survey.gradients}
+        self.moments = _moments(survey)
         observer.trail.note_survey(survey, caller)
 
 
@@ -117,7 +119,11 @@ class CompiledCall(Replayable):
     def save(self) -> Sequence[Any] | None:
         self.was_saved = True
         inputs = self.inputs()
-        return None if self._copies and any(map(_is_gone, inputs)) else self._kept(inputs)
+        return None if self._copies and any(map(is_gone, inputs)) else kept(inputs, self._copies)
+
+    def store(self, put: Put) -> Callable[[], Sequence[Any]] | None:
+        self.was_saved = True
+        return stored(self.inputs(), put)
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
         shadow, observer = self._step.shadow, self._step.observer
@@ -129,7 +135,7 @@ class CompiledCall(Replayable):
             if self._step.survey.proposes:
                 observer.monitor.caveat(_PROPOSES)
                 wanted = [index for index in wanted if index == 0]
-            if not wanted or any(map(_is_gone, inputs)) or not any(s.parameters for s in shadow.sites):
+            if not wanted or any(map(is_gone, inputs)) or not any(s.parameters for s in shadow.sites):
                 return []
             if self._described is None and self._find_inputs is not None:
                 self._described = self._describe(inputs)
@@ -149,7 +155,7 @@ class CompiledCall(Replayable):
             return None
         with unguarded():
             self._look = _look(
-                *([results[i] for i in each] for each in (step.watched, step.loss, step.norms))
+                *([results[i] for i in each] for each in (step.watched, step.moments, step.loss, step.norms))
             )
         return self._read_pulse() if step.is_on_host and not self.runs_behind else self._read_pulse
 
@@ -161,7 +167,7 @@ class CompiledCall(Replayable):
             shadow.obstacle
             or not widest
             or self.steps * widest > MAX_PULSE_VALUES
-            or any(map(_is_gone, saved))
+            or any(map(is_gone, saved))
         ):
             return None
         pulses = [Pulse(True)] * self.steps
@@ -193,33 +199,28 @@ class CompiledCall(Replayable):
     def _read_pulse(self) -> Pulse:
         step = self._step
         with unguarded():
-            total, *numbers = np.asarray(self._look).tolist()
-        loss = numbers.pop(0) if step.loss else None
-        norms = dict(zip(step.norms.values(), numbers, strict=True)) or None
-        return Pulse(
-            math.isfinite(total), loss, norms, level=total / _SHRINK if step.survey.written else None
+            numbers = iter(np.asarray(self._look).tolist())
+        sums, written = list(islice(numbers, len(step.watched))), step.survey.written.values()
+        # The weights come first among the watched.
+        imprints = dict(zip(written, sums, strict=False)) | dict(
+            zip(step.moments.values(), numbers, strict=False)
         )
-
-    def _kept(self, inputs: Sequence[Any]) -> list[Any]:
-        kept = list(inputs)
-        with unguarded():
-            if self._copies:
-                arrays = [i for i, value in enumerate(kept) if recognition.is_array(value)]
-                for position, copy in zip(arrays, _copied([kept[i] for i in arrays]), strict=True):
-                    kept[position] = copy
-            return [value if type(value).__name__ == "ArrayImpl" else _snapshot(value) for value in kept]
+        loss, total = next(numbers) if step.loss else None, sum(sums)
+        norms = dict(zip(step.norms.values(), numbers, strict=True)) or None
+        level = total / _SHRINK if written else None
+        return Pulse(math.isfinite(total), loss, norms, level=level, imprints=imprints)
 
     def _offer_rules(self, inputs: Sequence[Any], wanted: Sequence[int]) -> None:
         shadow, observer = self._step.shadow, self._step.observer
         taps = [
             tap for tap in shadow.taps if shadow.may_verify and observer.wants_rules(tap.eqn.params["site"])
         ]
-        kept = self._kept(inputs) if taps else []
+        values = kept(inputs, self._copies) if taps else []
 
         def sample(tap: Tap) -> Sample:
             # A loop's first step comes last, since weights that start at 0 or 1 hide many a mistake.
             indices = [*wanted[1 : 1 + len(shadow.taps)], wanted[0]]
-            samples = (shadow.sample(kept, index, tap, False) for index in indices)
+            samples = (shadow.sample(values, index, tap, False) for index in indices)
             return next((each for each in samples if each.inputs), Sample(()))
 
         for tap in taps:
@@ -249,28 +250,23 @@ def _bytes_of(aval: Any) -> int:
     return int(getattr(aval, "size", 0) * getattr(getattr(aval, "dtype", None), "itemsize", 8))
 
 
-def _is_gone(value: Any) -> bool:
-    return type(value).__name__ in ("ArrayImpl", "PRNGKeyArray") and value.is_deleted()
-
-
-def _snapshot(value: Any) -> Any:
-    """A ref may be written to later, and so may the NumPy buffer of a data loader."""
-    if recognition.is_ref(value):
-        return jax.new_ref(value[...])
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
-@jax.jit
-def _copied(arrays: list[Any]) -> list[Any]:
-    return list(map(jnp.copy, arrays))
+def _moments(survey: Survey) -> dict[int, str]:
+    """For each weight that is written, the first result that holds its gradient value by value."""
+    found: dict[str, int] = {}
+    for position, value in enumerate(survey.outputs):
+        if type(mark := value.mark) is OfGradient and len(mark.sources) == 1 and is_inexact(value):
+            found.setdefault(next(iter(mark.sources)).parameter.name, position)
+    return {found[name]: name for name in survey.written.values() if name in found}
 
 
 @jax.jit
-def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
-    """The sum of all of `watched`, then the losses, then the norms. One array is one read."""
+def _look(
+    watched: Sequence[Any], moments: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]
+) -> Any:
+    """A number for each of them. One array is one read."""
     # A sum is finite only if its terms are, and takes a third of the time of asking each.
     wide = (a.astype(jnp.float32) if a.dtype.itemsize < 4 else a for a in map(in_device_memory, watched))
     sums = [(array * _SHRINK).sum() for array in wide]
-    total = jnp.stack([each.real + each.imag for each in sums]).sum()
-    numbers = [total, *(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
+    numbers = [*(each.real + each.imag for each in sums), *map(quick_norm, moments)]
+    numbers += [*(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
     return jnp.stack([number.astype(float) for number in numbers])

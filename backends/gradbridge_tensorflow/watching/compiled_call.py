@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,8 +35,9 @@ class CompiledCall(Replayable):
         self._arguments = [a if type(a) is internals.EagerTensor else storage_of(a) for a in given]
         self.function, self.steps, self.updates = plan, plan.steps, len(plan.updates)
         values = (self._arguments[index] for index in plan.values)
-        self.size = plan.variable_bytes + sum(internals.size(each) * each.dtype.size for each in values)
-        self.size += sum(tee.element_bytes for tee in plan.tees.values()) * plan.steps
+        self.size_once_stored = sum(internals.size(each) * each.dtype.size for each in values)
+        self.size_once_stored += sum(tee.element_bytes for tee in plan.tees.values()) * plan.steps
+        self.size = plan.variable_bytes + self.size_once_stored
         self._batches: dict[int, list[Any]] = {index: [] for index in plan.tees}
         """What the call takes from each iterator."""
         self._counts, self._scales = self._read_counts(), self._read_scales()
@@ -68,6 +69,16 @@ class CompiledCall(Replayable):
         with self._observer.unseen():
             values, self._is_saved = self._plan.read(self._arguments), True
         return values
+
+    def store(self, put: Callable[[Any], Callable[[], Any]]) -> Callable[[], object]:
+        with self._observer.unseen():
+            get, self._is_saved = self._plan.store(self._arguments, put), True
+
+        def restore() -> object:
+            with self._observer.unseen():
+                return get()
+
+        return restore
 
     def pulse(self) -> LazyPulse | None:
         return self._pulse
@@ -161,6 +172,7 @@ class CompiledCall(Replayable):
             self.steps = rounds * len(by_turn(looped)) + len(by_turn(once))
             self.updates = self.updates if counts else rounds * len(plan.updates)
         elif plan.has_loop:
+            self.steps = len(plan.turns)
             self._observer.monitor.caveat(_UNCOUNTED)
         plan.steps = max(self.steps, plan.steps if plan.tees else len(plan.turns))
 
@@ -169,19 +181,20 @@ class CompiledCall(Replayable):
         if losses or gradients:
             scale = self._scales[0] if self._scales else plan.requests[0].scale
             of_results = measuring.pulse_of(losses, gradients, scale)
-        total, before, after = plan.sum_of_weights(self._arguments), self._scales, self._read_scales()
-        if of_results is None and total is None:
+        vitals, before, after = plan.vitals.take(self._arguments), self._scales, self._read_scales()
+        if of_results is None and vitals is None:
             return None
 
         def read() -> Pulse:
             pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
-            level = None if total is None else float(internals.host_values(total))
+            level, imprints = (None, None) if vitals is None else plan.vitals.read(vitals)
             is_finite = pulse.finite and not has_skipped and math.isfinite(level or 0)
-            return Pulse(is_finite, pulse.loss, pulse.norms or None, old[0] if old else pulse.scale, level)
+            scale = old[0] if old else pulse.scale
+            return Pulse(is_finite, pulse.loss, pulse.norms or None, scale, level, imprints)
 
-        is_away = callable(of_results) or (total is not None and not measuring.is_on_host(total))
+        is_away = callable(of_results) or (vitals is not None and not measuring.is_on_host(vitals))
         return read if is_away else read()
 
 

@@ -17,6 +17,7 @@ from gradbridge_tensorflow.watching.calls import Request, by_turn
 from gradbridge_tensorflow.watching.iterators import TAKES, Tee, uses_of
 from gradbridge_tensorflow.watching.twin import NoReplayError, Twin
 from gradbridge_tensorflow.watching.updates import UpdateCall, updates_in
+from gradbridge_tensorflow.watching.vitals import Vitals
 
 _EAGER_READS = 10
 """Tracing a function that reads all variables pays only in a run that saves them in every step."""
@@ -63,7 +64,7 @@ class Plan:
         is_counted = not is_regular or any(calls_per_update(each) > 1 for each in self.optimizers)
         self.counted = [each for each in self.optimizers if is_counted and update_counter(each) is not None]
         """The optimizers whose own count has to tell how often they were called."""
-        self.steps = len(self.turns)
+        self.steps = len(self.turns) * (1 + self.has_loop)
         """What the next call is expected to make."""
         self.is_described = False
         """Whether each gradient call has been observed once, reached or not."""
@@ -77,7 +78,7 @@ class Plan:
         self.values = [index for index in range(len(arguments)) if index not in resources]
         self.variable_bytes = sum(internals.stored_bytes(arguments[index]) for index in self.variables)
         self._dtypes = {index: internals.stored_type(arguments[index]) for index in self.variables}
-        self._telling = self._telling_variables(arguments)
+        self.vitals = Vitals(graph, arguments, self._dtypes, self.requests)
         self._reads = 0
         self._twins: dict[tuple[Any, bool], Twin | None] = {}
 
@@ -100,10 +101,18 @@ class Plan:
             values = _values(handles, self._dtypes.values())
         return dict(zip(map(internals.tensor_id, handles), values, strict=True))
 
-    def sum_of_weights(self, arguments: Sequence[Any]) -> Any:
-        """A scalar that is finite if the weights that the function writes are. None if it writes none."""
-        handles = [arguments[index] for index in self._telling]
-        return internals.call_for_scalar(self._adder, handles) if handles else None
+    def store(self, arguments: Sequence[Any], put: Callable[[Any], Any]) -> Callable[[], dict[int, Any]]:
+        """As `read`, by way of `put`."""
+
+        def stored(handle: Any, dtype: Any) -> Callable[[], Any]:
+            (value,) = _values([handle], [dtype])
+            if not dtype.is_numpy_compatible:
+                return lambda: value
+            get = put(internals.host_values(value))
+            return lambda: tf.constant(get(), dtype)
+
+        kept = {internals.tensor_id(arguments[i]): stored(arguments[i], d) for i, d in self._dtypes.items()}
+        return lambda: {key: get() for key, get in kept.items()}
 
     @cached_property
     def returned(self) -> tuple[Request, list[int], dict[str, int]] | None:
@@ -127,39 +136,11 @@ class Plan:
         _, losses, gradients = self.returned
         return [flat[index] for index in losses], {name: flat[index] for name, index in gradients.items()}
 
-    def _telling_variables(self, arguments: Sequence[Any]) -> list[int]:
-        """The trained variables that are written, or else the buffers in which their gradients add up."""
-        written = sorted(internals.written_inputs(self.graph).intersection(self.variables))
-        handles = {n: h for request in self.requests for n, h in request.handles().items()}
-        large = {n for r in self.requests for n in r.results if r.is_large_table(n)}
-        trained = {internals.tensor_id(handle) for name, handle in handles.items() if name not in large}
-        sizes = {internals.stored_bytes(handle) for name, handle in handles.items() if name not in large}
-        floats = [index for index in written if self._dtypes[index].is_floating]
-        return [index for index in floats if internals.tensor_id(arguments[index]) in trained] or [
-            index for index in floats if internals.stored_bytes(arguments[index]) in sizes - {4, 8}
-        ]
-
     @cached_property
     def _reader(self) -> Any:
-        return self._on_values(self.variables, list)
-
-    @cached_property
-    def _adder(self) -> Any:
-        def total(values: Sequence[Any]) -> Any:
-            # A sum of float16 values would overflow.
-            sums = [tf.reduce_sum(value * 0 if value.dtype == tf.float16 else value) for value in values]
-            return tf.add_n([tf.cast(each, tf.float32) for each in sums])
-
-        return self._on_values(self._telling, total)
-
-    def _on_values(self, positions: Sequence[int], function: Callable[[Sequence[Any]], Any]) -> Any:
-        dtypes = [self._dtypes[index] for index in positions]
-
-        def on_handles(*handles: Any) -> Any:
-            return function(_values(handles, dtypes))
-
-        specs = [tf.TensorSpec((), tf.resource)] * len(dtypes)
-        return tf.function(on_handles, autograph=False).get_concrete_function(*specs)
+        specs = [tf.TensorSpec((), tf.resource)] * len(self._dtypes)
+        function = tf.function(lambda *handles: _values(handles, self._dtypes.values()), autograph=False)
+        return function.get_concrete_function(*specs)
 
 
 def tensors_of(request: Request) -> list[Any]:

@@ -45,10 +45,17 @@ class CompiledStep:
     def pulse(self, result: Any) -> Pulse:
         losses = [output_at(result, key) for key in self.costs]
         gradients = (output_at(result, key) for key in self._results)
-        level = sum(level_of(stored_value(each)) for each in self._written)
+        levels = {each: level_of(stored_value(each)) for each in self._written}
+        level, moments = sum(levels.values()), self.optimizer.moments
+        imprints = {
+            name: level_of(stored_value(moments[name])) if name in moments else levels[variable]
+            for name, variable in self.optimizer.variables.items()
+        }
         finite = all(map(is_finite, (*losses, *gradients, level)))
         self.is_spoiled = not finite
-        return Pulse(finite, number_of(losses[0]) if len(losses) == 1 else None, level=level)
+        return Pulse(
+            finite, number_of(losses[0]) if len(losses) == 1 else None, level=level, imprints=imprints
+        )
 
 
 class Call(Replayable):

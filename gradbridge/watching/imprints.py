@@ -1,0 +1,75 @@
+"""When a gradient stopped, read from what it leaves behind in a compiled step that cannot be run again.
+
+Without a gradient an optimizer's moment shrinks by the same factor in each step, and a weight that has no
+moment stands still. That only dates a zero, and asks for the sample that has to show it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+ROUNDING = 1e-5
+"""Factors that lie closer than this are the same, unless one is exactly 1."""
+# A gradient that fades leaves no mark long before it is zero, so only so large a change dates anything.
+JUMP_TO_DECAY, JUMP_TO_REST = 1e-3, 4e-6
+PAUSE = 7
+"""So many calls without a gradient are not worth a sample."""
+
+
+@dataclass(slots=True)
+class _Trail:
+    imprint: float = math.nan
+    factor: float = math.nan
+    since: int = 0
+    """The first step with this factor."""
+    calls: int = 0
+    """How many have had it."""
+    is_abrupt: bool = False
+    is_of_loop: bool = False
+    is_deaf: bool = False
+    """It has stood still in a step with a gradient, as it does between the updates of accumulation."""
+
+    @property
+    def is_coasting(self) -> bool:
+        return self.calls > 1 and self.is_abrupt and not self.is_deaf
+
+
+class Imprints:
+    def __init__(self) -> None:
+        self._trails: dict[str, _Trail] = {}
+        self._longest_pause = 0
+        self.latest_onset = 0
+        """From this step on, some parameter has been coasting for longer than a pause would explain."""
+
+    def record(self, imprints: Mapping[str, float], steps: range, turns: Mapping[str, int] | None) -> None:
+        """`turns` has the index of each parameter's step in the call. It is None for a loop."""
+        exponent = 1 / len(steps) if turns is None else 1
+        for name, imprint in imprints.items():
+            trail = self._trails.get(name) or self._trails.setdefault(name, _Trail())
+            factor = abs(imprint / trail.imprint) ** exponent if imprint and trail.imprint else math.nan
+            jump, is_still = abs(factor - trail.factor), factor == 1
+            if jump == 0 or (jump < ROUNDING and not is_still and trail.factor != 1):
+                trail.calls += 1
+                # A loop cannot wait: only its inputs can date the onset, and they will soon be gone.
+                is_long = trail.calls > 2 * self._longest_pause and (trail.is_of_loop or trail.calls > PAUSE)
+                if trail.is_coasting and is_long:
+                    self.latest_onset = max(self.latest_onset, trail.since)
+            else:
+                if trail.is_coasting:
+                    self._longest_pause = max(self._longest_pause, trail.calls)
+                trail.since, trail.calls = steps.start + (turns.get(name, 0) if turns else 0), 1
+                trail.is_abrupt = factor <= 1 and jump >= (JUMP_TO_REST if is_still else JUMP_TO_DECAY)
+                trail.is_of_loop = turns is None
+            trail.imprint, trail.factor = imprint, factor
+
+    def had_a_gradient(self, names: Iterable[str]) -> None:
+        """In the call that was recorded last."""
+        for trail in filter(None, map(self._trails.get, names)):
+            trail.is_deaf |= trail.factor == 1
+
+    def onset(self, name: str) -> int | None:
+        """The step since which the parameter has shown no sign of a gradient, if that is known exactly."""
+        trail = self._trails.get(name)
+        return trail.since if trail and trail.is_coasting and not trail.is_of_loop else None
