@@ -58,7 +58,7 @@ def by_fit(library, options, training):
     model = Model()
     model(training.batches[0])
     model.set_weights(list(training.weights.values()))
-    model.compile(library.optimizers.SGD(training.rate), **options)
+    model.compile(**{"optimizer": library.optimizers.SGD(training.rate), **options})
     batches = tf.data.Dataset.from_tensor_slices(np.stack(training.batches))
     model.fit(batches, shuffle=False, verbose=0)  # update
     return dict(zip(training.weights, model.get_weights(), strict=False))
