@@ -139,6 +139,8 @@ class CompiledCalls:
             call.measured.clear()  # They would come out of turn.
         for earlier in self._kept.calls if call.can_recall else [call]:
             self._take(earlier, sorted(each for each in before if each in earlier.steps), step, recalls=True)
+        if step > steps[0]:
+            record.add_pulse(step - 1, Pulse(True), of_gradients=False, steps=0)
         record.add_pulse(step, pulse if len(steps) == 1 else Pulse(False), of_gradients=False, steps=0)
         if born is None and record.episodes.current:
             record.episodes.current.born_by = steps[-1]

@@ -29,11 +29,16 @@ class _Trail:
     is_abrupt: bool = False
     is_of_loop: bool = False
     is_deaf: bool = False
-    """It has stood still in a step with a gradient, as it does between the updates of accumulation."""
+    """It has stood still in spite of a gradient, or been cleared, as happens in accumulation."""
 
     @property
     def is_coasting(self) -> bool:
         return self.calls > 1 and self.is_abrupt and not self.is_deaf
+
+    def factor_to(self, imprint: float, steps: int) -> float:
+        if imprint == 0:  # A moment without memory, or one that has coasted until it underflowed.
+            return self.factor if self.is_coasting else 0.0
+        return float(abs(imprint / self.imprint) ** (1 / steps)) if self.imprint else math.nan
 
 
 class Imprints:
@@ -45,10 +50,10 @@ class Imprints:
 
     def record(self, imprints: Mapping[str, float], steps: range, turns: Mapping[str, int] | None) -> None:
         """`turns` has the index of each parameter's step in the call. It is None for a loop."""
-        exponent = 1 / len(steps) if turns is None else 1
         for name, imprint in imprints.items():
             trail = self._trails.get(name) or self._trails.setdefault(name, _Trail())
-            factor = abs(imprint / trail.imprint) ** exponent if imprint and trail.imprint else math.nan
+            factor = trail.factor_to(imprint, len(steps) if turns is None else 1)
+            trail.is_deaf |= trail.imprint == 0 and imprint != 0 and trail.is_abrupt
             jump, is_still = abs(factor - trail.factor), factor == 1
             if jump == 0 or (jump < ROUNDING and not is_still and trail.factor != 1):
                 trail.calls += 1
@@ -67,7 +72,7 @@ class Imprints:
     def had_a_gradient(self, names: Iterable[str]) -> None:
         """In the call that was recorded last."""
         for trail in filter(None, map(self._trails.get, names)):
-            trail.is_deaf |= trail.factor == 1
+            trail.is_deaf |= trail.factor in (0, 1)
 
     def onset(self, name: str) -> int | None:
         """The step since which the parameter has shown no sign of a gradient, if that is known exactly."""

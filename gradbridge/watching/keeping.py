@@ -31,8 +31,9 @@ class Keeper:
         if allowance := self._is_worth_storing(call) and self._storing:
             with swallowed("storing the inputs of a loop"), allowance.spending():
                 self._storing = None
-                call.stored = call.replayable.store(Shelf().put)
-                self._storing = allowance
+                if call.replayable.size < limits.DISK_SHARE * free_bytes():
+                    call.stored = call.replayable.store(Shelf().put)
+                    self._storing = allowance
             # To store only some calls would cost as much, and seldom be of use.
             if not allowance.covers(call.replayable.size / limits.STORED_BYTES_A_SECOND):
                 self._storing = None
@@ -93,7 +94,6 @@ class Keeper:
             and not (call.is_first and call.replayable.keeps_inputs)  # It may well be the whole run.
             and self._storing is not None
             and self._storing.covers(size / limits.STORED_BYTES_A_SECOND)
-            and size < limits.DISK_SHARE * free_bytes()
         )
 
     def _is_worth_saving(self, call: Call, is_sampled: bool) -> bool:

@@ -1,7 +1,8 @@
 """NaN and Inf over a run: when they began, where, and whether the run got over them.
 
-An episode is a row of steps that are not finite. It ends with a finite step, and was then a batch that the
-script or a loss scaler skipped. It stands if it spoils the weights, goes on, or ends the run.
+An episode is a row of steps that are not finite. It ends with a finite step of the same parameters, and was
+then a batch that the script or a loss scaler skipped. It stands if it spoils the weights, goes on, or ends
+the run.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 
 from gradbridge.analysis.assessment import Assessment, Judgement
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.location import Location
 from gradbridge.wording.names import counted
 
@@ -20,6 +22,8 @@ STREAK, SCALED_STREAK = 3, 30
 COLLAPSED_SCALE = 2.0**-10
 # A compiled step may return a NaN that is no loss and no weight. Its pulse is then of no use.
 MAX_FALSE_PULSES = 3
+# Where models take turns, one that has had a NaN is given so many steps to come back.
+MAX_TURNS_OF_OTHERS = 10
 
 _UNPLACED = "The place where it was born was not observed."
 _BY_UPDATE = "The gradients were finite, and the update left NaN or Inf in the weights."
@@ -53,10 +57,14 @@ class Episode:
     born_in: dict[str, Judgement] = field(default_factory=dict)
     spread_to: dict[str, Judgement] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    """The parameters that it is known to concern."""
+    turns_of_others: set[int] = field(default_factory=set)
+    """Finite steps since it began, in which none of those took part."""
 
     @property
     def length(self) -> int:
-        return self.last - self.first + 1
+        return self.last - self.first + 1 - sum(step <= self.last for step in self.turns_of_others)
 
     @property
     def stands(self) -> bool:
@@ -73,6 +81,8 @@ class Episodes:
         self._first_skipped: Episode | None = None
         self._skipped_steps = 0
         self._last_finite = 0
+        self._last_turns: dict[str, int] = {}
+        """By parameter, the last finite step in which it took part."""
         self._last_sound = -1
         """The last step that was observed, and not only felt, to be finite."""
 
@@ -109,12 +119,14 @@ class Episodes:
             not episode.is_settled and (traced or episode.stands or not episode.is_scaled)
         )
 
-    def pulse(self, step: int, finite: bool, scale: float | None, of_gradients: bool) -> None:
+    def pulse(self, step: int, pulse: Pulse, of_gradients: bool) -> None:
         """`of_gradients` is false for a compiled step, whose pulse stays finite when it skips an update."""
-        if not finite and self.trusts_pulses:
-            self._extend(step, scale, False)
-        elif finite and (of_gradients or self.current is None or not self.current.is_confirmed):
-            self._end(step)
+        numbers = pulse.norms or pulse.imprints or {}
+        if not pulse.finite and self.trusts_pulses:
+            spoiled = (name for name, number in numbers.items() if not math.isfinite(number))
+            self._extend(step, pulse.scale, False).names.update(spoiled)
+        elif pulse.finite and (of_gradients or self.current is None or not self.current.is_confirmed):
+            self._end(step, numbers)
 
     def observe(
         self, step: int, found: Assessment, spoiled: Collection[str], scale: float | None, scaled: bool
@@ -127,7 +139,7 @@ class Episodes:
             if self.current is not None and self.current.first == step:
                 self.current.began_with_finite_gradients = True
             else:
-                self._end(step)
+                self._end(step, [name for name, j in found.judgements.items() if j.gradient])
             self._last_sound = step
             return
         faults = [j.fault for j in sick.values() if j.fault] + (
@@ -143,11 +155,12 @@ class Episodes:
         episode.is_hopeless |= any(map(math.isnan, found.losses.values()))
         episode.losses = episode.losses or found.losses
         if spoiled or is_read:
-            self._spoil(episode, step, faults_seen=bool(faults))
             sick |= {name: found.judgements[name] for name in spoiled if name in found.judgements}
+            self._spoil(episode, step, sick, faults_seen=bool(faults))
         elif fault and not episode.is_settled:
             self._place(episode, step, fault, sick)
         episode.spread_to |= sick
+        episode.names.update(sick)
 
     def blame_update(self, location: Location | None) -> None:
         """Give the line of the update to a NaN that an update wrote."""
@@ -189,9 +202,15 @@ class Episodes:
         episode.has_collapsed |= scale is not None and scale < COLLAPSED_SCALE and episode.stands
         return episode
 
-    def _end(self, step: int) -> None:
+    def _end(self, step: int, names: Collection[str]) -> None:
+        """`names` are the parameters of this finite step, if they are known."""
         episode, self._last_finite = self.current, max(step, self._last_finite)
+        self._last_turns |= dict.fromkeys(names, step)
         if episode is None or step < episode.last or episode.has_collapsed:
+            return
+        is_of_others = names and episode.names and episode.names.isdisjoint(names)
+        if is_of_others and step <= episode.last + MAX_TURNS_OF_OTHERS:
+            episode.turns_of_others.update(() if episode.stands else [step])
             return
         self.current = None
         if episode.began_with_finite_gradients and not episode.is_confirmed:
@@ -200,7 +219,7 @@ class Episodes:
             self._first_skipped = self._first_skipped or episode
             self._skipped_steps += episode.length
 
-    def _spoil(self, episode: Episode, step: int, faults_seen: bool) -> None:
+    def _spoil(self, episode: Episode, step: int, names: Collection[str], faults_seen: bool) -> None:
         was_spoiled, episode.has_spoiled_weights, episode.is_settled = episode.has_spoiled_weights, True, True
         if was_spoiled or episode.fault is not None:
             return
@@ -214,7 +233,9 @@ class Episodes:
             episode.fault = Fault("forward", detail=_BY_UPDATE, hint=_UPDATE_HINT)
             if episode.first == step:
                 # A weight that the loss does not feel may have been spoiled at any time since the last look.
-                episode.first, episode.is_dated = step - 1, faults_seen or self._last_sound == step - 1
+                episode.is_dated = faults_seen or self._last_sound == step - 1
+                last_turn = max((self._last_turns.get(name, step) for name in names), default=step)
+                episode.first = min(last_turn, step - 1)
 
     def _place(self, episode: Episode, step: int, fault: Fault, sick: dict[str, Judgement]) -> None:
         # After the first step, a NaN in an input may be the run's own, carried over in some state.

@@ -82,7 +82,7 @@ class Record:
         if pulse.scale is not None:
             self._scale_fell_in = step if pulse.scale < self._scale else self._scale_fell_in
             self._scale = pulse.scale
-        self.episodes.pulse(step, pulse.finite, pulse.scale, of_gradients)
+        self.episodes.pulse(step, pulse, of_gradients)
         scale, norms = pulse.scale or 1.0, pulse.norms or {}
         norm = math.hypot(*norms.values()) / scale if norms else None
         self.trends.record_step(step, None if pulse.loss is None else pulse.loss / scale, norm)

@@ -1,39 +1,19 @@
-"""The step of a late fault, where the inputs of a compiled call are too large to keep in memory.
-
-A weight makes them so: it has MiBs of values, which the loss reads through their mean.
-"""
+"""The step of a late fault, where the inputs of a compiled call are too large to keep in memory."""
 
 import re
 import tempfile
 
-import jax
 import numpy as np
-import optax
 import pytest
-import tensorflow as tf
 
 import gradbridge
-from gradbridge.testing import Training
 from gradbridge.watching import schedule
-from tests.across.large_trainers import JAX, LOOPS, RATE, SINGLE, TENSORFLOW, UNTELLING
+from tests.across.large_trainers import LOOPS, SINGLE, UNTELLING, training
 from tests.support import blamed, problems
 
 
 def on(trainers):
     return pytest.mark.parametrize(("blocks", "train"), trainers.values(), ids=trainers)
-
-
-def training(blocks, activation, factors, size=schedule.MAX_SAVED_CALL_BYTES):
-    """Each batch is new, positive, and multiplied by one of `factors`."""
-
-    def loss(p, x):
-        error = blocks.matmul(activation(blocks.matmul(x, p["a"])) + x, p["b"]) - 1.0
-        return 0.03 * blocks.sum(error * error) + 1e-6 * blocks.sum(p["wide"] * p["wide"])
-
-    draw = np.random.default_rng(0).uniform
-    shapes = {"a": (4, 4), "b": (4, 4), "wide": (size // 4096, 1024)}
-    weights = {key: draw(0.4, 0.6, shape).astype(np.float32) for key, shape in shapes.items()}
-    return Training(weights, loss, [(f * draw(0.5, 1.5, (8, 4))).astype(np.float32) for f in factors], RATE)
 
 
 def dying(blocks, step, steps=None):
@@ -66,14 +46,11 @@ def test_a_late_zero_inside_a_loop_has_its_step_and_its_line(blocks, train, step
 
 
 @on(UNTELLING)
-def test_a_zero_that_cannot_be_dated_gets_a_range_and_the_way_to_its_step(blocks, train):
-    run = dying(blocks, 35, 100)
-    (finding,) = problems(judged(train, run)[0])
-    if finding.step is None:
-        first, last = map(int, re.search(r"one of the steps (\d+) to (\d+)", finding.detail).groups())
-        assert first <= 35 <= last
-    else:
-        assert finding.step == 35
+@pytest.mark.parametrize("step", [34, 35])
+def test_a_zero_that_the_optimizer_hides_gets_the_steps_between_which_it_began(blocks, train, step):
+    (finding,) = problems(judged(train, dying(blocks, step, 100))[0])
+    first, last = map(int, re.search(r"one of the steps (\d+) to (\d+)", finding.detail).groups())
+    assert finding.step is None and first <= step <= last and "relu" in blamed(finding)
 
 
 @on(LOOPS)
@@ -89,3 +66,19 @@ def test_a_healthy_loop_trains_as_it_does_alone(blocks, train):
     (report, weights), plain = judged(train, run), train(run)
     assert not report.findings and "could not" not in str(report)
     assert all(np.array_equal(plain[key], weights[key]) for key in plain)
+
+
+@on({name: LOOPS[name] for name in ("a donating scan", "Keras, four steps a call")})
+def test_without_a_temporary_folder_a_loop_is_dated_by_the_command_in_the_hint(
+    blocks, train, monkeypatch, tmp_path
+):
+    run = spoiled(blocks, 34, size=schedule.MAX_SAVED_BYTES // 2)
+    with gradbridge.watch() as watcher, monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+        train(run)
+    (finding,) = problems(watcher.reports[0])
+    assert (finding.step, finding.location) == (None, None) and "steps 33 to 36" in str(watcher.reports[0])
+    assert "could not be examined" not in str(watcher.reports[0])
+    asked = int(re.search(r"trace_at=(\d+)", finding.hint)[1])
+    (finding,) = problems(judged(train, run, trace_at=asked)[0])
+    assert finding.step == 34 and "log" in blamed(finding)

@@ -69,11 +69,10 @@ def test_dead_units_are_known_after_the_first_steps(blocks, route):
 
 
 @on_each_route
-def test_a_late_zero_gets_its_line_and_the_steps_between_which_it_began(blocks, route):
-    run = training(blocks, lambda x, a: blocks.relu(blocks.matmul(x, a)) + x, [1] * 30 + [-1] * 60)
+def test_a_late_zero_has_its_step_and_its_line(blocks, route):
+    run = training(blocks, lambda x, a: blocks.relu(blocks.matmul(x, a)) + x, [1] * 55 + [-1] * 32)
     (finding,) = problems(judged(route, run)[0])
-    assert (finding.kind, finding.step) == ("zeroed", None) and "relu" in blamed(finding)
-    assert "one of the steps 23 to 50" in finding.detail
+    assert (finding.kind, finding.step) == ("zeroed", 56) and "relu" in blamed(finding)
 
 
 @on_each_route
@@ -103,9 +102,9 @@ def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step, size):
     report, _ = judged(route, run)
     (finding,) = problems(report)
     assert "No weight has changed" not in str(report)
-    assert finding.step in (step, None if route is LOOP.values[1] else step)
+    assert finding.step == step
     if finding.location is None:
-        assert step > DEFAULT_STEPS or route is LOOP.values[1]
+        assert step > DEFAULT_STEPS and route is not LOOP.values[1]
         asked = int(re.search(r"watch\(trace_at=(\d+)\)", finding.hint)[1])
         (finding,) = problems(judged(route, run, trace_at=asked)[0])
     assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)
