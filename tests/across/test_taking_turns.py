@@ -110,7 +110,7 @@ def test_a_late_zero_has_the_step_of_its_own_model(blocks, train, size, turn):
 def test_a_nan_in_one_model_is_not_blamed_on_its_update(blocks, train, size, turn):
     (finding,) = problems(findings(train, blocks, blocks.log, turn, 1, size))
     assert (finding.kind, finding.step) == ("forward", 2 * ROUND - 1 + turn)
-    if size > SMALL:
+    if size > SMALL or train is APART["eager TensorFlow"][1]:  # A tape shows none of its values.
         assert finding.location is None and f"trace_at={finding.step}" in finding.hint
         (finding,) = problems(findings(train, blocks, blocks.log, turn, 1, size, trace_at=finding.step))
     assert "log" in blamed(finding)

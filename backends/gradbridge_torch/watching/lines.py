@@ -32,7 +32,7 @@ class Lines:
 
     def learn(self, functions: Mapping[Any, int | None], place: Callable[[int], Place]) -> None:
         """`functions` has each autograd node of a traced step, with the node of the call that made it."""
-        outline = hash(tuple(map(type, functions)))
+        outline = hash(tuple(map(_kind, functions)))
         if outline in self._outlines or len(self._places) > _MAX_PLACES:
             return
         self._outlines.add(outline)
@@ -56,9 +56,12 @@ class Lines:
 def _keys(functions: Iterable[Any]) -> dict[Any, int]:
     keys: dict[Any, int] = {}
     for function in sorted(functions, key=lambda f: internals.sequence_number(f) if f.next_functions else -1):
-        leaf = leaf_of(function)
         inputs = [(keys.get(earlier), output) for earlier, output in function.next_functions]
-        keys[function] = hash(
-            (type(function), id(leaf) if isinstance(leaf, torch.nn.Parameter) else 0, *inputs)
-        )
+        keys[function] = hash((_kind(function), *inputs))
     return keys
+
+
+def _kind(function: Any) -> tuple[type, int]:
+    """Twin networks differ only in their parameters."""
+    leaf = leaf_of(function)
+    return type(function), id(leaf) if isinstance(leaf, torch.nn.Parameter) else 0
