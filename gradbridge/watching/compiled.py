@@ -86,8 +86,8 @@ class CompiledCalls:
         if not steps:
             return
         call.function.record_level((pulse and pulse.level) or 0.0)
-        if call.is_large and pulse and pulse.imprints:
-            self._imprints.record(pulse.imprints, steps, None if call.is_loop else call.function.turns)
+        if call.is_large and pulse and (imprints := pulse.imprints or pulse.norms):
+            self._imprints.record(imprints, steps, None if call.is_loop else call.function.turns)
         if pulse is None or pulse.finite:
             self._take(call, self._wanted(call), steps.stop, recalls=self._has_unseen_onset(call))
             record.ledger.date_by(self._imprints.onset)

@@ -36,8 +36,8 @@ class _Trail:
         return self.calls > 1 and self.is_abrupt and not self.is_deaf
 
     def factor_to(self, imprint: float, steps: int) -> float:
-        if imprint == 0:  # A moment without memory, or one that has coasted until it underflowed.
-            return self.factor if self.is_coasting else 0.0
+        if imprint == 0:  # One that was coasting has underflowed, or been cleared.
+            return self.factor if self.is_coasting or self.factor == 1 else 0.0
         return float(abs(imprint / self.imprint) ** (1 / steps)) if self.imprint else math.nan
 
 

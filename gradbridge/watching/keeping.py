@@ -102,4 +102,5 @@ class Keeper:
         if call.replayable.runs_behind or (call.is_loop and not self._is_worth_storing(call)):
             return call.can_be_held
         # For placing a NaN in a traced step, a copy does what a replay would, for less.
-        return call.can_be_held and self._schedule.traces(call.steps.start) and not is_sampled
+        is_of_use = call.is_loop or not is_sampled
+        return call.can_be_held and self._schedule.traces(call.steps.start) and is_of_use

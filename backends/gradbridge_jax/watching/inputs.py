@@ -52,8 +52,8 @@ def _stored(value: Any, put: Put) -> Callable[[], Any]:
     if type(value).__name__ != "ArrayImpl" or value.weak_type:  # A key, or a scalar.
         (copy,) = kept([value], copies=True)
         return lambda: copy
-    # The script's own array would hold on to its host copy.
-    get = put(np.asarray(jax.device_put(value, may_alias=False)))
+    # Off the CPU, the script's own array would hold on to its host copy.
+    get = put(np.asarray(jax.device_put(value, may_alias=jax.default_backend() == "cpu")))
     place = value.sharding if value.committed else None
     return lambda: jax.device_put(get(), place)
 
