@@ -64,7 +64,7 @@ class Trends:
         self.first_loss: float | None = None
         self.loss: float | None = None
         """The latest that was finite."""
-        self._least_loss = math.inf
+        self._least_loss, self._largest_loss = math.inf, -math.inf
         self._first_norm = 0.0
         self._norms: deque[_Point] = deque(maxlen=_REMEMBERED_STEPS)
         self._weights = (0.0, 0.0)
@@ -100,7 +100,7 @@ class Trends:
     def record_step(self, step: int, loss: float | None, norm: float | None) -> None:
         if loss is not None and math.isfinite(loss):
             self.loss, self._least_loss = loss, min(self._least_loss, loss)
-            self.first_loss = self.first_loss or loss
+            self.first_loss, self._largest_loss = self.first_loss or loss, max(self._largest_loss, loss)
         if norm and math.isfinite(norm) and (not self._norms or step > self._norms[-1].step):
             self._first_norm = self._first_norm or norm
             self._norms.append(_Point(step, norm, self._weights[1]))
@@ -164,7 +164,7 @@ class Trends:
 
     @property
     def is_loss_constant(self) -> bool:
-        return self.first_loss == self.loss == self._least_loss
+        return self._least_loss == self._largest_loss
 
     def is_at_minimum(self, fault: Fault, last_norm: float, largest_norm: float, others_learn: bool) -> bool:
         """Whether a gradient has become zero because there is nothing left to learn."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from gradbridge.analysis.assessment import Assessment, Judgement, connection_of
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.trends import Explosion
-from gradbridge.analysis.updates import Standing, first_place
+from gradbridge.analysis.update_rules import Standing, UpdateRules, first_place
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
 from gradbridge.watching.record import Record
@@ -138,7 +138,8 @@ def _conclude(
     # A dropped result may be that of a dry run, so the first steps get to show otherwise.
     if not ended and not record.schedule.is_tracing_over(step) and step:
         return
-    lost = updates.lost(standing) if episode is None else []
+    rules = UpdateRules(updates)
+    lost = rules.lost(standing) if episode is None else []
     explained = {
         name for conclusion in lost if conclusion.severity != "note" for name in conclusion.parameters
     }
@@ -148,11 +149,11 @@ def _conclude(
         record.trends.conclusions(record.motions, norms, {*idle, *unheld, *result.fixed, *ledger.inputs})
     )
     explained |= {name for conclusion in weak for name in conclusion.parameters}
-    result.conclusions += [*lost, *weak, *updates.wrong(standing, record.forms.lookups)]
+    result.conclusions += [*lost, *weak, *rules.wrong(standing, record.forms.lookups)]
     if episode is None:
-        result.conclusions += updates.lost_somehow(standing, explained)
+        result.conclusions += rules.lost_somehow(standing, explained)
     if episode is None and not lost and (ended or step >= LONG_RUN):
-        result.conclusions += updates.wasted(standing)
+        result.conclusions += rules.wasted(standing)
     result.caveats = [*result.caveats, *standing.unchecked]
 
 
@@ -170,7 +171,7 @@ def _explain_unheld(record: Record, result: Assessment, unheld: list[str]) -> No
 
     unread = {name for name in held_in_vain if ledger.entries[name].best.status == "unused"}
     twins = unread if unread and shapes(unread) == shapes(learning) else set()
-    stories, result.unheld = updates.unheld(learning, record.motions, holds_twins=bool(twins))
+    stories, result.unheld = UpdateRules(updates).unheld(learning, record.motions, holds_twins=bool(twins))
     result.unheld += [
         name for name in unheld if name in ledger.fixed and not record.motions.have_moved([name])
     ]
