@@ -86,7 +86,7 @@ class CompiledCalls:
         if not steps:
             return
         call.function.record_level((pulse and pulse.level) or 0.0)
-        if call.is_large and pulse and (imprints := pulse.imprints or pulse.norms):
+        if pulse and (imprints := pulse.imprints or pulse.norms):
             self._imprints.record(imprints, steps, None if call.is_loop else call.function.turns)
         if pulse is None or pulse.finite:
             self._take(call, self._wanted(call), steps.stop, recalls=self._has_unseen_onset(call))
@@ -127,14 +127,14 @@ class CompiledCalls:
         return sorted(set(wanted if call.is_loop or not wanted else call.steps))
 
     def _has_unseen_onset(self, call: Call) -> bool:
-        return self._imprints.latest_onset > call.function.last_sample and call.is_large
+        return self._imprints.latest_onset > call.function.last_sample
 
     def _follow_nan(self, call: Call, pulse: Pulse) -> None:
         """Measure the step in which it began, the next one, and a few before."""
         record, steps = self._record, call.steps
-        born = self._first_bad_step(call, pulse)
-        step = steps[0] if born is None else born
-        before = {step - distance for distance in limits.LOOK_BACK} | set(self._wanted(call))
+        onsets = self._onsets(call, pulse)
+        step = onsets[-1] if onsets else steps[0]
+        before = {step - distance for distance in limits.LOOK_BACK} | {*onsets[-2:], *self._wanted(call)}
         if call.can_recall:
             call.measured.clear()  # They would come out of turn.
         for earlier in self._kept.calls if call.can_recall else [call]:
@@ -142,25 +142,29 @@ class CompiledCalls:
         if step > steps[0]:
             record.add_pulse(step - 1, Pulse(True), of_gradients=False, steps=0)
         record.add_pulse(step, pulse if len(steps) == 1 else Pulse(False), of_gradients=False, steps=0)
-        if born is None and record.episodes.current:
+        if not onsets and record.episodes.current:
             record.episodes.current.born_by = steps[-1]
+            record.is_opaque |= call.can_recall
         self._take(call, range(step, step + 2), steps.stop, recalls=True)
 
-    def _first_bad_step(self, call: Call, pulse: Pulse) -> int | None:
+    def _onsets(self, call: Call, pulse: Pulse) -> list[int]:
+        """Where each row of steps with NaN or Inf begins. All but the last were skipped, or accumulated."""
         steps, turns = call.steps, call.function.turns
         if len(steps) == 1:
-            return steps[0]
+            return [steps[0]]
         if call.can_recall:
             with self._listener.attempt("A compiled loop"):
                 if (pulses := call.replayable.pulses(call.inputs())) is None:
-                    return steps[
-                        bisect_left(steps[:-1], True, key=lambda s: any(map(_is_sick, call.measure([s]))))
-                    ]
-                # Steps before the last finite one were skipped, or they would have spoiled it.
-                last_finite = max((i for i, pulse in enumerate(pulses) if pulse.finite), default=-1)
-                return steps[min(last_finite + 1, len(steps) - 1)]
-        spoiled = [n for n, imprint in (pulse.imprints or {}).items() if not math.isfinite(imprint)]
-        return None if call.is_loop else min((steps[turns[n]] for n in spoiled if n in turns), default=None)
+                    return _bisected(call)
+                finite = [True, *(each.finite for each in pulses)]
+                onsets = [
+                    step
+                    for step, *pair in zip(steps, finite, finite[1:], strict=False)
+                    if pair == [True, False]
+                ]
+                return [*onsets, steps[-1]] if finite[-1] else onsets
+        spoiled = (name for name, imprint in (pulse.imprints or {}).items() if not math.isfinite(imprint))
+        return [] if call.is_loop else sorted(steps[turns[name]] for name in spoiled if name in turns)[:1]
 
     def _take(self, call: Call, wanted: Sequence[int], until: int, recalls: bool = False) -> None:
         """Record these steps of the call, or those that were measured before it ran."""
@@ -211,6 +215,14 @@ class CompiledCalls:
         for step in steps:
             for call in [each for each in self._kept.calls if step in each.steps]:
                 yield from ((step, observation) for observation in call.measure([step]))
+
+
+def _bisected(call: Call) -> list[int]:
+    """The first step that is not finite, if the one before it can be seen to be."""
+    steps = call.steps
+    index = bisect_left(steps[:-1], True, key=lambda step: any(map(_is_sick, call.measure([step]))))
+    is_seen = not index or any(each.gradients for each in call.measure([steps[index - 1]]))
+    return [steps[index]] if is_seen else []
 
 
 def _with_gradient(observation: Observation) -> set[str]:

@@ -79,6 +79,8 @@ class Episodes:
         self.current: Episode | None = None
         self._false_pulses = 0
         self._first_skipped: Episode | None = None
+        self._unapplied: Episode | None = None
+        """One that has ended, but whose gradient may still wait for the update in a sum of several."""
         self._skipped_steps = 0
         self._last_finite = 0
         self._last_turns: dict[str, int] = {}
@@ -162,6 +164,12 @@ class Episodes:
         episode.spread_to |= sick
         episode.names.update(sick)
 
+    def survive_an_update(self, names: Collection[str], since: int) -> None:
+        """These weights have changed after that step."""
+        earlier = self._unapplied
+        if earlier and earlier.first <= since and (not earlier.names or not earlier.names.isdisjoint(names)):
+            self._unapplied = None
+
     def blame_update(self, location: Location | None) -> None:
         """Give the line of the update to a NaN that an update wrote."""
         episode = self.current
@@ -216,7 +224,7 @@ class Episodes:
         if episode.began_with_finite_gradients and not episode.is_confirmed:
             self._false_pulses += 1
         elif not episode.is_scaled:
-            self._first_skipped = self._first_skipped or episode
+            self._first_skipped, self._unapplied = self._first_skipped or episode, self._unapplied or episode
             self._skipped_steps += episode.length
 
     def _spoil(self, episode: Episode, step: int, names: Collection[str], faults_seen: bool) -> None:
@@ -227,6 +235,13 @@ class Episodes:
             episode.fault = Fault(
                 "forward", detail=_FROM_THE_START, hint="check how they are made or loaded."
             )
+        elif earlier := self._unapplied:
+            episode.first, episode.is_dated, episode.born_by = (
+                earlier.first,
+                earlier.is_dated,
+                earlier.born_by,
+            )
+            episode.fault, episode.born_in, episode.losses = earlier.fault, earlier.born_in, earlier.losses
         elif episode.born_by:  # Any later step of that loop may have had NaN in its gradients.
             return
         elif episode.began_with_finite_gradients or (episode.first == step and episode.is_dated):

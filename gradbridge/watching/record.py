@@ -48,7 +48,9 @@ class Record:
         self.sparse: set[str] = set()
         self._searched: WeakKeyDictionary[Graph, Sequence[Parameter]] = WeakKeyDictionary()
         """The graphs whose hidden cuts are all known. A compiled step shows the same one each time."""
-        self._has_sizes = self._is_opaque = self._needs_verify = False
+        self.is_opaque = False
+        """Some compiled step can be looked into only with compilation off."""
+        self._has_sizes = self._needs_verify = False
         self._scale, self._scale_fell_in = 0.0, -1
 
     def is_undecided(self, step: int) -> bool:
@@ -104,7 +106,7 @@ class Record:
             self.last_look = step
         self.schedule.count_check(step)
         self._needs_verify |= observation.needs_verify
-        self._is_opaque |= observation.graph is not None and observation.graph.blind is not None
+        self.is_opaque |= observation.graph is not None and observation.graph.blind is not None
         self._add_caveats(found)
         if observation.location:
             reached = (name for name, judgement in found.judgements.items() if not judgement.fault)
@@ -114,6 +116,8 @@ class Record:
         if observation.graph is not None and not any(j.fault for j in found.judgements.values()):
             self._searched[observation.graph] = observation.parameters
         self.episodes.observe(step, found, changes.spoiled, observation.scale, scaled)
+        if moved := [name for name in observation.weights or () if self.motions[name].is_moving]:
+            self.episodes.survive_an_update(moved, self.last_sample)
         episode = self.episodes.current
         # With NaN in the weights, zeros and missing gradients mean nothing.
         if not (self.episodes.is_beyond_repair and self.ledger.entries):
@@ -190,7 +194,7 @@ class Record:
         was_traced = (
             self.schedule.is_asked_for(range(step, step + 1)) if was_unsaved else self.schedule.traces(step)
         )
-        eager = self._is_opaque or (was_traced and not self._needs_verify)
+        eager = self.is_opaque or (was_traced and not self._needs_verify)
         return self._rerun(step, eager, self._needs_verify)
 
 

@@ -2,9 +2,12 @@
 
 import re
 import tempfile
+from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import gradbridge
 from gradbridge.watching import schedule
@@ -16,8 +19,10 @@ def on(trainers):
     return pytest.mark.parametrize(("blocks", "train"), trainers.values(), ids=trainers)
 
 
-def dying(blocks, step, steps=None):
-    return training(blocks, blocks.relu, [1] * (step - 1) + [-1] * ((steps or step + 44) // 4 * 4 - step + 1))
+def dying(blocks, step, steps=None, **options):
+    return training(
+        blocks, blocks.relu, [1] * (step - 1) + [-1] * ((steps or step + 44) // 4 * 4 - step + 1), **options
+    )
 
 
 def spoiled(blocks, step, **options):
@@ -33,9 +38,16 @@ def judged(train, run, **options):
 
 
 @on(SINGLE)
-def test_a_late_zero_has_its_step_and_its_line(blocks, train):
+def test_a_late_zero_has_its_step_and_its_line(blocks, train, capfd):
     (finding,) = problems(judged(train, dying(blocks, 63))[0])
     assert (finding.kind, finding.step) == ("zeroed", 63) and "relu" in blamed(finding)
+    assert "deleted or donated" not in capfd.readouterr().err
+
+
+def test_so_it_has_where_only_the_last_few_calls_fit_into_memory():
+    blocks, train = SINGLE["Optax, RMSprop without donation"]
+    (finding,) = problems(judged(train, dying(blocks, 63, size=schedule.MAX_SAVED_CALL_BYTES // 3))[0])
+    assert (finding.kind, finding.step) == ("zeroed", 63)
 
 
 @on(LOOPS)
@@ -82,3 +94,22 @@ def test_without_a_temporary_folder_a_loop_is_dated_by_the_command_in_the_hint(
     asked = int(re.search(r"trace_at=(\d+)", finding.hint)[1])
     (finding,) = problems(judged(train, run, trace_at=asked)[0])
     assert finding.step == 34 and "log" in blamed(finding)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "through_python"),
+    [
+        ("a donating scan", lambda x: jax.pure_callback(np.copy, jax.ShapeDtypeStruct(x.shape, x.dtype), x)),
+        ("Keras, four steps a call", lambda x: tf.reshape(tf.numpy_function(np.copy, [x], x.dtype), x.shape)),
+    ],
+)
+def test_a_loop_that_may_not_run_again_gets_no_false_date(trainer, through_python):
+    blocks, train = LOOPS[trainer]
+    plain = spoiled(blocks, 34, size=4096)
+    run = replace(plain, loss=lambda p, x: plain.loss(p, through_python(x)))
+    report, _ = judged(train, run)
+    (finding,) = problems(report)
+    assert (finding.step, finding.location) == (None, None) and "steps 33 to 36" in str(report)
+    assert "eager=True" in finding.hint
+    (finding,) = problems(judged(train, run, eager=True)[0])
+    assert finding.step == 34

@@ -16,6 +16,7 @@ from gradbridge.plugin import Handling, Location, Monitor, Update, Weight, swall
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.tracing.places import Places
+from gradbridge_jax.watching.inputs import is_gone
 from gradbridge_jax.watching.lineage import Change, Mark, OfGradient, OfWeight, Owner, derive, has_gradient
 from gradbridge_jax.watching.survey import Survey, Value, bound
 
@@ -75,7 +76,11 @@ def in_call(changes: Iterable[Change], inputs: Sequence[Any], caller: Location |
 
 
 def scalars_among(inputs: Sequence[Any]) -> dict[int, Any]:
-    return {position: value for position, value in enumerate(inputs) if getattr(value, "shape", ()) == ()}
+    """Computing with one that has been donated would put an error into the script's log."""
+    scalars = (
+        (position, value) for position, value in enumerate(inputs) if getattr(value, "shape", ()) == ()
+    )
+    return {position: value for position, value in scalars if not is_gone(value)}
 
 
 def _users(location: Location | None, caller: Location | None) -> Location | None:

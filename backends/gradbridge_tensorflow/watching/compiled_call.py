@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from gradbridge.plugin import Flow, Gradients, Graph, LazyPulse, Observation, Pu
 from gradbridge_keras.optimizers import calls_per_update, finite_steps, loss_scale, update_counter
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
-from gradbridge_tensorflow.watching.calls import Request, by_turn
+from gradbridge_tensorflow.watching.calls import Request, Values, by_turn
 from gradbridge_tensorflow.watching.looks import Looks
 from gradbridge_tensorflow.watching.observer import RULES, Observer
 from gradbridge_tensorflow.watching.plan import Plan, requests_in
@@ -82,6 +81,19 @@ class CompiledCall(Replayable):
 
     def pulse(self) -> LazyPulse | None:
         return self._pulse
+
+    def pulses(self, saved: Any) -> Sequence[Pulse] | None:
+        looks, pulses = Looks(self._plan, self._replay_arguments, saved or {}), [Pulse(True)] * self.steps
+
+        def feel(index: int, request: Request, values: Values) -> None:
+            pulse = measuring.pulse_of(values.targets, values.results, None)
+            if not (pulse() if callable(pulse) else pulse).finite:
+                pulses[index] = Pulse(False)
+
+        with self._observer.unseen():
+            looks.visit(range(self.steps), feel)
+            self._collect_batches()
+        return pulses if looks.is_complete else None
 
     def describe_updates(self) -> list[Update]:
         with self._observer.unseen():
@@ -189,10 +201,12 @@ class CompiledCall(Replayable):
             pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
-            level, imprints = (None, None) if vitals is None else plan.vitals.read(vitals)
-            is_finite = pulse.finite and not has_skipped and math.isfinite(level or 0)
-            scale = old[0] if old else pulse.scale
-            return Pulse(is_finite, pulse.loss, pulse.norms or None, scale, level, imprints)
+            written = Pulse(True) if vitals is None else plan.vitals.read(vitals)
+            is_finite, scale = (
+                pulse.finite and written.finite and not has_skipped,
+                old[0] if old else pulse.scale,
+            )
+            return written._replace(finite=is_finite, loss=pulse.loss, norms=pulse.norms or None, scale=scale)
 
         is_away = callable(of_results) or (vitals is not None and not measuring.is_on_host(vitals))
         return read if is_away else read()

@@ -45,6 +45,11 @@ class Looks:
     def values(self, wanted: Collection[int]) -> dict[int, list[tuple[Request, Values]]]:
         """For the index of each gradient call that is reached, what it gives on each replica."""
         found: dict[int, list[tuple[Request, Values]]] = {}
+        self.visit(wanted, lambda index, *pair: found.setdefault(index, []).append(pair))
+        return found
+
+    def visit(self, wanted: Collection[int], take: Callable[[int, Request, Values], object]) -> None:
+        """As `values`, one at a time, so that they need not all be in memory."""
 
         def look(
             replay: Replay, graph: Any, arguments: Sequence[Any], indices: Mapping[int, int], goes_on: bool
@@ -58,12 +63,10 @@ class Looks:
                 targets, gradients = (
                     _filled(each, known) for each in (request.call.targets, request.results)
                 )
-                values = Values(targets, gradients, *before[id(request)])
-                found.setdefault(indices[id(request)], []).append((request, values))
+                take(indices[id(request)], request, Values(targets, gradients, *before[id(request)]))
             return results[len(twin.taps) :]
 
         self._run(max(wanted), look)
-        return found
 
     def settings(
         self, request: Request, together: Sequence[Request], variables: Variables | None = None

@@ -61,7 +61,8 @@ class Plan:
         self.scalers = [each for each in self.optimizers if is_variable(finite_steps(each))]
         self.has_loop = any(part.in_loop and tapes.calls_in(part.graph) for part in parts)
         is_regular = not any(part.in_loop or part.in_branch for part in parts)
-        is_counted = not is_regular or any(calls_per_update(each) > 1 for each in self.optimizers)
+        is_periodic = any(calls_per_update(each) > 1 for each in self.optimizers)
+        is_counted = not is_regular or is_periodic
         self.counted = [each for each in self.optimizers if is_counted and update_counter(each) is not None]
         """The optimizers whose own count has to tell how often they were called."""
         self.steps = len(self.turns) * (1 + self.has_loop)
@@ -78,7 +79,8 @@ class Plan:
         self.values = [index for index in range(len(arguments)) if index not in resources]
         self.variable_bytes = sum(internals.stored_bytes(arguments[index]) for index in self.variables)
         self._dtypes = {index: internals.stored_type(arguments[index]) for index in self.variables}
-        self.vitals = Vitals(graph, arguments, self._dtypes, self.requests)
+        accumulates = is_periodic or any(part.in_branch and not tapes.calls_in(part.graph) for part in parts)
+        self.vitals = Vitals(graph, arguments, self._dtypes, self.requests, accumulates)
         self._reads = 0
         self._twins: dict[tuple[Any, bool], Twin | None] = {}
 
