@@ -41,6 +41,15 @@ def problems(report):
     return [finding for finding in report.findings if finding.severity != "note"]
 
 
+def slow_but(cases, *everyday):
+    """Named cases as parameters, of which the default run takes only these."""
+    assert set(everyday) <= set(cases)
+    return [
+        pytest.param(*case, id=name, marks=() if name in everyday else pytest.mark.slow)
+        for name, case in cases.items()
+    ]
+
+
 def python(*arguments, env=None, timeout=300, **options):
     command = [sys.executable, *map(str, arguments)]
     environment = {**os.environ, **(env or {})}

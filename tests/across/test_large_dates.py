@@ -12,11 +12,11 @@ import tensorflow as tf
 import gradbridge
 from gradbridge.watching import schedule
 from tests.across.large_trainers import LOOPS, SINGLE, UNTELLING, training
-from tests.support import blamed, problems
+from tests.support import blamed, problems, slow_but
 
 
-def on(trainers):
-    return pytest.mark.parametrize(("blocks", "train"), trainers.values(), ids=trainers)
+def on(trainers, *everyday):
+    return pytest.mark.parametrize(("blocks", "train"), slow_but(trainers, *everyday))
 
 
 def dying(blocks, step, steps=None, **options):
@@ -37,7 +37,7 @@ def judged(train, run, **options):
     return watcher.reports[0], weights
 
 
-@on(SINGLE)
+@on(SINGLE, "Optax, clipped AdamW on a schedule", "TensorFlow, momentum by hand", "PyTensor, Adam")
 def test_a_late_zero_has_its_step_and_its_line(blocks, train, capfd):
     (finding,) = problems(judged(train, dying(blocks, 63))[0])
     assert (finding.kind, finding.step) == ("zeroed", 63) and "relu" in blamed(finding)
@@ -50,14 +50,14 @@ def test_so_it_has_where_only_the_last_few_calls_fit_into_memory():
     assert (finding.kind, finding.step) == ("zeroed", 63)
 
 
-@on(LOOPS)
+@on(LOOPS, "a donating scan")
 @pytest.mark.parametrize("step", [61, 62, 64])
 def test_a_late_zero_inside_a_loop_has_its_step_and_its_line(blocks, train, step):
     (finding,) = problems(judged(train, dying(blocks, step))[0])
     assert (finding.kind, finding.step) == ("zeroed", step) and "relu" in blamed(finding)
 
 
-@on(UNTELLING)
+@on(UNTELLING, "Optax, accumulating")
 @pytest.mark.parametrize("step", [34, 35])
 def test_a_zero_that_the_optimizer_hides_gets_the_steps_between_which_it_began(blocks, train, step):
     (finding,) = problems(judged(train, dying(blocks, step, 100))[0])
@@ -65,14 +65,14 @@ def test_a_zero_that_the_optimizer_hides_gets_the_steps_between_which_it_began(b
     assert finding.step is None and first <= step <= last and "relu" in blamed(finding)
 
 
-@on(LOOPS)
+@on(LOOPS, "a donating scan", "Keras, four steps a call")
 @pytest.mark.parametrize("step", [3, 33, 34, 36])
 def test_a_nan_inside_a_loop_has_its_step_and_its_line(blocks, train, step):
     (finding,) = problems(judged(train, spoiled(blocks, step))[0])
     assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)
 
 
-@on(LOOPS)
+@on(LOOPS, "a donating scan", "Keras, four steps a call")
 def test_a_healthy_loop_trains_as_it_does_alone(blocks, train):
     run = training(blocks, blocks.tanh, [1] * 24)
     (report, weights), plain = judged(train, run), train(run)
@@ -80,7 +80,7 @@ def test_a_healthy_loop_trains_as_it_does_alone(blocks, train):
     assert all(np.array_equal(plain[key], weights[key]) for key in plain)
 
 
-@on({name: LOOPS[name] for name in ("a donating scan", "Keras, four steps a call")})
+@on({name: LOOPS[name] for name in ("a donating scan", "Keras, four steps a call")}, "a donating scan")
 def test_without_a_temporary_folder_a_loop_is_dated_by_the_command_in_the_hint(
     blocks, train, monkeypatch, tmp_path
 ):

@@ -13,7 +13,7 @@ import gradbridge
 from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, training
 from tests.backends.torch.blocks import BLOCKS as TORCH
-from tests.support import blamed, problems
+from tests.support import blamed, problems, slow_but
 
 SMALL, ROUND = 4096, 33
 
@@ -81,10 +81,12 @@ APART = {
     "eager TensorFlow": (TENSORFLOW, partial(in_tensorflow, plainly, plainly)),
     "PyTorch": (TORCH, in_torch),
 }
-ROUTES = [
-    *(pytest.param(*route, SMALL, id=name) for name, route in (ONE_CALL | APART).items()),
-    *(pytest.param(*route, MAX_SAVED_CALL_BYTES, id=f"{name}, large") for name, route in ONE_CALL.items()),
-]
+ROUTES = slow_but(
+    {name: (*route, SMALL) for name, route in (ONE_CALL | APART).items()}
+    | {f"{name}, large": (*route, MAX_SAVED_CALL_BYTES) for name, route in ONE_CALL.items()},
+    "jit, large",
+    "PyTorch",
+)
 
 
 def findings(train, blocks, activation, turn, bad_rounds, size=SMALL, **options):
