@@ -482,6 +482,18 @@ def test_updates_that_all_come_after_the_only_sample_are_not_taken_for_undone():
     assert not watcher.reports[0].findings
 
 
+def test_adapting_afresh_is_a_note_though_the_easiest_task_comes_first_and_last():
+    (model, optimizer), x = with_sgd(), batch()
+    start = copy.deepcopy(model.state_dict())
+    with gradbridge.watch() as watcher:
+        for target in [5, 6, 7] * 40 + [5]:
+            model.load_state_dict(start)
+            optimizer.zero_grad()
+            (model(x) - target).square().mean().backward()
+            optimizer.step()
+    assert [(each.severity, each.kind) for each in watcher.reports[0].findings] == [("note", "not_updated")]
+
+
 def test_a_script_that_keeps_making_models_is_told_that_some_were_not_examined():
     def program():
         for _ in range(60):
