@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
@@ -196,25 +196,29 @@ class CompiledCalls:
         call.function.record_turn(observation.index, found.judgements)
         self._imprints.had_a_gradient(_with_gradient(observation))
         if undated := record.ledger.undated():
-            self._date_zeros(*undated, step)
+            self._date_zeros(undated, step)
 
-    def _date_zeros(self, names: Collection[str], last_good: int, found_in: int) -> None:
-        def next_turn(start: int) -> tuple[int, bool]:
-            """The first step from here on that is about these, and whether it gives them no gradient."""
-            for step, observation in self._replays(range(start, found_in)):
-                if any(parameter.name in names for parameter in observation.parameters):
-                    return step, _with_gradient(observation).isdisjoint(names)
-            return found_in, True
+    def _date_zeros(self, last_good: Mapping[str, int], found_in: int) -> None:
+        """Go back step by step. Halving would take an earlier pause for the onset."""
+        ledger, zeros = self._record.ledger, {name: [found_in] for name in last_good}
+        first = max(min(last_good.values()) + 1, self._kept.unbroken_since(found_in))
+        for step, observation in self._replays_backwards(range(first, found_in)):
+            for name in _with_gradient(observation) & zeros.keys():
+                ledger.date(name, zeros.pop(name), is_exact=True)
+            if not zeros:
+                return
+            for name in {parameter.name for parameter in observation.parameters} & zeros.keys():
+                zeros[name].append(step)
+        for name, steps in zeros.items():
+            ledger.date(name, steps, is_exact=first <= last_good[name] + 1)
 
-        steps = range(max(last_good + 1, self._kept.unbroken_since(found_in)), found_in)
-        first = steps.start + bisect_left(steps, True, key=lambda step: next_turn(step)[1])
-        is_exact = first > steps.start or steps.start == last_good + 1
-        self._record.ledger.date(names, next_turn(first)[0], is_exact, (found_in - first).bit_length())
-
-    def _replays(self, steps: range) -> Iterator[tuple[int, Observation]]:
-        for step in steps:
-            for call in [each for each in self._kept.calls if step in each.steps]:
-                yield from ((step, observation) for observation in call.measure([step]))
+    def _replays_backwards(self, steps: range) -> Iterator[tuple[int, Observation]]:
+        for call in reversed(list(self._kept.calls)):
+            left, count = range(max(steps.start, call.steps.start), min(steps.stop, call.steps.stop)), 1
+            while left:  # A loop runs from its start for each batch, so the batches grow.
+                for observation in reversed(call.measure(left[-count:])):
+                    yield call.steps.start + observation.index, observation
+                left, count = left[:-count], 4 * count
 
 
 def _bisected(call: Call) -> list[int]:

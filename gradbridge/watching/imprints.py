@@ -14,8 +14,8 @@ ROUNDING = 1e-5
 """Factors that lie closer than this are the same, unless one is exactly 1."""
 # A gradient that fades leaves no mark long before it is zero, so only so large a change dates anything.
 JUMP_TO_DECAY, JUMP_TO_REST = 1e-3, 4e-6
-PAUSE = 7
-"""So many calls without a gradient are not worth a sample."""
+PAUSE, PAUSE_OF_LOOP = 7, 2
+"""So many calls with one factor are not worth a sample. A loop cannot wait long, but two may be chance."""
 
 
 @dataclass(slots=True)
@@ -34,6 +34,12 @@ class _Trail:
     @property
     def is_coasting(self) -> bool:
         return self.calls > 1 and self.is_abrupt and not self.is_deaf
+
+    @property
+    def pause(self) -> int:
+        """For how many calls it has been coasting, if that may be worth a sample."""
+        is_long = self.calls > (PAUSE_OF_LOOP if self.is_of_loop else PAUSE)
+        return self.calls if self.is_coasting and is_long else 0
 
     def factor_to(self, imprint: float, steps: int) -> float:
         if imprint == 0:  # One that was coasting has underflowed, or been cleared.
@@ -57,13 +63,10 @@ class Imprints:
             jump, is_still = abs(factor - trail.factor), factor == 1
             if jump == 0 or (jump < ROUNDING and not is_still and trail.factor != 1):
                 trail.calls += 1
-                # A loop cannot wait: only its inputs can date the onset, and they will soon be gone.
-                is_long = trail.calls > 2 * self._longest_pause and (trail.is_of_loop or trail.calls > PAUSE)
-                if trail.is_coasting and is_long:
+                if trail.pause > 2 * self._longest_pause:
                     self.latest_onset = max(self.latest_onset, trail.since)
             else:
-                if trail.is_coasting:
-                    self._longest_pause = max(self._longest_pause, trail.calls)
+                self._longest_pause = max(self._longest_pause, trail.pause)
                 trail.since, trail.calls = steps.start + (turns.get(name, 0) if turns else 0), 1
                 trail.is_abrupt = factor <= 1 and jump >= (JUMP_TO_REST if is_still else JUMP_TO_DECAY)
                 trail.is_of_loop = turns is None

@@ -186,21 +186,20 @@ class Ledger:
         updated = [name for name in names if name in self.entries] if stepped else []
         return any([self._intend(name, self.entries[name]) for name in updated])  # noqa: C419
 
-    def undated(self) -> tuple[list[str], int] | None:
-        """Those that were found without a gradient after a gap, and the last step in which they had one."""
-        lapses = ((name, self.entries[name].lapse) for name in self.waiting)
-        names = [
-            name for name, lapse in lapses if lapse and lapse.follows_a_gap and lapse.first == self._step
-        ]
-        names = sorted(name for name in names if not self.entries[name].longest_pause)
-        return (names, max(self.entries[name].last_good for name in names)) if names else None
+    def undated(self) -> dict[str, int]:
+        """Those just found without a gradient after a gap, with the last step in which each had one."""
+        entries = ((name, self.entries[name]) for name in self.waiting)
+        return {
+            name: entry.last_good
+            for name, entry in entries
+            if entry.lapse and entry.lapse.follows_a_gap and entry.lapse.first == self._step
+        }
 
-    def date(self, names: Collection[str], first: int, is_exact: bool, observations: int) -> None:
-        """A look back has found these without a gradient in so many more steps, from `first` on."""
-        for name in names:
-            if lapse := self.entries[name].lapse:
-                lapse.first, lapse.follows_a_gap = first, not is_exact
-                lapse.observations += observations
+    def date(self, name: str, steps: Collection[int], is_exact: bool) -> None:
+        """It had no gradient in these steps, of which one has been counted already."""
+        if lapse := self.entries[name].lapse:
+            lapse.first, lapse.follows_a_gap = min(steps), not is_exact
+            lapse.observations += len(steps) - 1
 
     def date_by(self, onset: Callable[[str], int | None]) -> None:
         """`onset` may know since when one has had no gradient. It speaks for all that were found with it."""
@@ -212,7 +211,8 @@ class Ledger:
         for (last_good, first), names in groups.items():
             # By chance a gradient may leave no mark in one of them, and so seem to have stopped earlier.
             if onsets := [step for step in map(onset, names) if step and last_good < step <= first]:
-                self.date(names, max(onsets), True, 0)
+                for name in names:
+                    self.date(name, [max(onsets)], is_exact=True)
 
     def is_undecided(self, step: int) -> bool:
         """Whether the next steps will show if a parameter trains after all."""

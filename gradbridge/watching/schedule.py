@@ -29,7 +29,7 @@ FIRST_UPDATES = 10
 # call is held only until the next, and only where that spares a replay or a wait for its pulse.
 MAX_SAVED_CALL_BYTES, MAX_SAVED_BYTES, MAX_SAVED_CALLS = 4 << 20, 32 << 20, 128
 # A larger loop's inputs go to a file, which outlasts so many more calls: it takes those to show a zero.
-STORED_CALLS = 2
+STORED_CALLS = 3
 # One file may take this share of the free space, and is expected to be written at this speed.
 DISK_SHARE, STORED_BYTES_A_SECOND = 0.1, 500e6
 # After so many steps, a calm run spaces out the replays of a call that is too large to save.

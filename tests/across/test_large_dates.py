@@ -31,6 +31,11 @@ def spoiled(blocks, step, **options):
     )
 
 
+def possible_steps(finding):
+    first, last = map(int, re.search(r"one of the steps (\d+) to (\d+)", finding.detail).groups())
+    return range(first, last + 1)
+
+
 def judged(train, run, **options):
     with gradbridge.watch(**options) as watcher:
         weights = train(run)
@@ -57,12 +62,24 @@ def test_a_late_zero_inside_a_loop_has_its_step_and_its_line(blocks, train, step
     assert (finding.kind, finding.step) == ("zeroed", step) and "relu" in blamed(finding)
 
 
+@on(LOOPS, "a donating scan")
+@pytest.mark.parametrize("size", [4096, schedule.MAX_SAVED_CALL_BYTES])
+def test_a_pause_before_it_is_not_taken_for_its_onset(blocks, train, size):
+    factors = [1 if step < 63 and step % 3 else -1 for step in range(1, 161)]
+    report, _ = judged(train, training(blocks, blocks.relu, factors, size))
+    (finding,) = [each for each in report.findings if each.kind == "zeroed"]
+    # Each pause empties this SGD's moment, which looks like accumulation.
+    if size > 4096 and train is LOOPS["Keras 2, four steps a call under XLA"][1]:
+        assert 63 in possible_steps(finding)
+    else:
+        assert finding.step == 63
+
+
 @on(UNTELLING, "Optax, accumulating")
 @pytest.mark.parametrize("step", [34, 35])
 def test_a_zero_that_the_optimizer_hides_gets_the_steps_between_which_it_began(blocks, train, step):
     (finding,) = problems(judged(train, dying(blocks, step, 100))[0])
-    first, last = map(int, re.search(r"one of the steps (\d+) to (\d+)", finding.detail).groups())
-    assert finding.step is None and first <= step <= last and "relu" in blamed(finding)
+    assert finding.step is None and step in possible_steps(finding) and "relu" in blamed(finding)
 
 
 @on(LOOPS, "a donating scan", "Keras, four steps a call")

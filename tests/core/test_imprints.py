@@ -37,3 +37,12 @@ def test_nor_has_one_whose_moment_also_holds_the_weight_decay(seed):
 @pytest.mark.parametrize("sizes", [[1] * 300, [1, 0, 0, 0] * 75], ids=["steady", "one step in four"])
 def test_a_healthy_gradient_asks_for_no_sample(sizes):
     assert followed(sizes, 0.9, 0).latest_onset == 0
+
+
+def test_among_many_weights_of_a_loop_chance_neither_asks_for_a_sample_nor_delays_one():
+    imprints, random, moments = Imprints(), np.random.default_rng(0), np.ones(200)
+    for call in range(103):
+        assert imprints.latest_onset == 0
+        moments *= random.uniform(0.9, 1.1, len(moments)) if call < 100 else 0.9**8
+        imprints.record(dict(enumerate(moments.tolist())), range(8 * call + 1, 8 * call + 9), None)
+    assert imprints.latest_onset == 801

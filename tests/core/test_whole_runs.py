@@ -174,6 +174,15 @@ def test_a_late_zero_is_dated(train):
     assert dated(judged(train, [1.0] * 69 + [0.0] * 81)) == [("warning", "zeroed", 6, 70)]
 
 
+@pytest.mark.parametrize("each", [1, 6, 180])
+@pytest.mark.parametrize(
+    "pauses", [(4, 5), range(63, 82, 2), range(3, 82, 3)], ids=["early", "late", "always"]
+)
+def test_a_pause_is_not_taken_for_the_onset_of_a_late_zero(pauses, each):
+    xs = [float(step < 84 and step not in pauses) for step in range(1, 181)]
+    assert dated(judged(compiled, xs, each)) == [("warning", "zeroed", 6, 84)]
+
+
 def test_a_gradient_that_pauses_now_and_then_is_healthy():
     assert not judged(eager, ([1.0] + [0.0] * 40) * 8).findings
 
