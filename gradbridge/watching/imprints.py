@@ -39,7 +39,7 @@ class _Trail:
     def pause(self) -> int:
         """For how many calls it has been coasting, if that may be worth a sample."""
         is_long = self.calls > (PAUSE_OF_LOOP if self.is_of_loop else PAUSE)
-        return self.calls if self.is_coasting and is_long else 0
+        return self.calls if self.is_abrupt and is_long else 0
 
     def factor_to(self, imprint: float, steps: int) -> float:
         if imprint == 0:  # One that was coasting has underflowed, or been cleared.

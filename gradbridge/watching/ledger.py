@@ -100,9 +100,18 @@ class Entry:
         if lapse is None:
             return State.TRAINING if self.last_good else State.WAITING
         if lapse.is_zero:
-            is_long = lapse.last - lapse.first + 1 >= max(ZERO_STEPS, ZERO_PAUSES * self.longest_pause)
+            is_long = self._is_no_pause(lapse.last - lapse.first + 1)
             return State.LOST if is_long and lapse.observations >= ZERO_STREAK else State.SLIPPING
         return State.LOST if lapse.observations >= CUT_STREAK else State.SLIPPING
+
+    @property
+    def may_be_lost(self) -> bool:
+        """Whether it would be, had the steps since its last gradient all been seen."""
+        lapse = self.lapse
+        return bool(lapse and self.state is State.SLIPPING and self._is_no_pause(lapse.last - self.last_good))
+
+    def _is_no_pause(self, steps: int) -> bool:
+        return steps >= max(ZERO_STEPS, ZERO_PAUSES * self.longest_pause)
 
     def consider(self, judgement: Judgement, meant_to_train: bool) -> None:
         status = judgement.status

@@ -13,6 +13,7 @@ from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
 from gradbridge.watching.record import Record
 from gradbridge.watching.schedule import LONG_RUN, LONGEST_ACCUMULATION, PATIENCE
+from gradbridge.wording.names import counted, in_natural_order
 
 _SPARED = "they belong to a library's module that runs without them, so this is taken as intended."
 
@@ -51,7 +52,7 @@ def final(record: Record, step: int, is_complete: bool) -> Assessment:
         {name: _standing(record, name) for name in record.ledger.entries},
         dead_terms=list(record.dead_terms.values()),
         structural=not record.samples,
-        caveats=list(record.caveats),
+        caveats=[*record.caveats, *_open_questions(record)],
     )
     _conclude(record, result, step, record.ledger.unheld(), True, is_complete or step >= LONG_RUN)
     if record.died_for_want_of_gradient:
@@ -65,6 +66,19 @@ def final(record: Record, step: int, is_complete: bool) -> Assessment:
     result.partial_cuts = [cut for cut in record.partial_cuts.values() if healthy.issuperset(cut.parameters)]
     result.connectivity = {TOTAL: {name: connection_of(j) for name, j in result.judgements.items()}}
     return result
+
+
+def _open_questions(record: Record) -> list[str]:
+    entries = record.ledger.entries
+    names = in_natural_order(name for name in record.ledger.waiting if entries[name].may_be_lost)
+    if not names:
+        return []
+    subject = names[0] + (f" and {counted(len(names) - 1, 'other')}" if names[1:] else "")
+    last_good = max(entries[name].last_good for name in names)
+    return [
+        f"No gradient was seen for {subject} after step {last_good:,}. Whether that lasts was not checked: "
+        "too few samples followed."
+    ]
 
 
 def _blame_requests(record: Record, result: Assessment, step: int) -> None:

@@ -65,10 +65,10 @@ def test_a_late_zero_inside_a_loop_has_its_step_and_its_line(blocks, train, step
 @on(LOOPS, "a donating scan")
 @pytest.mark.parametrize("size", [4096, schedule.MAX_SAVED_CALL_BYTES])
 def test_a_pause_before_it_is_not_taken_for_its_onset(blocks, train, size):
-    factors = [1 if step < 63 and step % 3 else -1 for step in range(1, 161)]
+    factors = [1 if step < 63 and step % 3 else -1 for step in range(1, 201)]
     report, _ = judged(train, training(blocks, blocks.relu, factors, size))
     (finding,) = [each for each in report.findings if each.kind == "zeroed"]
-    # Each pause empties this SGD's moment, which looks like accumulation.
+    # This SGD's moment holds only a call's last step, so the pause in step 60 looks like the onset.
     if size > 4096 and train is LOOPS["Keras 2, four steps a call under XLA"][1]:
         assert 63 in possible_steps(finding)
     else:

@@ -183,6 +183,13 @@ def test_a_pause_is_not_taken_for_the_onset_of_a_late_zero(pauses, each):
     assert dated(judged(compiled, xs, each)) == [("warning", "zeroed", 6, 84)]
 
 
+@pytest.mark.parametrize(("zeros", "is_open"), [(0, False), (50, True)])
+def test_a_zero_that_only_the_last_samples_show_is_left_open(zeros, is_open):
+    report = judged(compiled, [1.0] * (180 - zeros) + [0.0] * zeros, size=2 * MAX_SAVED_CALL_BYTES)
+    assert not report.findings
+    assert any("No gradient was seen for w after step 117" in each for each in report.caveats) == is_open
+
+
 def test_a_gradient_that_pauses_now_and_then_is_healthy():
     assert not judged(eager, ([1.0] + [0.0] * 40) * 8).findings
 
