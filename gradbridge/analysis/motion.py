@@ -10,7 +10,7 @@ from gradbridge.evidence.weights import Weight
 
 # A weight that starts at zero has no size to compare its change with.
 _LEAST_SIZE = 0.01
-_LONG_REST = 20
+_LONG_REST, _GROWN_SHARE = 20, 0.25
 
 
 @dataclass
@@ -28,11 +28,17 @@ class Motion:
     moved_by: int = 0
     """The step of the latest look that found it changed."""
     has_woken: bool = False
-    """It first moved after many looks at rest, which weight decay does not explain."""
+    """It first moved after many looks at rest."""
 
     @property
     def has_moved(self) -> bool:
         return self.moved_by > 0
+
+    @property
+    def has_learnt(self) -> bool:
+        """It has moved in a way that weight decay does not explain."""
+        grown = abs(self.latest.glimpse) > abs(self.first.glimpse)
+        return self.has_woken or bool(grown.sum() > _GROWN_SHARE * grown.size)
 
     @property
     def is_moving(self) -> bool:

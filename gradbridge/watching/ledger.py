@@ -9,6 +9,7 @@ An entry is FAILED from the step in which the framework raised over it.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from gradbridge.watching.schedule import PATIENCE
 CUT_STREAK, ZERO_STREAK = 5, 3
 # Zeros must also last this many steps, and several times as long as any pause that has ended.
 ZERO_STEPS, ZERO_PAUSES = 30, 5
+# Where only some steps were seen, so many zeros must be this unlikely for a gradient that comes and goes.
+ZERO_CHANCE = 1e-4
 # An optimizer shows itself by its first update, so a new parameter is given some time to get one.
 UNHELD_STREAK = 10
 
@@ -59,6 +62,8 @@ class _Lapse:
     follows_a_gap: bool
     """The steps just before `first` were not seen."""
     observations: int = 0
+    is_felt: bool = False
+    """Pulses show it in each step."""
 
     @property
     def is_zero(self) -> bool:
@@ -86,6 +91,9 @@ class Entry:
     last_good: int = 0
     largest_norm: float = 0.0
     longest_pause: int = 0
+    hits: int = 0
+    misses: int = 0
+    """How many observations had a gradient, and how many had zeros that ended."""
     was_meant_to_train: bool = False
     was_traced: bool = False
     was_retraced: bool = False
@@ -100,7 +108,7 @@ class Entry:
         if lapse is None:
             return State.TRAINING if self.last_good else State.WAITING
         if lapse.is_zero:
-            is_long = self._is_no_pause(lapse.last - lapse.first + 1)
+            is_long = self._is_no_pause(lapse.last - lapse.first + 1) and not self._may_be_chance(lapse)
             return State.LOST if is_long and lapse.observations >= ZERO_STREAK else State.SLIPPING
         return State.LOST if lapse.observations >= CUT_STREAK else State.SLIPPING
 
@@ -112,6 +120,13 @@ class Entry:
 
     def _is_no_pause(self, steps: int) -> bool:
         return steps >= max(ZERO_STEPS, ZERO_PAUSES * self.longest_pause)
+
+    def _may_be_chance(self, lapse: _Lapse) -> bool:
+        """Samples may all miss the batches of one task, say. The odds are by Laplace's rule of succession."""
+        if not self.misses or lapse.is_felt or lapse.observations > lapse.last - lapse.first:
+            return False
+        zeros = range(self.misses, self.misses + lapse.observations)
+        return math.prod((count + 1) / (count + self.hits + 2) for count in zeros) > ZERO_CHANCE
 
     def consider(self, judgement: Judgement, meant_to_train: bool) -> None:
         status = judgement.status
@@ -127,7 +142,9 @@ class Entry:
         elif self.lapse or not self.last_good:
             paused_from = self.lapse.first if self.lapse else self.first_seen
             self.longest_pause = max(self.longest_pause, step - paused_from)
-        self.best, self.last_good = judgement, step
+            waited = (self.observations - 1) * (self.best.status in _DATA_DEPENDENT)
+            self.misses += self.lapse.observations if self.lapse else waited
+        self.best, self.last_good, self.hits = judgement, step, self.hits + 1
         self.pending = self.lapse = None
         # A compiled step may be measured after a later one has raised.
         if self.failure and self.failure.fault and step >= (self.failure.fault.step or 0):
@@ -176,7 +193,7 @@ class Ledger:
         for name in [name for name, norm in norms.items() if norm == 0]:
             self._zero_since.setdefault(name, step)
             if (entry := self.entries.get(name)) and entry.lapse:
-                entry.lapse.last = max(entry.lapse.last, step)
+                entry.lapse.last, entry.lapse.is_felt = max(entry.lapse.last, step), True
 
     def record_failure(self, step: int, judgements: Mapping[str, Judgement]) -> None:
         """The framework raised over these verdicts, so they stand whatever earlier steps showed."""
@@ -202,6 +219,7 @@ class Ledger:
             name: entry.last_good
             for name, entry in entries
             if entry.lapse and entry.lapse.follows_a_gap and entry.lapse.first == self._step
+            if entry.misses <= entry.hits  # A rare gradient would send the search far back at each sample.
         }
 
     def date(self, name: str, steps: Collection[int], is_exact: bool) -> None:

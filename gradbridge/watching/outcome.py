@@ -104,8 +104,8 @@ def _standing(record: Record, name: str) -> Judgement:
         # An input may be another one in each step.
         if is_at_minimum or name in record.ledger.inputs:
             return entry.best
-    has_woken = name in record.motions and record.motions[name].has_woken
-    if entry.state is State.WAITING and judgement.status == "zero" and has_woken:
+    has_learnt = name in record.motions and record.motions[name].has_learnt
+    if entry.state is State.WAITING and judgement.status == "zero" and has_learnt:
         return judgement._replace(fault=None)  # A rare batch has trained it between two samples.
     if entry.state is State.WAITING and judgement.fault and judgement.status not in ("frozen", "error"):
         if name in record.updates.supplied:  # From a copy of the model, as master weights are.

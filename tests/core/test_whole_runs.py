@@ -90,12 +90,12 @@ class Loop(Replayable):
         return [update(observe(self.w, 1.0)[0], self.rate)]
 
 
-def compiled(xs, each=1, size=0, real=None):
-    w = np.array([3.0, 5.0])
-    for start in range(0, len(xs), each):
-        call = Loop(w, xs[start : start + each], size)
+def compiled(xs, each=1, size=0, real=None, start=(3.0, 5.0)):
+    w = np.array(start)
+    for at_step in range(0, len(xs), each):
+        call = Loop(w, xs[at_step : at_step + each], size)
         with SketchBackend.monitor.compiled(call):
-            w = call.result = list(replace(call, xs=(real or xs)[start : start + each]).run(w))[-1][1]
+            w = call.result = list(replace(call, xs=(real or xs)[at_step : at_step + each]).run(w))[-1][1]
 
 
 def judged(train, *arguments, watch=None, **options):
@@ -174,12 +174,12 @@ def test_a_late_zero_is_dated(train):
     assert dated(judged(train, [1.0] * 69 + [0.0] * 81)) == [("warning", "zeroed", 6, 70)]
 
 
-@pytest.mark.parametrize("each", [1, 6, 180])
+@pytest.mark.parametrize("each", [1, 6, 720])
 @pytest.mark.parametrize(
     "pauses", [(4, 5), range(63, 82, 2), range(3, 82, 3)], ids=["early", "late", "always"]
 )
 def test_a_pause_is_not_taken_for_the_onset_of_a_late_zero(pauses, each):
-    xs = [float(step < 84 and step not in pauses) for step in range(1, 181)]
+    xs = [float(step < 84 and step not in pauses) for step in range(1, 721)]
     assert dated(judged(compiled, xs, each)) == [("warning", "zeroed", 6, 84)]
 
 
@@ -192,6 +192,18 @@ def test_a_zero_that_only_the_last_samples_show_is_left_open(zeros, is_open):
 
 def test_a_gradient_that_pauses_now_and_then_is_healthy():
     assert not judged(eager, ([1.0] + [0.0] * 40) * 8).findings
+
+
+@pytest.mark.parametrize(("each", "share"), [(1, 0.2), (1, 0.08), (20, 0.08), (900, 0.2), (900, 0.02)])
+@pytest.mark.parametrize("seed", range(4))
+def test_so_is_one_that_the_samples_of_a_compiled_run_seldom_meet(each, share, seed):
+    xs = (np.random.default_rng(seed).random(900) < share).astype(float).tolist()
+    assert not judged(compiled, xs, each, start=(0.2, 0.5)).findings
+
+
+def test_such_a_gradient_is_reported_when_it_stops():
+    xs = (np.random.default_rng(0).random(100) < 0.2).astype(float).tolist()
+    assert [finding.kind for finding in judged(compiled, xs + [0.0] * 800).findings] == ["zeroed"]
 
 
 def test_a_fit_that_converges_to_an_exact_zero_is_healthy():
