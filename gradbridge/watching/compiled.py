@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
@@ -22,6 +22,8 @@ from gradbridge.watching.record import Record
 
 _ONLY_IN_REPLAY = "A replay gave NaN or Inf where the compiled step did not, so its values were left out."
 _SLOW_REPLAYS = "Replaying a compiled step is slow here, so fewer steps were sampled."
+_STRETCH = 8
+"""So many steps without a gradient are seldom a pause."""
 
 
 class Listener(Protocol):
@@ -198,19 +200,32 @@ class CompiledCalls:
         if undated := record.ledger.undated():
             self._date_zeros(undated, step)
 
-    def _date_zeros(self, last_good: Mapping[str, int], found_in: int) -> None:
+    def _date_zeros(self, last_seen: Mapping[str, int], found_in: int) -> None:
         """Go back step by step. Halving would take an earlier pause for the onset."""
-        ledger, zeros = self._record.ledger, {name: [found_in] for name in last_good}
-        first = max(min(last_good.values()) + 1, self._kept.unbroken_since(found_in))
-        for step, observation in self._replays_backwards(range(first, found_in)):
+        ledger, zeros = self._record.ledger, {name: [found_in] for name in last_seen}
+        steps = range(max(min(last_seen.values()) + 1, self._kept.unbroken_since(found_in)), found_in)
+        steps = self._narrowed(steps, zeros)
+        for step, observation in self._replays_backwards(steps):
             for name in _with_gradient(observation) & zeros.keys():
-                ledger.date(name, zeros.pop(name), is_exact=True)
+                ledger.date(name, zeros.pop(name), is_onset=True)
             if not zeros:
                 return
             for name in {parameter.name for parameter in observation.parameters} & zeros.keys():
                 zeros[name].append(step)
-        for name, steps in zeros.items():
-            ledger.date(name, steps, is_exact=first <= last_good[name] + 1)
+        for name, seen in zeros.items():
+            ledger.date(name, seen, is_onset=steps.start <= ledger.entries[name].last_good + 1)
+
+    def _narrowed(self, steps: range, names: Collection[str]) -> range:
+        """The samples of a very long loop lie too far apart to walk, so halve by stretches of steps."""
+
+        def is_silent(start: int) -> bool:
+            stretch = self._replays_backwards(range(start, min(start + _STRETCH, steps.stop)))
+            return all(_with_gradient(observation).isdisjoint(names) for _, observation in stretch)
+
+        if len(steps) <= limits.MAX_SAVED_CALLS:
+            return steps
+        onset = bisect_left(steps, True, key=is_silent)
+        return steps[max(onset - _STRETCH, 0) : onset + 4 * _STRETCH]
 
     def _replays_backwards(self, steps: range) -> Iterator[tuple[int, Observation]]:
         for call in reversed(list(self._kept.calls)):

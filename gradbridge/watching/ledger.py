@@ -62,6 +62,8 @@ class _Lapse:
     follows_a_gap: bool
     """The steps just before `first` were not seen."""
     observations: int = 0
+    seen_before: int = 0
+    """The step of the observation before the latest."""
     is_felt: bool = False
     """Pulses show it in each step."""
 
@@ -213,19 +215,23 @@ class Ledger:
         return any([self._intend(name, self.entries[name]) for name in updated])  # noqa: C419
 
     def undated(self) -> dict[str, int]:
-        """Those just found without a gradient after a gap, with the last step in which each had one."""
+        """Those whose onset may lie in the unseen steps before this one, with the last that was seen."""
         entries = ((name, self.entries[name]) for name in self.waiting)
         return {
-            name: entry.last_good
+            name: lapse.seen_before
             for name, entry in entries
-            if entry.lapse and entry.lapse.follows_a_gap and entry.lapse.first == self._step
-            if entry.misses <= entry.hits  # A rare gradient would send the search far back at each sample.
+            if (lapse := entry.lapse) and lapse.last == self._step > lapse.seen_before + 1
+            # The sample that began it may have met a pause.
+            if lapse.follows_a_gap or (lapse.first < self._step and not lapse.is_felt)
+            # A rare gradient, or one that is long gone, would send the search far back at each sample.
+            if entry.misses <= entry.hits and lapse.observations <= ZERO_STEPS
         }
 
-    def date(self, name: str, steps: Collection[int], is_exact: bool) -> None:
+    def date(self, name: str, steps: Collection[int], is_onset: bool) -> None:
         """It had no gradient in these steps, of which one has been counted already."""
         if lapse := self.entries[name].lapse:
-            lapse.first, lapse.follows_a_gap = min(steps), not is_exact
+            lapse.first = min(steps) if is_onset else min(lapse.first, *steps)
+            lapse.follows_a_gap &= not is_onset
             lapse.observations += len(steps) - 1
 
     def date_by(self, onset: Callable[[str], int | None]) -> None:
@@ -239,7 +245,7 @@ class Ledger:
             # By chance a gradient may leave no mark in one of them, and so seem to have stopped earlier.
             if onsets := [step for step in map(onset, names) if step and last_good < step <= first]:
                 for name in names:
-                    self.date(name, [max(onsets)], is_exact=True)
+                    self.date(name, [max(onsets)], is_onset=True)
 
     def is_undecided(self, step: int) -> bool:
         """Whether the next steps will show if a parameter trains after all."""
@@ -335,6 +341,7 @@ class Ledger:
         if lapse is None:
             is_new, entry.was_retraced = not entry.was_retraced, True
             return is_new
+        lapse.seen_before = lapse.last if lapse.observations else entry.last_good
         lapse.last, lapse.observations = self._step, lapse.observations + 1
         if status != "unknown" and _is_better_placed(judgement, lapse.judgement):
             lapse.judgement = judgement

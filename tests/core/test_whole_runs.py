@@ -174,7 +174,7 @@ def test_a_late_zero_is_dated(train):
     assert dated(judged(train, [1.0] * 69 + [0.0] * 81)) == [("warning", "zeroed", 6, 70)]
 
 
-@pytest.mark.parametrize("each", [1, 6, 720])
+@pytest.mark.parametrize("each", [1, 6, 400, 720])
 @pytest.mark.parametrize(
     "pauses", [(4, 5), range(63, 82, 2), range(3, 82, 3)], ids=["early", "late", "always"]
 )
@@ -188,6 +188,12 @@ def test_a_zero_that_only_the_last_samples_show_is_left_open(zeros, is_open):
     report = judged(compiled, [1.0] * (180 - zeros) + [0.0] * zeros, size=2 * MAX_SAVED_CALL_BYTES)
     assert not report.findings
     assert any("No gradient was seen for w after step 117" in each for each in report.caveats) == is_open
+
+
+def test_the_onset_in_a_very_long_loop_takes_few_replays():
+    Loop.replayed = 0
+    report = judged(compiled, [1.0] * 449 + [0.0] * 2951, 3400)
+    assert dated(report) == [("warning", "zeroed", 6, 450)] and Loop.replayed < 150
 
 
 def test_a_gradient_that_pauses_now_and_then_is_healthy():
