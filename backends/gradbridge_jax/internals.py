@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -378,10 +378,10 @@ class _SharedHook:
 
     def _joined(self, other: Any) -> Any:
         def both(*call: Any) -> None:
-            if other is not None:
-                other(*call)
             if self.is_active:
                 self.hook(*call)
+            if other is not None:  # It raises at a NaN, so it comes last.
+                other(*call)
 
         both.__wrapped__ = other  # type: ignore[attr-defined]
         return both if other is None or callable(other) else other  # The third value is "unset".
@@ -424,6 +424,23 @@ def after_fast_calls(hook: Callable[..., None]) -> Iterator[Callable[[], None]]:
         shared.is_active, api._post_hook_state = False, slot
         slot.set_global(shared.get_global())
         slot.set_local(shared.get_local())
+
+
+def is_from_nan_check(error: BaseException) -> bool:
+    """Inside a jitted call, jax_debug_nans raises a private kind of error."""
+    return "FloatingPointError" in type(error).__name__
+
+
+def is_from_callback(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_own = isinstance(error, (jax.errors.JaxRuntimeError, ValueError)) and "Callback error" in str(error)
+    return is_own or is_from_callback(error.__context__)
+
+
+def is_repeating_for_nan() -> bool:
+    """Whether jax_debug_nans is running a jitted function again, one operation at a time."""
+    return any(frame.f_code.co_name == "maybe_recursive_nan_check" for frame, _ in walk_stack(None))
 
 
 def function_behind(jitted: Any) -> Any:

@@ -117,9 +117,9 @@ def caveats() -> list[str]:
     return [f"TensorFlow {tf.__version__} hides {unseen} from gradbridge, so some causes may be missed."]
 
 
-def operation_callbacks(eager: Any) -> list[Callable[..., None]]:
+def operation_callbacks(eager: Any = None) -> list[Callable[..., None]]:
     """The functions that the fast path calls after each eager operation of this thread."""
-    callbacks: list[Callable[..., None]] = eager.op_callbacks
+    callbacks: list[Callable[..., None]] = (eager or context.context()).op_callbacks
     return callbacks
 
 

@@ -280,8 +280,12 @@ def intercept_builtin(owner: Any, name: str, around: Around, *, all_threads: boo
                 del operators[key]
 
 
+def gradient_hooks(tensor: Any) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
 def has_hooks(tensor: Any) -> bool:
-    return bool(tensor._backward_hooks) or has_post_accumulate_hooks(tensor)
+    return bool(gradient_hooks(tensor)) or has_post_accumulate_hooks(tensor)
 
 
 def has_post_accumulate_hooks(tensor: Any) -> bool:

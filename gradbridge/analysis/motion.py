@@ -11,6 +11,8 @@ from gradbridge.evidence.weights import Weight
 # A weight that starts at zero has no size to compare its change with.
 _LEAST_SIZE = 0.01
 _LONG_REST, _GROWN_SHARE = 20, 0.25
+# A weight and a checkpoint of it correlate so much. With fewer values that may be chance.
+_ALIKE, _ENOUGH_VALUES = 0.5, 16
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Motion:
     updates: int
     """How many the run had made at the latest look."""
     first_updates: int
+    sound: Weight
+    """The latest that was finite."""
     looks: int = 1
     updates_at_rest: int = 0
     """How many had been made since the first look, at the latest that found it as it was then."""
@@ -64,21 +68,27 @@ class Changes:
     speeds: dict[str, float]
     """As `sizes`, but also defined for weights that are zero."""
     spoiled: list[str]
+    resumed: dict[str, bool]
+    """For those that are finite again, whether they are like their last finite values, and not drawn anew."""
 
 
 class Motions(dict[str, Motion]):
     def record(self, step: int, updates: int, weights: Mapping[str, Weight]) -> Changes:
         import numpy as np
 
-        changes = Changes({}, {}, [])
+        changes = Changes({}, {}, [], {})
         for name, weight in weights.items():
             motion = self.get(name)
             if motion is None or motion.latest.glimpse.shape != weight.glimpse.shape:
-                self[name] = Motion(weight, weight, step, updates, updates)
+                self[name] = Motion(weight, weight, step, updates, updates, weight)
                 continue
             before = motion.latest
             if math.isfinite(motion.first.norm) and not math.isfinite(weight.norm):
                 changes.spoiled.append(name)
+            if math.isfinite(weight.norm):
+                if not math.isfinite(before.norm):
+                    changes.resumed[name] = _are_alike(weight, motion.sound)
+                motion.sound = weight
             moved = before.checksum != weight.checksum
             if (moved or updates > motion.updates) and weight.glimpse.size and math.isfinite(weight.norm):
                 with np.errstate(all="ignore"):
@@ -104,3 +114,12 @@ class Motions(dict[str, Motion]):
         return bool(weights) and all(
             n in self and self[n].latest.checksum == w.checksum for n, w in weights.items()
         )
+
+
+def _are_alike(one: Weight, other: Weight) -> bool:
+    import numpy as np
+
+    if one.glimpse.size < _ENOUGH_VALUES or one.checksum == other.checksum:
+        return True
+    with np.errstate(all="ignore"):
+        return bool(np.corrcoef(one.glimpse, other.glimpse)[0, 1] > _ALIKE)

@@ -16,6 +16,10 @@ _ZERO_FACTOR = (
     "{op} multiplies it by a zero-initialised parameter, which gets a gradient itself. "
     "This ends after the first update."
 )
+_HOOK = "The gradient is {} when it reaches a hook, which gives back {}."
+_HOOK_HINT = "check what the hook returns."
+_UNHOOK_HINT = "run it without the hook to learn where the NaN is born."
+_FROZEN_BY_HOOK = "other parameters learn, so this is taken as the script's way to freeze these."
 
 
 @cache
@@ -38,21 +42,19 @@ class Origins:
         """Where the gradient of each name became zero. `learning` are those with a good gradient."""
         faults = {}
         for edge, behind in self._births(names, Health.ZERO):
-            benign = self._has_zero_factor(*edge, learning)
-            fault = self._fault("zeroed", edge[0])._replace(benign=benign, zero_term=self._zero_term(*edge))
-            if benign:
-                fault = fault._replace(detail=_ZERO_FACTOR.format(op=fault.op), hint="")
+            fault = self._of_hook("zeroed", *edge, learning) or self._of_zero(*edge, learning)
             for name in behind:
                 # One path that opens after the first update is enough for the parameter to learn.
-                if name not in faults or benign:
+                if name not in faults or fault.benign:
                     faults[name] = fault
         return faults
 
     def of_nonfinite(self, names: Iterable[str]) -> dict[str, Fault]:
         faults: dict[str, Fault] = {}
-        for (node, _), behind in self._births(names, Health.NONFINITE):
+        for (node, source), behind in self._births(names, Health.NONFINITE):
             if unplaced := [name for name in behind if name not in faults]:
-                fault = self._forward_origin(node) or self._fault("backward", node)
+                fault = self._of_hook("backward", node, source, ()) or self._forward_origin(node)
+                fault = fault or self._fault("backward", node)
                 faults.update(dict.fromkeys(unplaced, fault))
         return faults
 
@@ -61,6 +63,31 @@ class Origins:
             if self._value(end) & Health.NONFINITE:
                 return self._forward_origin(end) or self._first_reader_of_infinity(end)
         return None
+
+    def _of_zero(self, node: int, source: int, learning: Collection[str]) -> Fault:
+        fault = self._fault("zeroed", node)._replace(zero_term=self._zero_term(node, source))
+        if self._has_zero_factor(node, source, learning):
+            return fault._replace(benign=True, detail=_ZERO_FACTOR.format(op=fault.op), hint="")
+        return fault
+
+    def _of_hook(self, kind: str, node: int, source: int, learning: Collection[str]) -> Fault | None:
+        """If it is a hook that makes the zeros or the NaN of what a value's only reader has sent."""
+        sent, symptom = self._sent(node, source), Health.ZERO if kind == "zeroed" else Health.NONFINITE
+        if (
+            source not in self.flow.hooks
+            or len(set(self.consumers[source])) > 1
+            or sent is None
+            or sent & symptom
+        ):
+            return None
+        fault = Fault(kind, "register_hook", sourced(self.flow.hooks[source]))
+        if kind == "backward":
+            return fault._replace(detail=_HOOK.format("finite", "NaN or Inf"), hint=_HOOK_HINT)
+        if sent & Health.NONFINITE:
+            return fault._replace(detail=_HOOK.format("NaN or Inf", "zeros"), hint=_UNHOOK_HINT)
+        is_frozen = source in self.names and bool(learning)
+        hint = _FROZEN_BY_HOOK if is_frozen else _HOOK_HINT
+        return fault._replace(detail=_HOOK.format("not zero", "zeros"), hint=hint, benign=is_frozen)
 
     def _births(self, names: Iterable[str], symptom: Health) -> list[tuple[tuple[int, int], list[str]]]:
         """The (node, input) edges on which a gradient gets the symptom, each with the names behind it."""

@@ -30,6 +30,8 @@ _DEAD_SAMPLES, _MOSTLY_DEAD = 8, 0.85
 _TURNS = 4
 # A run whose loss has fallen to these shares of its first value has learnt, and has converged.
 _LEARNT, _CONVERGED = 0.1, 1e-3
+# A bias alone can take it that far from a poor start, so a layer may stop beside others only at this share.
+_EXACT = 1e-6
 _DECAYED = 1e-4
 # A run has diverged when all three have grown by these factors.
 _NORM_GROWTH, _LOSS_GROWTH, _WEIGHT_GROWTH = 1e4, 1e2, 10
@@ -171,7 +173,8 @@ class Trends:
         if fault.zero_term:
             return fault.zero_term == "reached" or others_learn
         is_lowest = self.loss is not None and self.loss <= self._least_loss + 1e-3 * abs(self._least_loss)
-        return self.has_converged or (is_lowest and last_norm <= _DECAYED * largest_norm)
+        has_converged = self._has_fallen_to(_EXACT if others_learn else _CONVERGED)
+        return has_converged or (is_lowest and last_norm <= _DECAYED * largest_norm)
 
     def explosion(self, ended_in_nan: bool) -> Explosion | None:
         points, (first_weights, weights) = self._norms, self._weights

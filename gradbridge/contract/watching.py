@@ -37,6 +37,10 @@ class Replayable(ABC):
     """How many of them stay in memory after `store`."""
     was_skipped: bool = False
     """Set after the call if it has left the weights as they were, as a guard against NaN does."""
+    is_guarded: bool = False
+    """It tests its loss or gradients for NaN, so its results may be finite though those are not."""
+    unfelt: Collection[str] = ()
+    """The parameters that its pulse leaves out."""
     keeps_inputs: bool = False
     """The call leaves its inputs intact, so `measure` and `pulses` work with None until its block ends."""
     runs_behind: bool = False
@@ -69,6 +73,13 @@ class Replayable(ABC):
     def pulses(self, saved: object | None) -> Sequence[Pulse] | None:
         """The pulse of each gradient call, from a replay, if that is cheaper than measuring them all."""
         return None
+
+    def may_be_check(self, error: Exception) -> bool:
+        """Whether the error that ended the call may be that of a check which has met NaN or Inf.
+
+        If so, the core asks for its pulse and measures it. `steps` must include the one that raised.
+        """
+        return False
 
     def describe_updates(self) -> Iterable[Update]:
         """After the call, one update for each optimizer that it steps."""

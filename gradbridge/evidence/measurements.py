@@ -52,7 +52,8 @@ class Gradient(NamedTuple):
 class Failure(NamedTuple):
     """The framework raised when it was asked for a parameter's gradient."""
 
-    cause: CutCause | Literal["backward_failed"]
+    cause: CutCause | Literal["backward_failed", "forward", "backward"]
+    """The last two are for a check that has met NaN or Inf in that pass."""
     op: str | None
     location: Location | None
     """The forward operation concerned."""

@@ -47,6 +47,9 @@ class Flow:
     sizes: Mapping[int, Size] = field(default_factory=dict)
     """Of the whole gradient that arrives at a node, parameters included. They place a gradient that
     vanishes or explodes, and dead units. Where they cost extra, give them only while `Monitor.sizing`."""
+    hooks: Mapping[int, Location | None] = field(default_factory=dict)
+    """For the nodes whose gradient passes through a user's function between `contributions` and
+    `cotangents`, where that is written."""
 
     def excerpt(self, graph: Graph, numbers: Mapping[int, int]) -> Flow:
         """The part of this flow that lies in what `Graph.excerpt` gave."""
@@ -60,6 +63,7 @@ class Flow:
                 if node in numbers and source in numbers
             },
             {numbers[node]: size for node, size in self.sizes.items() if node in numbers},
+            {numbers[node]: place for node, place in self.hooks.items() if node in numbers},
         )
 
 

@@ -18,6 +18,7 @@ class Function:
     """What its calls have shown so far."""
 
     calls: int = 0
+    failures: int = 0
     last_sample: int = 0
     level: float = 0.0
     peak: float = 0.0

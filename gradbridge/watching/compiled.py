@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
 from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.contract.watching import Replayable
+from gradbridge.debug import swallowed
 from gradbridge.evidence.events import Pulse
-from gradbridge.evidence.measurements import Gradient
 from gradbridge.evidence.observation import Observation
 from gradbridge.watching import schedule as limits
 from gradbridge.watching.calls import Call, Function
+from gradbridge.watching.dating import is_sick, nan_onsets, rows_before, with_finite_gradient, with_gradient
 from gradbridge.watching.imprints import Imprints
 from gradbridge.watching.keeping import Keeper
+from gradbridge.watching.nonfinite import Episode
 from gradbridge.watching.record import Record
 
 _ONLY_IN_REPLAY = "A replay gave NaN or Inf where the compiled step did not, so its values were left out."
 _SLOW_REPLAYS = "Replaying a compiled step is slow here, so fewer steps were sampled."
-_STRETCH = 8
-"""So many steps without a gradient are seldom a pause."""
 
 
 class Listener(Protocol):
@@ -62,6 +61,8 @@ class CompiledCalls:
         """After the call has run. True if its pulse should be read now."""
         replayable, updates = call.replayable, self._record.updates
         call.steps, call.updates_before = range(first, first + replayable.steps), updates.count
+        self._record.has_guard |= replayable.is_guarded
+        self._record.episodes.unfelt.update(replayable.unfelt)
         updates.count += replayable.updates
         is_wanted = bool(call.measured or (call.can_replay and self._wanted(call)))
         with self._listener.attempt("The result of a compiled step"):
@@ -76,6 +77,29 @@ class CompiledCalls:
         is_wanted |= call.stored is not None
         is_leaving = any(callable(each.pulse) for each in self._kept.leaving() if each is not call)
         return is_wanted or not callable(call.pulse) or (is_leaving and not replayable.runs_behind)
+
+    def fail(self, call: Call, first: int, error: Exception) -> int:
+        """After the call has raised. If it met NaN or Inf, it counts, and this gives its number of steps."""
+        replayable, record = call.replayable, self._record
+        call.function.failures += 1
+        if call.function.failures > limits.EXPLAINED_FAILURES or record.episodes.is_beyond_repair:
+            return 0
+        with swallowed("looking into a compiled call that raised"):
+            if not replayable.may_be_check(error):
+                return 0
+            call.steps = range(first, first + replayable.steps)
+            call.is_at_hand = call.saved is None and replayable.keeps_inputs
+            call.pulse = pulse = pulse() if callable(pulse := replayable.pulse()) else pulse
+            if (pulse is None or pulse.finite) and call.can_recall:
+                step = next(iter(nan_onsets(call) if len(call.steps) > 1 else ()), first)
+                if any(map(is_sick, call.measure([step]))):
+                    call.steps, call.pulse = range(first, step + 1), Pulse(False)
+        if not isinstance(call.pulse, Pulse) or call.pulse.finite:
+            return 0
+        self._kept.add(call)
+        self.read(call)
+        self.forget(call)
+        return len(call.steps)
 
     def forget(self, latest: Call) -> None:
         self._kept.forget(latest)
@@ -156,15 +180,7 @@ class CompiledCalls:
             return [steps[0]]
         if call.can_recall:
             with self._listener.attempt("A compiled loop"):
-                if (pulses := call.replayable.pulses(call.inputs())) is None:
-                    return _bisected(call)
-                finite = [True, *(each.finite for each in pulses)]
-                onsets = [
-                    step
-                    for step, *pair in zip(steps, finite, finite[1:], strict=False)
-                    if pair == [True, False]
-                ]
-                return [*onsets, steps[-1]] if finite[-1] else onsets
+                return nan_onsets(call)
         spoiled = (name for name, imprint in (pulse.imprints or {}).items() if not math.isfinite(imprint))
         return [] if call.is_loop else sorted(steps[turns[name]] for name in spoiled if name in turns)[:1]
 
@@ -187,74 +203,43 @@ class CompiledCalls:
     def _add(self, call: Call, observation: Observation, found: Assessment) -> None:
         record, step = self._record, call.steps.start + observation.index
         # A loss scaler or a guard keeps the results finite by skipping the update.
-        is_skipped = call.replayable.was_skipped or observation.scale is not None
+        is_skipped = (
+            call.replayable.is_guarded or call.replayable.was_skipped or observation.scale is not None
+        )
         is_skipped |= record.motions.are_unchanged(observation.weights or {})
-        if call.is_finite and _is_sick(observation, with_weights=False) and not is_skipped:
+        if call.is_finite and is_sick(observation, with_weights=False) and not is_skipped:
             self._listener.caveat(_ONLY_IN_REPLAY)
             observation = replace(observation, gradients=None, losses=None, flow=None)
             found = assess(observation)
+        was_sound, last_sample = record.episodes.current is None, call.function.last_sample
         self._listener.add(step, observation, found, call.updates_until(step))
         call.function.last_sample = step
         call.function.record_turn(observation.index, found.judgements)
-        self._imprints.had_a_gradient(_with_gradient(observation))
+        self._imprints.had_a_gradient(with_gradient(observation) & with_finite_gradient(observation))
+        if episode := record.episodes.current:
+            episode.is_guarded |= call.replayable.is_guarded
+            if was_sound and call.is_finite and episode.names and not episode.has_spoiled_weights:
+                self._date_unfelt_nan(episode, last_sample)
         if undated := record.ledger.undated():
-            self._date_zeros(undated, step)
+            for name, row in rows_before(step, undated, self._kept, with_gradient).items():
+                is_onset = row.is_whole or row.start <= record.ledger.entries[name].last_good + 1
+                record.ledger.date(name, row.steps, is_onset)
 
-    def _date_zeros(self, last_seen: Mapping[str, int], found_in: int) -> None:
-        """Go back step by step. Halving would take an earlier pause for the onset."""
-        ledger, zeros = self._record.ledger, {name: [found_in] for name in last_seen}
-        steps = range(max(min(last_seen.values()) + 1, self._kept.unbroken_since(found_in)), found_in)
-        steps = self._narrowed(steps, zeros)
-        for step, observation in self._replays_backwards(steps):
-            for name in _with_gradient(observation) & zeros.keys():
-                ledger.date(name, zeros.pop(name), is_onset=True)
-            if not zeros:
-                return
-            for name in {parameter.name for parameter in observation.parameters} & zeros.keys():
-                zeros[name].append(step)
-        for name, seen in zeros.items():
-            ledger.date(name, seen, is_onset=steps.start <= ledger.entries[name].last_good + 1)
-
-    def _narrowed(self, steps: range, names: Collection[str]) -> range:
-        """The samples of a very long loop lie too far apart to walk, so halve by stretches of steps."""
-
-        def is_silent(start: int) -> bool:
-            stretch = self._replays_backwards(range(start, min(start + _STRETCH, steps.stop)))
-            return all(_with_gradient(observation).isdisjoint(names) for _, observation in stretch)
-
-        if len(steps) <= limits.MAX_SAVED_CALLS:
-            return steps
-        onset = bisect_left(steps, True, key=is_silent)
-        return steps[max(onset - _STRETCH, 0) : onset + 4 * _STRETCH]
-
-    def _replays_backwards(self, steps: range) -> Iterator[tuple[int, Observation]]:
-        for call in reversed(list(self._kept.calls)):
-            left, count = range(max(steps.start, call.steps.start), min(steps.stop, call.steps.stop)), 1
-            while left:  # A loop runs from its start for each batch, so the batches grow.
-                for observation in reversed(call.measure(left[-count:])):
-                    yield call.steps.start + observation.index, observation
-                left, count = left[:-count], 4 * count
-
-
-def _bisected(call: Call) -> list[int]:
-    """The first step that is not finite, if the one before it can be seen to be."""
-    steps = call.steps
-    index = bisect_left(steps[:-1], True, key=lambda step: any(map(_is_sick, call.measure([step]))))
-    is_seen = not index or any(each.gradients for each in call.measure([steps[index - 1]]))
-    return [steps[index]] if is_seen else []
-
-
-def _with_gradient(observation: Observation) -> set[str]:
-    gradients = (observation.gradients or {}).items()
-    return {name for name, gradient in gradients if isinstance(gradient, Gradient) and gradient.norm}
+    def _date_unfelt_nan(self, episode: Episode, last_sample: int) -> None:
+        """No pulse showed it. To the optimizer, a gradient that is taken out is one that has stopped."""
+        names, step = episode.names, episode.first
+        rows = rows_before(step, dict.fromkeys(names, last_sample), self._kept, with_finite_gradient).values()
+        earliest = min(rows, key=lambda row: row.steps[-1])
+        onsets = [
+            onset for onset in map(self._imprints.onset, names) if onset and last_sample < onset <= step
+        ]
+        if earliest.is_whole or earliest.start <= last_sample + 1:
+            episode.first = earliest.steps[-1]
+        elif onsets:
+            episode.first = min(earliest.steps[-1], max(onsets))
+        else:
+            episode.first, episode.is_dated = earliest.steps[-1], False
 
 
 def _spent() -> None:
     """Stands for a flow that has been run, and whose inputs are gone."""
-
-
-def _is_sick(observation: Observation, with_weights: bool = True) -> bool:
-    numbers = [g.norm for g in (observation.gradients or {}).values() if isinstance(g, Gradient)]
-    numbers += (observation.losses or {}).values()
-    numbers += [weight.norm for weight in (observation.weights or {}).values() if with_weights]
-    return not all(map(math.isfinite, numbers))

@@ -380,4 +380,5 @@ class Ledger:
 
 
 def _is_better_placed(new: Judgement, old: Judgement) -> bool:
-    return new.is_placed and not old.is_placed
+    known = [(each.is_placed, bool(each.fault and each.fault.op)) for each in (new, old)]
+    return known[0] > known[1]

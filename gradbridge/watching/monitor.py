@@ -171,7 +171,12 @@ class RunMonitor(Monitor):
                 if self.wants_inputs(call):
                     self._read_pulses()
                 kept = self._compiled.begin(call, self.steps + 1)
-        yield
+        try:
+            yield
+        except Exception as error:
+            if kept is not None:
+                self._look_into_failure(kept, error)
+            raise
         with self._lock, self.guard():
             if kept is not None and not self._breakdown:
                 is_due = self._compiled.end(kept, self.steps + 1)
@@ -313,6 +318,12 @@ class RunMonitor(Monitor):
             self._compiled.read(call)
         if call.steps:
             self._plan(call.steps[-1])
+
+    def _look_into_failure(self, call: Call, error: Exception) -> None:
+        with self._lock, self.guard(), self._replaying():
+            self._read_pulses()
+            if steps := self._compiled.fail(call, self.steps + 1, error):
+                self._end_steps(steps)
 
     def _plan(self, step: int) -> None:
         """Decide how closely to look at the steps after this one."""

@@ -1,14 +1,14 @@
 """NaN and Inf over a run: when they began, where, and whether the run got over them.
 
 An episode is a row of steps that are not finite. It ends with a finite step of the same parameters, and was
-then a batch that the script or a loss scaler skipped. It stands if it spoils the weights, goes on, or ends
-the run.
+then a batch that the script or a loss scaler skipped, or undid. It stands if it spoils the weights, goes on,
+or ends the run.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from gradbridge.analysis.assessment import Assessment, Judgement
@@ -45,11 +45,16 @@ class Episode:
     is_confirmed: bool = False
     """An observation has shown what a pulse said."""
     is_scaled: bool = False
+    is_guarded: bool = False
+    """The script's compiled step tests for NaN itself."""
+    is_unfelt: bool = False
+    """It was found in weights that the pulses leave out, so it may have begun long before."""
     is_hopeless: bool = False
     """No smaller loss scale would help: the scale is below 1, or the loss itself is NaN."""
     has_collapsed: bool = False
     """The loss scale is so small that finite gradients may only have underflowed."""
     has_spoiled_weights: bool = False
+    has_exploded: bool = False
     began_with_finite_gradients: bool = False
     fault: Fault | None = None
     is_settled: bool = False
@@ -77,8 +82,14 @@ class Episodes:
         self._tracing = tracing
         """Gives the command that would place a fault in this step, if there is one."""
         self.current: Episode | None = None
+        self.unfelt: set[str] = set()
+        """The parameters in which no pulse would show a NaN."""
         self._false_pulses = 0
         self._first_skipped: Episode | None = None
+        self._abandoned: Episode | None = None
+        """One whose spoiled weights were trained on, and then left for those of another model."""
+        self._is_look_due = False
+        """The weights have not been seen since that one ended."""
         self._unapplied: Episode | None = None
         """One that has ended, but whose gradient may still wait for the update in a sum of several."""
         self._skipped_steps = 0
@@ -104,7 +115,7 @@ class Episodes:
     def is_undecided(self) -> bool:
         episode = self.current
         if episode is None or episode.has_spoiled_weights:
-            return False
+            return self._is_look_due
         return not (episode.stands and episode.is_confirmed)
 
     @property
@@ -158,7 +169,7 @@ class Episodes:
         episode.losses = episode.losses or found.losses
         if spoiled or is_read:
             sick |= {name: found.judgements[name] for name in spoiled if name in found.judgements}
-            self._spoil(episode, step, sick, faults_seen=bool(faults))
+            self._spoil(episode, step, sick, spoiled, faults_seen=bool(faults))
         elif fault and not episode.is_settled:
             self._place(episode, step, fault, sick)
         episode.spread_to |= sick
@@ -169,6 +180,12 @@ class Episodes:
         earlier = self._unapplied
         if earlier and earlier.first <= since and (not earlier.names or not earlier.names.isdisjoint(names)):
             self._unapplied = None
+
+    def see_weights(self, resumed: Mapping[str, bool] | None) -> None:
+        """Whether a checkpoint gave each of those that are finite again. None if weights are not shown."""
+        if self._is_look_due and (resumed is None or 2 * sum(resumed.values()) >= len(resumed) > 0):
+            self._abandoned = None
+        self._is_look_due = False
 
     def blame_update(self, location: Location | None) -> None:
         """Give the line of the update to a NaN that an update wrote."""
@@ -187,15 +204,24 @@ class Episodes:
         ):
             episode = None
         # A script that has skipped such steps before has skipped this one too.
-        is_passing = episode is not None and (episode.is_scaled or self._first_skipped is not None)
+        guarded = episode if episode and episode.is_guarded and not episode.is_scaled else None
+        skipped = self._first_skipped or guarded
+        is_passing = episode is not None and (episode.is_scaled or skipped is not None)
         if episode and (episode.stands or (ended and not is_passing)):
             _state(episode, self._fault_of(episode), result)
-        elif ended and self._first_skipped:
+        elif ended and (lost := self._abandoned) and not self._is_look_due:
+            aside = f"These weights were never restored, and step {lost.last + 1:,} began with others."
+            _state(lost, self._fault_of(lost)._replace(aside=aside), result)
+        elif ended and skipped:
             steps = counted(self._skipped_steps + (episode.length if episode else 0), "step")
-            fault = self._fault_of(self._first_skipped)
-            skipped = f"This happened in {steps}, and the run went on with finite weights."
-            fault = fault._replace(benign=True, aside=skipped)
-            if names := list(self._first_skipped.born_in):
+            weights = (
+                "the weights were replaced"
+                if skipped.has_spoiled_weights
+                else "the run went on with finite weights"
+            )
+            aside = f"This happened in {steps}, and {weights}."
+            fault = self._fault_of(skipped)._replace(benign=True, aside=aside)
+            if names := list(skipped.born_in):
                 result.conclusions.append(Conclusion(fault, names, "note"))
             else:
                 result.loss_fault = fault
@@ -226,8 +252,16 @@ class Episodes:
         elif not episode.is_scaled:
             self._first_skipped, self._unapplied = self._first_skipped or episode, self._unapplied or episode
             self._skipped_steps += episode.length
+            # A search over learning rates goes too far on purpose.
+            is_unnoticed = (
+                episode.has_spoiled_weights and episode.length >= STREAK and not episode.has_exploded
+            )
+            if is_unnoticed and self._abandoned is None:
+                self._abandoned, self._is_look_due = episode, True
 
-    def _spoil(self, episode: Episode, step: int, names: Collection[str], faults_seen: bool) -> None:
+    def _spoil(
+        self, episode: Episode, step: int, names: Collection[str], spoiled: Collection[str], faults_seen: bool
+    ) -> None:
         was_spoiled, episode.has_spoiled_weights, episode.is_settled = episode.has_spoiled_weights, True, True
         if was_spoiled or episode.fault is not None:
             return
@@ -235,6 +269,8 @@ class Episodes:
             episode.fault = Fault(
                 "forward", detail=_FROM_THE_START, hint="check how they are made or loaded."
             )
+        elif not self.unfelt.isdisjoint(spoiled):
+            episode.first, episode.is_dated, episode.is_unfelt = min(episode.first, step - 1), False, True
         elif earlier := self._unapplied:
             episode.first, episode.is_dated, episode.born_by = (
                 earlier.first,

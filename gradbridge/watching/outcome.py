@@ -13,7 +13,7 @@ from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
 from gradbridge.watching.record import Record
 from gradbridge.watching.schedule import LONG_RUN, LONGEST_ACCUMULATION, PATIENCE
-from gradbridge.wording.names import counted, in_natural_order
+from gradbridge.wording.names import abridged, in_natural_order
 
 _SPARED = "they belong to a library's module that runs without them, so this is taken as intended."
 
@@ -73,11 +73,10 @@ def _open_questions(record: Record) -> list[str]:
     names = in_natural_order(name for name in record.ledger.waiting if entries[name].may_be_lost)
     if not names:
         return []
-    subject = names[0] + (f" and {counted(len(names) - 1, 'other')}" if names[1:] else "")
     last_good = max(entries[name].last_good for name in names)
     return [
-        f"No gradient was seen for {subject} after step {last_good:,}. Whether that lasts was not checked: "
-        "too few samples followed."
+        f"No gradient was seen for {abridged(names)} after step {last_good:,}. Whether that lasts was not "
+        "checked: too few samples followed."
     ]
 
 

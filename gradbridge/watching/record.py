@@ -50,6 +50,8 @@ class Record:
         """The graphs whose hidden cuts are all known. A compiled step shows the same one each time."""
         self.is_opaque = False
         """Some compiled step can be looked into only with compilation off."""
+        self.has_guard = False
+        """Some compiled step may take NaN and Inf out before its pulse is taken."""
         self._has_sizes = self._needs_verify = False
         self._scale, self._scale_fell_in = 0.0, -1
 
@@ -116,9 +118,13 @@ class Record:
         if observation.graph is not None and not any(j.fault for j in found.judgements.values()):
             self._searched[observation.graph] = observation.parameters
         self.episodes.observe(step, found, changes.spoiled, observation.scale, scaled)
+        if not found.structural:
+            self.episodes.see_weights(changes.resumed if observation.weights else None)
         if moved := [name for name in observation.weights or () if self.motions[name].is_moving]:
             self.episodes.survive_an_update(moved, self.last_sample)
         episode = self.episodes.current
+        if episode and episode.has_spoiled_weights:
+            episode.has_exploded |= self.trends.explosion(ended_in_nan=True) is not None
         # With NaN in the weights, zeros and missing gradients mean nothing.
         if not (self.episodes.is_beyond_repair and self.ledger.entries):
             self.wants_a_trace |= self.ledger.record(
@@ -194,7 +200,8 @@ class Record:
         was_traced = (
             self.schedule.is_asked_for(range(step, step + 1)) if was_unsaved else self.schedule.traces(step)
         )
-        eager = self.is_opaque or (was_traced and not self._needs_verify)
+        is_unfelt = self.episodes.current is not None and self.episodes.current.is_unfelt
+        eager = self.is_opaque or is_unfelt or (was_traced and not self._needs_verify)
         return self._rerun(step, eager, self._needs_verify)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradbridge.report import Finding
 from gradbridge.watching.record import Record
 from gradbridge.wording.catalogue import KINDS
-from gradbridge.wording.names import counted
+from gradbridge.wording.names import abridged, counted, in_natural_order
 
 
 def not_observed(breakdown: str | None, steps: int, has_verdicts: bool) -> list[Finding]:
@@ -45,7 +45,10 @@ def coverage(record: Record, steps: int) -> Iterator[str]:
     has_pulses = record.pulses >= steps > record.samples and record.episodes.trusts_pulses
     yield f"Whether the gradient {questions} was checked in {sampled}."
     if has_pulses:
-        yield "Every step was checked for NaN and Inf."
+        limit = " that get past the script's own test for them" if record.has_guard else ""
+        unfelt = in_natural_order(record.episodes.unfelt)
+        limit += f", except in {abridged(unfelt)}" if unfelt else ""
+        yield f"Every step was checked for NaN and Inf{limit}."
     if not saw_weights:
         yield "The weights were not compared, so whether it is usable and applied was not checked."
     elif not is_applied:

@@ -97,3 +97,8 @@ def _common_pattern(entries: Sequence[str], others: Sequence[str]) -> str | None
         if number and low <= int(number[0]) <= high:
             return None
     return f"{before}{{{low}..{high}}}{after}"
+
+
+def abridged(names: Sequence[str]) -> str:
+    """The first, and how many more there are."""
+    return names[0] + (f" and {counted(len(names) - 1, 'other')}" if names[1:] else "")

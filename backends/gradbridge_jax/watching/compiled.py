@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.plugin import Location, Observation, Pulse, Replayable, Update, describe_error, log_fallback
+from gradbridge_jax import internals
 from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import is_mutable
@@ -86,7 +87,7 @@ class CompiledCall(Replayable):
     def __init__(self, step: CompiledStep, inputs: Callable[[], Sequence[Any]], copies: bool) -> None:
         """`copies` says that the script donates buffers, so that an array that is kept may be deleted."""
         self.function, self.steps, self.updates, self.size = step, step.shadow.steps, step.updates, step.size
-        self.keeps_inputs = not step.changes_inputs
+        self.keeps_inputs, self.is_guarded = not step.changes_inputs, step.survey.is_guarded
         self.runs_behind = step.is_on_host and self.keeps_inputs and not copies
         self._step, self._copies = step, copies
         self._find_inputs: Callable[[], Sequence[Any]] | None = inputs
@@ -178,6 +179,9 @@ class CompiledCall(Replayable):
                 if summary.is_finite or self._is_spoiled or not tap.is_in_while:
                     pulses[index] = observer.pulse(tap.eqn.params["site"], summary)
         return pulses
+
+    def may_be_check(self, error: Exception) -> bool:
+        return internals.is_from_nan_check(error)
 
     def describe_updates(self) -> Sequence[Update]:
         self._look_for_old_weights()

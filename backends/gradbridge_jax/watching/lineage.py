@@ -116,7 +116,7 @@ def _gates(op: str, operands: Sequence[Any], marks: Sequence[Mark]) -> bool:
         return any(map(_is_gate, operands, marks))
     if op not in CHOICES or not _is_gate(operands[0], marks[0]):
         return False
-    return not all(type(m) is OfGradient or (type(m) is OfWeight and m.change) for m in marks[1:])
+    return not all(map(is_trained, marks[1:]))
 
 
 def _is_gate(operand: Any, mark: Mark) -> bool:
@@ -141,6 +141,11 @@ def _factors(op: str, operands: Sequence[Any], marks: Sequence[Mark]) -> tuple[A
 
 def has_gradient(marks: Iterable[Mark]) -> bool:
     return any(type(mark) is OfGradient for mark in marks)
+
+
+def is_trained(mark: Mark) -> bool:
+    """Whether it is of a gradient, or of a weight that one has changed."""
+    return type(mark) is OfGradient or (type(mark) is OfWeight and mark.change is not None)
 
 
 def _size(value: Any) -> int:

@@ -54,6 +54,7 @@ _NOT_REPLAYED = (
     "The loss holds a custom rule or a callback, which is not run a second time while watching. "
     "--verify or gradbridge.diagnose finds where its zeros and NaNs arise."
 )
+_CALLBACK_RAISED = "A callback raised inside a jitted function, and that call was not examined. --eager does."
 
 
 class _Outline(NamedTuple):
@@ -217,6 +218,8 @@ class Observer:
         self.monitor.observe(Observation(parameters, gradients={}))
 
     def look_at_end(self, error: BaseException | None) -> Observation | None:
+        if internals.is_from_callback(error) and not self.monitor.eager:
+            self.monitor.caveat(_CALLBACK_RAISED)
         with unguarded():
             self.trail.before_gradient_call()
             self.settle(is_last=True)
@@ -230,11 +233,23 @@ class Observer:
         return Observation([known[name] for name in weights], weights=weights) if is_spoiled else None
 
     def explain_backward(self, site: GradientCall, error: Exception) -> None:
-        if site.program is not None and (structure := self._structure(site)).certain_failures():
+        if isinstance(error, FloatingPointError):
+            # Its cause has the stack of the forward operation, whose name it does not give.
+            place = self.locator.of_error(error.__cause__) if error.__cause__ else None
+            self._explain_nan(site, Failure("backward", None, place))
+        elif site.program is not None and (structure := self._structure(site)).certain_failures():
             self._postponed.pop(site, None)
             self.monitor.raised(Observation(self._model(site).parameters, structure.graph), error)
         else:
             self._explain_rules(site, error)
+
+    def _explain_nan(self, site: GradientCall, failure: Failure) -> None:
+        """jax_debug_nans has ended an eager step at the operation in which it was born."""
+        if (parameters := self.parameters_of(site)) and not internals.is_repeating_for_nan():
+            gradients = {parameter.name: failure for parameter in parameters}
+            self.monitor.pulse(Pulse(finite=False))
+            self.monitor.observe(Observation(parameters, gradients=gradients))
+            self.monitor.step()
 
     def _explain_rules(self, site: GradientCall, error: Exception) -> None:
         """JAX names no line for a malformed rule, so each is traced alone to see which raises this error."""
@@ -249,6 +264,9 @@ class Observer:
 
     def explain_forward(self, site: GradientCall, error: Exception, refused: Any) -> None:
         """The trace ends at the error, so only the parameters behind that get a verdict."""
+        if isinstance(error, FloatingPointError):
+            self._explain_nan(site, Failure("forward", str(error).split()[-1], self.locator.of_error(error)))
+            return
         structure = self._structure(site)
         failures = structure.possible_failures()
         if refused is not None:

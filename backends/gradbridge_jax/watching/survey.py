@@ -25,6 +25,7 @@ from gradbridge_jax.watching.lineage import (
     Owner,
     derive,
     has_gradient,
+    is_trained,
     seeds,
 )
 from gradbridge_jax.watching.taps import TAP, GradientCall, Reading, steps_in
@@ -85,6 +86,8 @@ class Survey:
         self._chosen: set[Hashable] = set()
         self.proposes = False
         """Whether it may go back to the old weights once it has tried the new ones, as a sampler does."""
+        self.is_guarded = False
+        """Whether it tests a loss, or something that comes of a gradient, for NaN."""
         self.feeds_optax = False
         self.losses: list[Value] = []
         self.gradients: dict[Value, str] = {}
@@ -152,6 +155,8 @@ class Survey:
         if name == "mul" and not self.feeds_optax and has_gradient(operand.mark for operand in operands):
             stacks = (internals.frames(each.source_info.traceback) for each in self._enclosing)
             self.feeds_optax = any(internals.is_optax_update(code) for stack in stacks for code, _ in stack)
+        if name == "is_finite" or (name in _CHECKS and operands[0] is operands[1]):
+            self.is_guarded |= operands[0] in self.losses or is_trained(operands[0].mark)
         is_one_to_one = name == "device_put"
         results = [
             self._result(name, operands[at : at + 1] if is_one_to_one else operands, var.aval)

@@ -51,6 +51,9 @@ class CompiledSteps:
             arguments, results = call.real_arguments(), None
             try:
                 results = original(function, arguments[: len(given)], arguments[len(given) :])
+            except tf.errors.InvalidArgumentError:
+                call.is_rejected = True
+                raise
             finally:
                 with observer.working(STEP):
                     self._finish(function, call, results)

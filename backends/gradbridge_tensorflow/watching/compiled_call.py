@@ -40,6 +40,9 @@ class CompiledCall(Replayable):
         self._batches: dict[int, list[Any]] = {index: [] for index in plan.tees}
         """What the call takes from each iterator."""
         self._counts, self._scales = self._read_counts(), self._read_scales()
+        self.is_guarded, self.unfelt = plan.is_guarded, plan.vitals.unfelt
+        self.is_rejected = False
+        """Set if an operation refuses its input, as an assertion does."""
         self._has_run = self._is_saved = False
         self._pulse: LazyPulse | None = None
 
@@ -61,7 +64,9 @@ class CompiledCall(Replayable):
         self._given = []
         for index in self._plan.tees:  # The script may be done with its iterator.
             self._arguments[index] = None
-        if not self._is_saved:
+        if self.is_rejected:
+            self._prepare_explaining()
+        elif not self._is_saved:
             self._arguments, self._batches = [], {}
 
     def save(self) -> object | None:
@@ -94,6 +99,9 @@ class CompiledCall(Replayable):
             looks.visit(range(self.steps), feel)
             self._collect_batches()
         return pulses if looks.is_complete else None
+
+    def may_be_check(self, error: Exception) -> bool:
+        return self.is_rejected
 
     def describe_updates(self) -> list[Update]:
         with self._observer.unseen():
@@ -158,6 +166,13 @@ class CompiledCall(Replayable):
     def _collect_batches(self) -> None:
         for index, tee in self._plan.tees.items():
             self._batches[index] += tee.taken()
+
+    def _prepare_explaining(self) -> None:
+        """A check and the update may run side by side, so either may have come first."""
+        plan, pulse = self._plan, self._pulse() if callable(self._pulse) else self._pulse
+        is_intact = pulse is None or pulse.finite
+        self.keeps_inputs = is_intact and len(plan.turns) == 1 and not plan.has_loop
+        self.steps = max(self.steps + len(plan.turns) * is_intact * plan.has_loop, len(plan.turns))
 
     def _read_counts(self) -> list[int]:
         return [int(measuring.number(update_counter(each)) or 0) for each in self._plan.counted]

@@ -48,9 +48,14 @@ class Observer:
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
-        """Our own use of TensorFlow, which neither the hooks nor the script's tapes should see."""
-        with self.is_working, internals.stop_recording():
-            yield
+        """Our own use of TensorFlow, which neither the hooks nor the script's tapes and checks should see."""
+        callbacks = internals.operation_callbacks()
+        others, callbacks[:] = callbacks[:], []
+        try:
+            with self.is_working, internals.stop_recording():
+                yield
+        finally:
+            callbacks += others
 
     @contextmanager
     def working(self, subject: str = CALL) -> Iterator[None]:

@@ -59,6 +59,7 @@ class Plan:
         ]
         self.optimizers = list({call.key: call.optimizer for call in self.updates if call.optimizer}.values())
         self.scalers = [each for each in self.optimizers if is_variable(finite_steps(each))]
+        self.is_guarded = not self.scalers and any(map(_is_tested_for_nan, self.requests))
         self.has_loop = any(part.in_loop and tapes.calls_in(part.graph) for part in parts)
         is_regular = not any(part.in_loop or part.in_branch for part in parts)
         is_periodic = any(calls_per_update(each) > 1 for each in self.optimizers)
@@ -148,6 +149,19 @@ class Plan:
 def tensors_of(request: Request) -> list[Any]:
     flat = tf.nest.flatten([request.call.targets, request.results], expand_composites=True)
     return [tensor for tensor in flat if tf.is_symbolic_tensor(tensor)]
+
+
+def _is_tested_for_nan(request: Request) -> bool:
+    operations = list(dict.fromkeys(tensor.op for tensor in tensors_of(request)))
+    seen = set(operations)
+    for operation in operations:
+        if operation.type in ("IsFinite", "IsNan"):
+            return True
+        later = [reader for output in operation.outputs for reader in output.consumers()]
+        later += [each for body in filter(None, functions_of(operation)) for each in body.get_operations()]
+        operations += (new := [each for each in dict.fromkeys(later) if each not in seen])
+        seen.update(new)
+    return False
 
 
 def _values(handles: Sequence[Any], dtypes: Iterable[Any]) -> list[Any]:

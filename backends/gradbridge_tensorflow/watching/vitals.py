@@ -27,6 +27,7 @@ class Vitals:
         accumulates: bool,
     ) -> None:
         handles = {n: h for r in requests for n, h in r.handles().items() if not r.is_large_table(n)}
+        self.unfelt = {name for each in requests for name in each.handles()} - handles.keys()
         trained = {internals.tensor_id(handle): name for name, handle in handles.items()}
         sizes = set(map(internals.stored_bytes, handles.values()))
         written = [

@@ -10,9 +10,10 @@ from typing import Any
 from gradbridge.plugin import Observation, Pulse, Replayable, Update
 from gradbridge_theano.measuring import bytes_of, is_finite, is_same, level_of, number_of
 from gradbridge_theano.parameters import Values, stored_value
-from gradbridge_theano.recognition import is_shared
+from gradbridge_theano.recognition import is_a, is_shared
+from gradbridge_theano.tracing.operations import core_of
 from gradbridge_theano.watching.formulas import formula_of
-from gradbridge_theano.watching.marks import gradient_names, is_cost
+from gradbridge_theano.watching.marks import gradient_names, is_cost, sources, up_to_marks
 from gradbridge_theano.watching.optimizers import Optimizer
 from gradbridge_theano.watching.replay import UNCHECKED, Replay, weights_of
 from gradbridge_theano.watching.signature import Signature, output_at
@@ -36,6 +37,8 @@ class CompiledStep:
         self._written = list(optimizer.variables.values()) or optimizer.buffers
         is_mutable = any(getattr(each, "mutable", False) for each in signature.inputs)
         self.keeps_inputs = not is_mutable and set(replay.state).isdisjoint(signature.updates)
+        after_marks = (each.owner for each in up_to_marks(signature.updates.values()) if sources(each))
+        self.is_guarded = any(is_a(core_of(node.op), "IsNan", "IsInf") for node in after_marks)
         self.is_new = True
         self.has_started = self.has_been_finite = self.is_spoiled = False
         self.failures = 0
@@ -63,7 +66,7 @@ class Call(Replayable):
         self.function = self._step = step
         self._arguments = arguments
         self._changing = {each for each in step.replay.state if each in step.parameters or each in changing}
-        self.keeps_inputs = step.keeps_inputs
+        self.keeps_inputs, self.is_guarded = step.keeps_inputs, step.is_guarded
         self.updates = int(bool(step.optimizer.variables))
         self.size = sum(map(bytes_of, (*arguments.values(), *map(stored_value, self._changing))))
         self.results: list[Any] = []

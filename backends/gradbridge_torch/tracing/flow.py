@@ -6,13 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradbridge.plugin import Flow, FlowBuilder, Gradients, Health, Size
+from gradbridge.plugin import Flow, FlowBuilder, Gradients, Health, Location, Size
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import range_of, size_of
-from gradbridge_torch.tracing.history import History, functions_behind
+from gradbridge_torch.tracing.history import History, functions_behind, leaf_of
+from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.values import UPDATE, Source, Values, tensors_in
 from gradbridge_torch.transfers import Readings, is_capturing
 
@@ -41,6 +43,19 @@ class Probe:
         self._at_activations: set[int] = set()
         """Only their zeros can show dead units."""
         self._readings = Readings()
+        self._hooks: dict[int, Location | None] = {}
+
+    def note_hooks(self, tensor: Any) -> None:
+        """They may change the gradient on its way to the tensor. Of several, none can be singled out."""
+        hooks = (
+            each.func if isinstance(each, partial) else each for each in internals.gradient_hooks(tensor)
+        )
+        others = [each for each in hooks if not str(getattr(each, "__module__", "")).startswith("gradbridge")]
+        if others and (node := self._tensors.node_of(tensor)) is not None:
+            code = getattr(others[0], "__code__", None) if len(others) == 1 else None
+            self._hooks[node] = code and LOCATOR.in_frames(
+                [(code.co_filename, code.co_firstlineno, code.co_name)]
+            )
 
     def measure(self, node: int, tensor: Any) -> None:
         op, inputs = self._graph.ops[node], self._graph.inputs[node]
@@ -98,10 +113,13 @@ class Probe:
         readers = Counter(source for each in sources.values() for source in each.values())
         activations = [node for node in made_by.values() if self._graph.roles.get(node) == "activation"]
         self._at_activations = {near for node in activations for near in (node, *self._graph.inputs[node])}
+        for leaf in (leaf for leaf in map(leaf_of, owned) if leaf is not None):
+            self.note_hooks(leaf)
+        readers.update(self._hooks.keys())
         handles, observe = [], self._observe
         try:
             for function, inputs in sources.items():
-                # What a value's only reader sends is that value's cotangent, which is measured anyway.
+                # What a value's only reader sends, past no hook, is its cotangent, which is measured anyway.
                 edges = {at: (made_by[function], node) for at, node in inputs.items() if readers[node] > 1}
                 # The nodes inside one call, such as the transpose in `linear`, may have nothing to show.
                 if (outputs := history.marks(function)) or edges:
@@ -113,7 +131,7 @@ class Probe:
 
     def flow(self, parameters: Mapping[str, int], gradients: Gradients) -> Flow:
         self._readings.flush()
-        return self._tables.flow(self._graph, gradients, parameters)
+        return replace(self._tables.flow(self._graph, gradients, parameters), hooks=self._hooks)
 
     def _copy(self, source: int, node: int) -> None:
         self._tables.value(node, self._tables.values.get(source))

@@ -162,6 +162,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return call
         return call if call.sources else None
 
+    def _register_hook(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        handle = func(*args, **kwargs)
+        if self.builder.probe and args[0].grad_fn is not None:
+            self.safely(self.builder.probe.note_hooks, args[0])
+        return handle
+
     def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if rule.op in rules.SHARES_MEMORY:
             self.changing(args[:1])

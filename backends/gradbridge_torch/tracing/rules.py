@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     GRAD = enum.auto()
     BACKWARD = enum.auto()
     COLLECTIVE = enum.auto()
+    REGISTER_HOOK = enum.auto()
 
 
 class Rule(NamedTuple):
@@ -68,7 +69,7 @@ _TENSOR_PROPERTIES = names("data T mT H mH real imag")
 _METADATA = names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage storage "
     "len repr format hash dir reduce_ex setstate is_contiguous is_floating_point is_complex get_device "
-    "register_hook register_post_accumulate_grad_hook retain_grad is_inference result_type dlpack_device"
+    "register_post_accumulate_grad_hook retain_grad is_inference result_type dlpack_device"
 )
 _COLLECTIVES = names(
     "all_gather all_gather_single all_gather_into_tensor all_reduce all_to_all all_to_all_single broadcast "
@@ -107,6 +108,7 @@ _AUGMENTED = names("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ix
 _SPECIAL = {
     "_set_grad_enabled": Kind.GRAD_MODE,
     "requires_grad_": Kind.SET_REQUIRES_GRAD,
+    "register_hook": Kind.REGISTER_HOOK,
     "grad": Kind.GRAD,
     "backward": Kind.BACKWARD,
 }

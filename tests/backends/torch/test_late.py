@@ -214,3 +214,21 @@ def test_only_the_scaler_that_scaled_a_loss_counts():
         (report,) = watcher.reports
         assert report.loss["total"] == pytest.approx(loss.item())
         assert report["weight"].gradient.norm == pytest.approx(2.0)
+
+
+def test_a_layer_that_dies_is_not_excused_by_a_loss_that_began_far_off():
+    def program():
+        first, last, x = nn.Linear(4, 8), nn.Linear(8, 1), torch.randn(64, 4)
+        optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], 0.05)
+        for step in range(1, 121):
+            hidden = torch.relu(first(x) - 1e4 * (step >= 60))  # culprit
+            optimizer.zero_grad()
+            loss = F.mse_loss(last(hidden), x[:, :1]) + 1e4 * (step == 1)
+            loss.backward()
+            optimizer.step()
+
+    torch.manual_seed(0)
+    with gradbridge.watch() as watcher:
+        program()
+    finding = problems(watcher.reports[0])[0]
+    assert (finding.kind, finding.step) == ("zeroed", 60) and blamed(finding).endswith("# culprit")
