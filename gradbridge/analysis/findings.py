@@ -47,7 +47,8 @@ class FindingWriter:
                 )
         all_ignored = assessment.judgements and all(map(self.excuses.ignores, assessment.judgements))
         if (fault := assessment.loss_fault) and not all_ignored:
-            value = "infinite" if math.isinf(assessment.losses.get(TOTAL, math.nan)) else "NaN"
+            loss = assessment.losses.get(TOTAL, math.nan)
+            value = "infinite" if math.isinf(loss) else "NaN" if math.isnan(loss) else "NaN or infinite"
             found.append(
                 self._finding("nonfinite_loss", fault, (), "note" if fault.benign else "error", value=value)
             )

@@ -41,8 +41,7 @@ class Motion:
     @property
     def has_learnt(self) -> bool:
         """It has moved in a way that weight decay does not explain."""
-        grown = abs(self.latest.glimpse) > abs(self.first.glimpse)
-        return self.has_woken or bool(grown.sum() > _GROWN_SHARE * grown.size)
+        return self.has_woken or _has_grown(self.first, self.latest)
 
     @property
     def is_moving(self) -> bool:
@@ -67,6 +66,8 @@ class Changes:
     """For each update, over the weight's norm."""
     speeds: dict[str, float]
     """As `sizes`, but also defined for weights that are zero."""
+    growing: dict[str, float]
+    """The `speeds` of those that have moved in a way that weight decay does not explain."""
     spoiled: list[str]
     resumed: dict[str, bool]
     """For those that are finite again, whether they are like their last finite values, and not drawn anew."""
@@ -76,7 +77,7 @@ class Motions(dict[str, Motion]):
     def record(self, step: int, updates: int, weights: Mapping[str, Weight]) -> Changes:
         import numpy as np
 
-        changes = Changes({}, {}, [], {})
+        changes = Changes({}, {}, {}, [], {})
         for name, weight in weights.items():
             motion = self.get(name)
             if motion is None or motion.latest.glimpse.shape != weight.glimpse.shape:
@@ -96,6 +97,8 @@ class Motions(dict[str, Motion]):
                     size = float(np.linalg.norm(before.glimpse.astype(float)))
                 change /= updates - motion.updates or max(step - motion.step, 1)
                 changes.speeds[name] = change / max(size, _LEAST_SIZE * math.sqrt(weight.glimpse.size))
+                if _has_grown(before, weight):
+                    changes.growing[name] = changes.speeds[name]
                 if size:
                     changes.sizes[name] = change / size
             motion.has_woken |= moved and not motion.has_moved and motion.looks > _LONG_REST
@@ -114,6 +117,11 @@ class Motions(dict[str, Motion]):
         return bool(weights) and all(
             n in self and self[n].latest.checksum == w.checksum for n, w in weights.items()
         )
+
+
+def _has_grown(earlier: Weight, later: Weight) -> bool:
+    grown = abs(later.glimpse) > abs(earlier.glimpse)
+    return bool(grown.sum() > _GROWN_SHARE * grown.size)
 
 
 def _are_alike(one: Weight, other: Weight) -> bool:

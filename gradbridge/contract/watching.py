@@ -187,6 +187,9 @@ class Monitor(ABC):
     def pass_over(self) -> None:
         """A gradient call is no step, such as one inside a forward pass or a dry run."""
 
+    def skipped(self, look: Callable[[], Observation]) -> None:  # noqa: B027
+        """The script has gone on from a forward pass whose loss was not finite. `look` has its flow."""
+
     @abstractmethod
     def compiled(self, call: Replayable) -> AbstractContextManager[None]:
         """Run a compiled call inside this block. It ends the call's steps, so `--stop` may raise here.

@@ -16,9 +16,9 @@ from gradbridge.evidence.observation import Observation
 from gradbridge.watching import schedule as limits
 from gradbridge.watching.calls import Call, Function
 from gradbridge.watching.dating import is_sick, nan_onsets, rows_before, with_finite_gradient, with_gradient
+from gradbridge.watching.episode import Episode
 from gradbridge.watching.imprints import Imprints
 from gradbridge.watching.keeping import Keeper
-from gradbridge.watching.nonfinite import Episode
 from gradbridge.watching.record import Record
 
 _ONLY_IN_REPLAY = "A replay gave NaN or Inf where the compiled step did not, so its values were left out."
@@ -91,7 +91,7 @@ class CompiledCalls:
             call.is_at_hand = call.saved is None and replayable.keeps_inputs
             call.pulse = pulse = pulse() if callable(pulse := replayable.pulse()) else pulse
             if (pulse is None or pulse.finite) and call.can_recall:
-                step = next(iter(nan_onsets(call) if len(call.steps) > 1 else ()), first)
+                step = next(iter(nan_onsets(call, call.steps[-1]) if len(call.steps) > 1 else ()), first)
                 if any(map(is_sick, call.measure([step]))):
                     call.steps, call.pulse = range(first, step + 1), Pulse(False)
         if not isinstance(call.pulse, Pulse) or call.pulse.finite:
@@ -123,12 +123,17 @@ class CompiledCalls:
             record.add_pulse(steps[0], Pulse(False), of_gradients=False)
             self._take(call, self._wanted(call), steps.stop)
         if pulse is not None:
+            pulse = pulse._replace(finite=bool(call.is_finite))
             record.add_pulse(steps[-1], pulse, of_gradients=False, steps=len(steps))
 
     def look_at_the_last(self) -> None:
         """The run is judged by where it stands."""
         calls = self._kept.calls
-        if calls and (call := calls[-1]).steps and not self._record.episodes.is_beyond_repair:
+        if (
+            calls
+            and (call := calls[-1]).steps
+            and (call.is_finite or not self._record.episodes.is_beyond_repair)
+        ):
             self._take(call, call.steps[-1:], call.steps.stop, recalls=self._schedule.undecided)
 
     def _new(self, replayable: Replayable, first: int) -> Call:
@@ -167,7 +172,7 @@ class CompiledCalls:
             self._take(earlier, sorted(each for each in before if each in earlier.steps), step, recalls=True)
         if step > steps[0]:
             record.add_pulse(step - 1, Pulse(True), of_gradients=False, steps=0)
-        record.add_pulse(step, pulse if len(steps) == 1 else Pulse(False), of_gradients=False, steps=0)
+        record.add_pulse(step, Pulse(False) if call.is_loop else pulse, of_gradients=False, steps=0)
         if not onsets and record.episodes.current:
             record.episodes.current.born_by = steps[-1]
             record.is_opaque |= call.can_recall
@@ -178,11 +183,12 @@ class CompiledCalls:
         steps, turns = call.steps, call.function.turns
         if len(steps) == 1:
             return [steps[0]]
+        spoiled = (name for name, imprint in (pulse.imprints or {}).items() if not math.isfinite(imprint))
+        by_turn = [] if call.is_loop else sorted(steps[turns[name]] for name in spoiled if name in turns)[:1]
         if call.can_recall:
             with self._listener.attempt("A compiled loop"):
-                return nan_onsets(call)
-        spoiled = (name for name, imprint in (pulse.imprints or {}).items() if not math.isfinite(imprint))
-        return [] if call.is_loop else sorted(steps[turns[name]] for name in spoiled if name in turns)[:1]
+                return nan_onsets(call, written_in=min([*by_turn, steps[-1]]))
+        return by_turn
 
     def _take(self, call: Call, wanted: Sequence[int], until: int, recalls: bool = False) -> None:
         """Record these steps of the call, or those that were measured before it ran."""
@@ -198,6 +204,11 @@ class CompiledCalls:
         timing = self._sampling.spending() if is_routine else nullcontext()
         with timing, self._listener.attempt("A compiled step"):
             for observation in call.measure(steps):
+                is_news = call.is_finite and record.episodes.current is None and is_sick(observation)
+                if is_news and call.replayable.unfelt and call.is_loop:
+                    call.is_finite = False
+                    self._follow_nan(call, Pulse(False))
+                    return
                 self._add(call, observation, record.assess(first + observation.index, observation))
 
     def _add(self, call: Call, observation: Observation, found: Assessment) -> None:
@@ -206,6 +217,7 @@ class CompiledCalls:
         is_skipped = (
             call.replayable.is_guarded or call.replayable.was_skipped or observation.scale is not None
         )
+        is_skipped |= not set(call.replayable.unfelt) <= with_finite_gradient(observation)
         is_skipped |= record.motions.are_unchanged(observation.weights or {})
         if call.is_finite and is_sick(observation, with_weights=False) and not is_skipped:
             self._listener.caveat(_ONLY_IN_REPLAY)

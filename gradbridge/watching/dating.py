@@ -66,8 +66,8 @@ def _backwards(steps: range, kept: Keeper) -> Iterator[tuple[int, Observation]]:
             left, count = left[:-count], 4 * count
 
 
-def nan_onsets(call: Call) -> list[int]:
-    """Where each row of steps with NaN or Inf begins, or else the last step, whose update may have them."""
+def nan_onsets(call: Call, written_in: int) -> list[int]:
+    """Where each row of steps with NaN or Inf begins. If the last has none, an update wrote them."""
     steps = call.steps
     if (pulses := call.replayable.pulses(call.inputs())) is None:
         index = bisect_left(steps[:-1], True, key=lambda step: any(map(is_sick, call.measure([step]))))
@@ -75,7 +75,7 @@ def nan_onsets(call: Call) -> list[int]:
         return [steps[index]] if is_seen else []
     finite = [True, *(each.finite for each in pulses[: len(steps)])]
     onsets = [step for step, *pair in zip(steps, finite, finite[1:], strict=False) if pair == [True, False]]
-    return [*onsets, steps[-1]] if finite[-1] else onsets
+    return sorted({*onsets, written_in}) if finite[-1] else onsets
 
 
 def with_gradient(observation: Observation) -> set[str]:

@@ -160,6 +160,12 @@ class RunMonitor(Monitor):
     def pass_over(self) -> None:
         self.saw_call = True
 
+    def skipped(self, look: Callable[[], Observation]) -> None:
+        if not self.paused:
+            with self._lock:
+                self._read_pulses()
+                self._record.episodes.skip(self.steps + 1, lambda: assess(look()))
+
     @contextmanager
     def compiled(self, call: Replayable) -> Iterator[None]:
         if paused or os.getpid() != self._process:

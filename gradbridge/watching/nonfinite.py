@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 
 from gradbridge.analysis.assessment import Assessment, Judgement
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.location import Location
+from gradbridge.evidence.vocabulary import TOTAL
+from gradbridge.watching.episode import COLLAPSED_SCALE, STREAK, Episode
 from gradbridge.wording.names import counted
 
-# How many steps in a row make an episode stand. A loss scaler overflows on purpose until its scale fits.
-STREAK, SCALED_STREAK = 3, 30
-COLLAPSED_SCALE = 2.0**-10
 # A compiled step may return a NaN that is no loss and no weight. Its pulse is then of no use.
 MAX_FALSE_PULSES = 3
 # Where models take turns, one that has had a NaN is given so many steps to come back.
@@ -31,50 +29,10 @@ _UPDATE_HINT = (
     "check the optimizer's settings and whatever else writes the weights. In float16, an epsilon "
     "below 1e-7 is 0: keep the weights in float32."
 )
+_TAKEN_OUT = "This happens in each step. The script takes those values out, and the weights learn."
+_HARDLY_JUDGED = "In steps with NaN or Inf, whether the gradient is usable and is applied was not checked."
+_OWN_SCALER = "The script seems to scale its loss itself, so losses and norms are shown with that scale."
 _FROM_THE_START = "The weights hold NaN or Inf before the first update."
-
-
-@dataclass
-class Episode:
-    first: int
-    is_dated: bool
-    """Whether the step before `first` is known to have been finite."""
-    last: int = 0
-    born_by: int | None = None
-    """If its first pulse stood for a whole loop, the last step of that."""
-    is_confirmed: bool = False
-    """An observation has shown what a pulse said."""
-    is_scaled: bool = False
-    is_guarded: bool = False
-    """The script's compiled step tests for NaN itself."""
-    is_unfelt: bool = False
-    """It was found in weights that the pulses leave out, so it may have begun long before."""
-    is_hopeless: bool = False
-    """No smaller loss scale would help: the scale is below 1, or the loss itself is NaN."""
-    has_collapsed: bool = False
-    """The loss scale is so small that finite gradients may only have underflowed."""
-    has_spoiled_weights: bool = False
-    has_exploded: bool = False
-    began_with_finite_gradients: bool = False
-    fault: Fault | None = None
-    is_settled: bool = False
-    """No later step can place it better."""
-    born_in: dict[str, Judgement] = field(default_factory=dict)
-    spread_to: dict[str, Judgement] = field(default_factory=dict)
-    losses: dict[str, float] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)
-    """The parameters that it is known to concern."""
-    turns_of_others: set[int] = field(default_factory=set)
-    """Finite steps since it began, in which none of those took part."""
-
-    @property
-    def length(self) -> int:
-        return self.last - self.first + 1 - sum(step <= self.last for step in self.turns_of_others)
-
-    @property
-    def stands(self) -> bool:
-        needed = SCALED_STREAK if self.is_scaled and not self.is_hopeless else STREAK
-        return self.has_spoiled_weights or self.length >= needed
 
 
 class Episodes:
@@ -86,10 +44,15 @@ class Episodes:
         """The parameters in which no pulse would show a NaN."""
         self._false_pulses = 0
         self._first_skipped: Episode | None = None
+        self._unanswered: Episode | None = None
+        """The forward passes since the last step that had it and got no gradient call, each as one step."""
         self._abandoned: Episode | None = None
         """One whose spoiled weights were trained on, and then left for those of another model."""
+        self._in_doubt: Episode | None = None
+        """One that may have been, unless the next look shows a checkpoint."""
         self._is_look_due = False
-        """The weights have not been seen since that one ended."""
+        """The weights have not been seen since they seemed finite again."""
+        self._has_own_scaler = self._was_finite = False
         self._unapplied: Episode | None = None
         """One that has ended, but whose gradient may still wait for the update in a sum of several."""
         self._skipped_steps = 0
@@ -136,10 +99,23 @@ class Episodes:
         """`of_gradients` is false for a compiled step, whose pulse stays finite when it skips an update."""
         numbers = pulse.norms or pulse.imprints or {}
         if not pulse.finite and self.trusts_pulses:
-            spoiled = (name for name, number in numbers.items() if not math.isfinite(number))
-            self._extend(step, pulse.scale, False).names.update(spoiled)
+            self._unanswered = None
+            episode = self._extend(step, pulse.scale, False)
+            episode.names.update(name for name, number in numbers.items() if not math.isfinite(number))
+            self._record_loss(episode, pulse.loss)
         elif pulse.finite and (of_gradients or self.current is None or not self.current.is_confirmed):
             self._end(step, numbers)
+        elif pulse.finite and not self._was_finite and self.is_beyond_repair:
+            self._is_look_due = True
+        self._was_finite = pulse.finite
+
+    def skip(self, step: int, look: Callable[[], Assessment]) -> None:
+        """A forward pass before this step had it, and the script has gone on."""
+        if self._unanswered:
+            self._unanswered.last += 1
+        elif self.current is None:
+            found = Assessment({}) if self._first_skipped else look()
+            self._unanswered = Episode(step, True, step, fault=found.loss_fault)
 
     def observe(
         self, step: int, found: Assessment, spoiled: Collection[str], scale: float | None, scaled: bool
@@ -165,6 +141,7 @@ class Episodes:
         episode.is_confirmed = True
         if step == episode.first:
             episode.born_by = None
+        self._record_loss(episode, found.losses.get(TOTAL))
         episode.is_hopeless |= any(map(math.isnan, found.losses.values()))
         episode.losses = episode.losses or found.losses
         if spoiled or is_read:
@@ -183,8 +160,10 @@ class Episodes:
 
     def see_weights(self, resumed: Mapping[str, bool] | None) -> None:
         """Whether a checkpoint gave each of those that are finite again. None if weights are not shown."""
-        if self._is_look_due and (resumed is None or 2 * sum(resumed.values()) >= len(resumed) > 0):
-            self._abandoned = None
+        is_restored = resumed is None or 2 * sum(resumed.values()) >= len(resumed) > 0
+        if self._in_doubt and not is_restored:
+            self._abandoned = self._abandoned or self._in_doubt
+        self._in_doubt = None
         self._is_look_due = False
 
     def blame_update(self, location: Location | None) -> None:
@@ -203,13 +182,18 @@ class Episodes:
             and episode.length == 1
         ):
             episode = None
+        result.caveats = [*result.caveats, *[_OWN_SCALER] * self._has_own_scaler]
         # A script that has skipped such steps before has skipped this one too.
         guarded = episode if episode and episode.is_guarded and not episode.is_scaled else None
         skipped = self._first_skipped or guarded
         is_passing = episode is not None and (episode.is_scaled or skipped is not None)
-        if episode and (episode.stands or (ended and not is_passing)):
+        if episode and episode.is_harmless:
+            fault = self._fault_of(episode)._replace(benign=True, aside=_TAKEN_OUT)
+            result.conclusions.append(Conclusion(fault, list(episode.born_in or episode.names), "note"))
+            result.caveats = [*result.caveats, _HARDLY_JUDGED]
+        elif episode and (episode.stands or (ended and not is_passing)):
             _state(episode, self._fault_of(episode), result)
-        elif ended and (lost := self._abandoned) and not self._is_look_due:
+        elif ended and (lost := self._abandoned):
             aside = f"These weights were never restored, and step {lost.last + 1:,} began with others."
             _state(lost, self._fault_of(lost)._replace(aside=aside), result)
         elif ended and skipped:
@@ -230,16 +214,26 @@ class Episodes:
 
     def _extend(self, step: int, scale: float | None, scaled: bool) -> Episode:
         episode = self.current = self.current or Episode(step, self._last_finite >= step - 1)
-        episode.last = max(episode.last, step)
+        episode.last = max(episode.last, step, self._unanswered.last + 1 if self._unanswered else 0)
         episode.is_scaled |= scaled or scale is not None
         episode.is_hopeless |= scale is not None and scale < 1
         episode.has_collapsed |= scale is not None and scale < COLLAPSED_SCALE and episode.stands
         return episode
 
+    def _record_loss(self, episode: Episode, loss: float | None) -> None:
+        if loss is not None and math.isfinite(loss) and not episode.has_spoiled_weights:
+            was_scaled = episode.is_scaled
+            episode.record_loss(loss)
+            self._has_own_scaler |= episode.is_scaled and not was_scaled
+            episode.is_scaled |= self._has_own_scaler
+
     def _end(self, step: int, names: Collection[str]) -> None:
         """`names` are the parameters of this finite step, if they are known."""
         episode, self._last_finite = self.current, max(step, self._last_finite)
         self._last_turns |= dict.fromkeys(names, step)
+        if unanswered := self._unanswered:
+            self._unanswered, self._first_skipped = None, self._first_skipped or unanswered
+            self._skipped_steps += unanswered.length
         if episode is None or step < episode.last or episode.has_collapsed:
             return
         is_of_others = names and episode.names and episode.names.isdisjoint(names)
@@ -256,8 +250,8 @@ class Episodes:
             is_unnoticed = (
                 episode.has_spoiled_weights and episode.length >= STREAK and not episode.has_exploded
             )
-            if is_unnoticed and self._abandoned is None:
-                self._abandoned, self._is_look_due = episode, True
+            if is_unnoticed:
+                self._in_doubt, self._is_look_due = episode, True
 
     def _spoil(
         self, episode: Episode, step: int, names: Collection[str], spoiled: Collection[str], faults_seen: bool

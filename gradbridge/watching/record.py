@@ -125,6 +125,8 @@ class Record:
         episode = self.episodes.current
         if episode and episode.has_spoiled_weights:
             episode.has_exploded |= self.trends.explosion(ended_in_nan=True) is not None
+        elif episode and not episode.is_scaled:
+            episode.record_growth(self.last_sample, changes.growing)
         # With NaN in the weights, zeros and missing gradients mean nothing.
         if not (self.episodes.is_beyond_repair and self.ledger.entries):
             self.wants_a_trace |= self.ledger.record(
@@ -140,8 +142,9 @@ class Record:
         if not observation.scale:
             self.updates.clipping.gradients(step, norms, observation.stored_norms or {})
         self.trends.record_step(step, found.losses.get(TOTAL), math.hypot(*norms.values()))
-        if episode is None:
+        if episode is None or episode.is_harmless:
             self.losses = found.losses or self.losses
+        if episode is None:
             self._add_magnitudes(step, observation, found, gradients, changes)
             has_moved = not observation.weights or any(
                 self.motions[name].is_moving for name in observation.weights

@@ -7,6 +7,7 @@ import math
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -31,7 +32,11 @@ class Ending:
             with swallowed("finding the loss of a forward pass"):
                 scopes = places.LOCATOR.user_scopes(sys._getframe())[-1:]
                 tensors = self._recent(value for _, names in scopes for value in names.values())
-                self._scalars = [tensor for tensor in tensors if not internals.rank(tensor)]
+                scalars = [tensor for tensor in tensors if not internals.rank(tensor)]
+                # Tapes that close together have the same ones.
+                if self._scalars and set(map(id, self._scalars)).isdisjoint(map(id, scalars)):
+                    self._pass_by()
+                self._scalars = scalars
 
     def answered(self) -> None:
         self._scalars = None
@@ -50,6 +55,12 @@ class Ending:
                 return Observation(parameters, weights=weights)
             losses = {TOTAL: measuring.total([spoiled])}
         return Observation(parameters, None, losses, flow=lambda: self._flow(spoiled, named), weights=weights)
+
+    def _pass_by(self) -> None:
+        with self._observer.unseen():
+            if (spoiled := self._spoiled(None)) is not None:
+                losses, flow = {TOTAL: measuring.total([spoiled])}, partial(self._flow, spoiled, {})
+                self._observer.monitor.skipped(lambda: Observation([], None, losses, flow=flow))
 
     def _recent(self, values: Iterable[Any]) -> Iterator[Any]:
         for value in values:

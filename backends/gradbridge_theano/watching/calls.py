@@ -69,9 +69,15 @@ class Calls:
                 if self.has_compiled_step and not self._monitor.steps and error is None:
                     self._monitor.caveat(_NEVER_CALLED)
                 return now if now.weights else None
-            replay, known = self._bad_forward
-            seen = next(iter(replay.observe_nonfinite(known)), now)
-            return replace(seen, graph=None, gradients=None, silence=None, weights=now.weights)
+            return replace(self._forward_pass(*self._bad_forward) or now, weights=now.weights)
+
+    def _forward_pass(self, replay: Replay, known: Values) -> Observation | None:
+        seen = next(iter(replay.observe_nonfinite(known)), None)
+        return seen and replace(seen, graph=None, gradients=None, silence=None)
+
+    def _pass_by(self) -> None:
+        if bad := self._bad_forward:
+            self._monitor.skipped(lambda: self._forward_pass(*bad) or Observation([]))
 
     def _weights(self) -> Observation:
         named = {name: v for v, name in self._training.names.items() if is_shared(v) and is_trainable(v)}
@@ -80,6 +86,7 @@ class Calls:
     def _step(self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
         call = None
         with self.lock, self._monitor.attempt("A step"):
+            self._pass_by()
             self._begin(step)
             call = Call(step, arguments(), self._training.changing)
         if call is None:
@@ -149,6 +156,7 @@ class Calls:
                 self._training.evaluated(losses[0])
                 if not self._monitor.steps and self._first_weights is None:
                     self._first_weights = self._weights()
+                self._pass_by()
                 if all(map(is_finite, losses)):
                     self._bad_forward = None
                 else:

@@ -79,7 +79,7 @@ class Observer:
     @property
     def _thread(self) -> _Thread:
         if not hasattr(self._local, "own"):
-            ending = Ending(self._flow_to, self._look)
+            ending = Ending(self.monitor, self._flow_to, self._look)
             self._local.own = _Thread(self.monitor, self.roster, self.lines, ending)
             self._threads.add(self._local.own)
         own: _Thread = self._local.own
@@ -281,6 +281,7 @@ class Observer:
             with monitor.guard(), self._own_work():
                 if self._is_step(call):
                     thread.by_hand.tell()
+                    thread.ending.pass_by()
                     ranks = self._job() if call.stores else None
                     running = self._running = thread.steps.begin(call, thread.recorder, ranks, hooks)
             try:
@@ -295,7 +296,7 @@ class Observer:
         with monitor.guard(), self._own_work():
             if running:
                 thread.steps.finish(running, result)
-                thread.ending.after_call(thread.steps.was_observed)
+                thread.ending.after_call(call.roots, thread.steps.was_observed)
                 self.roster.provenance.end_step()
         return result, running
 
