@@ -127,3 +127,22 @@ def test_only_a_model_s_own_steps_count_as_skipped(bad_rounds, severity):
 def test_a_nan_that_an_update_wrote_has_the_step_of_its_own_model():
     (finding,) = problems(findings(partial(in_torch, spoils_in=ROUND), TORCH, TORCH.tanh, 0, 0))
     assert finding.step == 2 * ROUND - 1 and blamed(finding) == "optimizer.step()"
+
+
+def test_a_nan_that_the_first_update_of_a_call_writes_has_that_step():
+    weights = [tf.Variable(tf.ones(4), name=name) for name in "ab"]
+    rates = [tf.Variable(0.01, trainable=False) for _ in weights]
+
+    @tf.function
+    def step():
+        for weight, rate in zip(weights, rates, strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight * weight)
+            weight.assign_sub(rate * tape.gradient(loss, weight))
+
+    with gradbridge.watch() as watcher:
+        for number in range(1, 31):
+            rates[0].assign(float("nan") if number == 20 else 0.01)
+            step()
+    (finding,) = problems(watcher.reports[0])
+    assert (finding.step, finding.parameters) == (39, ("a",)) and "assign_sub" in blamed(finding)
