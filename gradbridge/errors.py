@@ -58,3 +58,9 @@ def describe_error(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def may_reject_values(error: BaseException | None) -> bool:
+    """Whether a NaN can be the reason for it."""
+    others = (OSError, LookupError, TypeError, AttributeError, NameError, ImportError, MemoryError)
+    return isinstance(error, Exception) and not isinstance(error, others)

@@ -15,7 +15,7 @@ from gradbridge.contract.hookspecs import Explanation, hookimpl
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable
 from gradbridge.debug import log_fallback, swallowed
-from gradbridge.errors import describe_error, describe_type
+from gradbridge.errors import describe_error, describe_type, may_reject_values
 from gradbridge.evidence.events import Action, Handling, Pulse, Refusal, Update
 from gradbridge.evidence.graph import Cut, Graph, Reason, Role, ancestors, descendants
 from gradbridge.evidence.location import Location, site_of
@@ -124,6 +124,7 @@ __all__ = [
     "joint_health",
     "leaves",
     "log_fallback",
+    "may_reject_values",
     "name_uniquely",
     "replace_leaves",
     "script_variables",

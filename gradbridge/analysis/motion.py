@@ -109,6 +109,10 @@ class Motions(dict[str, Motion]):
             motion.looks, motion.moved_by = motion.looks + 1, step if moved else motion.moved_by
         return changes
 
+    @property
+    def began_with_infinity(self) -> bool:
+        return any(math.isinf(motion.first.norm) for motion in self.values())
+
     def have_moved(self, names: Iterable[str] | None = None) -> bool:
         """Whether any of these has, or any at all."""
         return any(self[name].has_moved for name in (self if names is None else names) if name in self)

@@ -157,9 +157,11 @@ class Origins:
     def _zero_term(self, node: int, source: int) -> Literal["reached", "weighted"] | None:
         if node not in self._summands or not self._value(node) & Health.ZERO:
             return None
-        factors = self._zero_siblings(node, source) if self.graph.roles.get(node) == "scale" else []
-        is_given = factors and self.names.keys().isdisjoint(ancestors(factors, self.graph.sources))
-        return "weighted" if is_given else "reached"
+        factors = self._zero_siblings(node, source)
+        # A plain number has no node.
+        has_factor = factors or (source in self.flow.values and not self._value(source) & Health.ZERO)
+        is_given = self.names.keys().isdisjoint(ancestors(factors, self.graph.sources))
+        return "weighted" if self.graph.roles.get(node) == "scale" and has_factor and is_given else "reached"
 
     @cached_property
     def _summands(self) -> set[int]:

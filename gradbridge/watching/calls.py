@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from gradbridge.analysis.assessment import Assessment
 from gradbridge.contract.watching import LazyPulse, Replayable
+from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.observation import Observation
 from gradbridge.toolkit.memory import release_freed_memory
 from gradbridge.watching import schedule as limits
@@ -21,6 +22,7 @@ class Function:
     failures: int = 0
     last_sample: int = 0
     level: float = 0.0
+    first_level: float | None = None
     peak: float = 0.0
     """The highest level before the present rise."""
     turns: dict[str, int] = field(default_factory=dict)
@@ -38,6 +40,14 @@ class Function:
         if not 0 < limits.SURGE_RATE * self.level < level:
             self.peak = max(self.peak, self.level, level)
         self.level = level
+
+    def with_masks_excused(self, pulse: Pulse) -> Pulse:
+        """For weights that hold Inf from the start, as a mask does. A NaN still changes their level."""
+        if self.first_level is None:
+            self.first_level = pulse.level
+        numbers = [pulse.loss or 0.0, *(pulse.norms or {}).values()]
+        is_same = pulse.level == self.first_level and math.isinf(pulse.level or 0.0)
+        return pulse._replace(finite=True) if is_same and all(map(math.isfinite, numbers)) else pulse
 
     def record_turn(self, index: int, names: Collection[str]) -> None:
         if names and {self.turns.setdefault(name, index) for name in names} == {index}:

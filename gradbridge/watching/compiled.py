@@ -107,8 +107,13 @@ class CompiledCalls:
     def read(self, call: Call) -> None:
         """Take in a call's pulse, and the steps that are due or that the pulse makes worth a look."""
         pulse = call.pulse() if callable(call.pulse) else call.pulse
-        call.pulse, call.is_finite = None, pulse and pulse.finite
         record, steps = self._record, call.steps
+        if pulse and not pulse.finite and math.isinf(pulse.level or 0.0):
+            if call.is_first:
+                self._take(call, steps[:1], steps.start + 1)
+            if record.motions.began_with_infinity:
+                pulse = call.function.with_masks_excused(pulse)
+        call.pulse, call.is_finite = None, pulse and pulse.finite
         if not steps:
             return
         call.function.record_level((pulse and pulse.level) or 0.0)

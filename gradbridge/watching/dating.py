@@ -88,8 +88,8 @@ def with_finite_gradient(observation: Observation) -> set[str]:
 
 def is_sick(observation: Observation, with_weights: bool = True) -> bool:
     numbers = [*_norms(observation).values(), *(observation.losses or {}).values()]
-    numbers += [weight.norm for weight in (observation.weights or {}).values() if with_weights]
-    return not all(map(math.isfinite, numbers))
+    weights = (observation.weights or {}).values() if with_weights else ()
+    return not all(map(math.isfinite, numbers)) or any(math.isnan(weight.norm) for weight in weights)
 
 
 def _norms(observation: Observation) -> dict[str, float]:

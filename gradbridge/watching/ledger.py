@@ -163,7 +163,7 @@ class Ledger:
         """None until an optimizer is seen."""
         self.fixed: set[str] = set()
         self.inputs: set[str] = set()
-        self._step = 0
+        self._step = self._last_pulse = 0
         self._zero_since: dict[str, int] = {}
         self._last_felt: dict[str, int] = {}
         """The latest step whose pulse had a gradient for each."""
@@ -183,6 +183,7 @@ class Ledger:
 
     def record_norms(self, step: int, norms: Mapping[str, float]) -> None:
         """The norms of a pulse only date the zeros and cuts that an observation confirms, and end zeros."""
+        self._last_pulse = step
         self._last_felt |= {name: step for name, norm in norms.items() if norm}
         for name in [name for name in self._zero_since if norms.get(name, 0.0) != 0]:
             entry = self.entries.get(name)
@@ -298,7 +299,9 @@ class Ledger:
         measured = judgement.gradient is not None
         if measured and judgement.fault is None:
             entry.train(judgement, self._step)
-            self._zero_since.pop(name, None)
+            # A sum that earlier steps have filled hides that this one added nothing.
+            if self._last_pulse != self._step:
+                self._zero_since.pop(name, None)
             self.waiting.discard(name)
         elif entry.last_good:
             entry.pending = judgement

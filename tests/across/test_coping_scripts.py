@@ -11,7 +11,7 @@ import tensorflow as tf
 import torch
 
 import gradbridge
-from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_optax
+from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_keras, with_optax
 from tests.backends.torch.blocks import BLOCKS as TORCH
 from tests.support import blamed, problems
 
@@ -193,3 +193,28 @@ def test_a_loop_that_gives_back_only_a_metric_has_its_nan_dated():
 
     (finding,) = judged(train, with_bad_batches(JAX, {27})).findings
     assert (finding.severity, finding.step) == ("error", 27) and "log" in blamed(finding)
+
+
+def with_a_mask(blocks, bad):
+    run = with_bad_batches(blocks, bad)
+
+    def loss(p, x):
+        return run.loss(p, x) + blocks.sum(blocks.sigmoid(p["mask"]))
+
+    return replace(run, weights={**run.weights, "mask": np.float32([0, 1, -np.inf])}, loss=loss)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "train"),
+    [
+        with_optax(optax.adam(RATE)),
+        with_optax(optax.adam(RATE), steps=4),
+        with_keras("Adam"),
+        (TORCH, in_torch),
+    ],
+    ids=["jitted", "scan", "Keras", "PyTorch"],
+)
+def test_a_weight_may_hold_an_infinity_from_the_start(blocks, train):
+    report = judged(train, with_a_mask(blocks, ()))
+    assert not report.findings and "Every step was checked for NaN and Inf." in report.caveats
+    assert [each.step for each in judged(train, with_a_mask(blocks, {27})).findings] == [27]

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import TOTAL, Flow, Health, Observation, swallowed
+from gradbridge.plugin import TOTAL, Flow, Health, Observation, may_reject_values, swallowed
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import describe, storage_of
 from gradbridge_tensorflow.tracing import places
@@ -76,7 +76,9 @@ class Ending:
         if self._scalars is None:
             return None
         found = [each for each in self._scalars if not math.isfinite(measuring.total([each]))]
-        for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+        for frame, _ in traceback.walk_tb(
+            error.__traceback__ if error and may_reject_values(error) else None
+        ):
             tensors = self._recent(frame.f_locals.values())
             found += [t for t in tensors if measuring.health_of(measuring.numbers_of(t)) & Health.NAN]
         return max(found, key=internals.tensor_id, default=None)

@@ -25,6 +25,7 @@ from gradbridge.plugin import (
     call_from,
     intercept,
     is_stand_in,
+    may_reject_values,
 )
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import health_of
@@ -108,7 +109,7 @@ class Ending:
         if self.found is None:
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
             spaces = [*self._globals, *(dict(frame.f_locals) for frame in frames)]
-            self._look(tensors_at_hand(spaces), any_shape=isinstance(error, Exception))
+            self._look(tensors_at_hand(spaces), any_shape=may_reject_values(error))
         return self.found
 
     def _read(self, original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:

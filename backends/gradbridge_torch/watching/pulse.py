@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import Pulse, is_trusted_norm, swallowed
+from gradbridge.plugin import LazyPulse, Pulse, is_trusted_norm, swallowed
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import device_norms, exact_norms, is_dtensor, stored_values
 from gradbridge_torch.transfers import Readings
@@ -30,8 +30,19 @@ class Arrivals:
 
     def __init__(self, call: GradientCall, tensors: Mapping[str, Any]) -> None:
         self._call, self.tensors = call, tensors
-        self._before = {id(t): internals.gradient_stamp(t) for t in tensors.values()} if call.stores else {}
+        self._before = self.stamps()
         self._consumed: dict[str, Any] = {}
+
+    def stamps(self) -> dict[int, object]:
+        return (
+            {id(t): internals.gradient_stamp(t) for t in self.tensors.values()} if self._call.stores else {}
+        )
+
+    def added_to(self, earlier: Mapping[int, object]) -> list[str]:
+        """Those whose `.grad` was still as it had been at these stamps."""
+        return [
+            n for n, t in self.tensors.items() if (s := self._before.get(id(t))) and s == earlier.get(id(t))
+        ]
 
     def listen(self, hooks: ExitStack) -> None:
         """An optimizer in a hook clears a gradient before the call ends, so its norm stands in for it."""
@@ -58,6 +69,26 @@ class Arrivals:
         with swallowed("a norm inside the backward pass"):
             if gradient is not None:
                 self._consumed[name] = device_norms([stored_values(gradient.detach())[0]], 2)[0][1]
+
+
+class Sums:
+    """Under accumulation `.grad` is a sum, and a call that leaves its norm as it was has added only zeros."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[int, object] = {}
+        self._norms: Mapping[str, float] = {}
+
+    def of_this_call(self, pulse: LazyPulse, arrivals: Arrivals) -> LazyPulse:
+        added_to = arrivals.added_to(self._stamps)
+        self._stamps = arrivals.stamps()
+
+        def read() -> Pulse:
+            whole = pulse() if callable(pulse) else pulse
+            before, self._norms = self._norms, whole.norms or {}
+            zeros = {n: 0.0 for n in added_to if before.get(n) == self._norms.get(n, math.nan) < math.inf}
+            return whole._replace(norms={**self._norms, **zeros}) if zeros else whole
+
+        return read if callable(pulse) else read()
 
 
 def take_pulse(

@@ -24,7 +24,7 @@ from gradbridge_torch.watching.eager import EagerStep
 from gradbridge_torch.watching.lines import Lines, Place
 from gradbridge_torch.watching.live import LiveGraph, failing_function, flow_from
 from gradbridge_torch.watching.names import Roster
-from gradbridge_torch.watching.pulse import Arrivals, loss_of, take_pulse
+from gradbridge_torch.watching.pulse import Arrivals, Sums, loss_of, take_pulse
 from gradbridge_torch.watching.ranks import Ranks
 from gradbridge_torch.watching.recorder import ScriptRecorder
 from gradbridge_torch.watching.scaling import Scaling
@@ -50,7 +50,7 @@ class Steps:
     def __init__(self, monitor: Monitor, roster: Roster, lines: Lines, updates: Updates) -> None:
         self._monitor, self._roster, self._lines, self._updates = monitor, roster, lines, updates
         self.was_observed = False
-        self._readings = Readings()
+        self._readings, self._sums = Readings(), Sums()
         self._unreached: set[str] = set()
         self._unheld: set[str] = set()
         self._was_finite = True
@@ -90,7 +90,8 @@ class Steps:
         monitor, roster, call, step = self._monitor, self._roster, running.call, running.examined
         named, nameless = running.arrivals.gradients(result)
         scale = running.scaling and running.scaling.scale
-        monitor.pulse(take_pulse(running.loss, named, nameless, scale, self._readings))
+        pulse = take_pulse(running.loss, named, nameless, scale, self._readings)
+        monitor.pulse(self._sums.of_this_call(pulse, running.arrivals))
         given = [(running.arrivals.tensors[name], gradient) for name, gradient in named.items()]
         self._updates.after_call(given, call.stores, running.scaling)
         # Its own pulse may have raised a suspicion, or a rare expert has had its turn.

@@ -232,3 +232,35 @@ def test_a_layer_that_dies_is_not_excused_by_a_loss_that_began_far_off():
         program()
     finding = problems(watcher.reports[0])[0]
     assert (finding.kind, finding.step) == ("zeroed", 60) and blamed(finding).endswith("# culprit")
+
+
+def dying_layer(every=1, factor=lambda step: 1.0):
+    first, last, x = nn.Linear(4, 8), nn.Linear(8, 1, bias=False), torch.randn(64, 4)
+    optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], 0.01)
+    for step in range(1, 121):
+        hidden = torch.tanh(first(x))
+        loss = F.mse_loss(last(hidden), x[:, :1]) * factor(step)  # culprit
+        loss.backward()
+        if step % every == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("every", "step"), [(1, 40), (8, 41), (8, 43), (8, 48)])
+def test_a_loss_that_is_multiplied_by_zero_is_not_at_its_minimum_and_a_sum_hides_no_step(every, step):
+    finding = only_finding(dying_layer, every, lambda number: float(number < step))
+    assert (finding.kind, finding.step) == ("zeroed", step) and blamed(finding).endswith("# culprit")
+
+
+def test_a_nan_that_is_masked_does_not_explain_an_error_about_a_file(tmp_path):
+    def program():
+        model, targets = mlp(3), torch.tensor([0.0, 1.0, math.nan])
+        for step in range(LATE):
+            errors = model(batch()) - targets
+            if step == LATE - 1:
+                (tmp_path / "missing").read_text()
+            errors[:, :2].square().mean().backward()
+
+    with pytest.raises(FileNotFoundError), gradbridge.watch() as watcher:
+        program()
+    assert not watcher.reports[0].findings
