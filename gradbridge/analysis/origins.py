@@ -41,8 +41,15 @@ class Origins:
     def of_zeros(self, names: Iterable[str], learning: Collection[str]) -> dict[str, Fault]:
         """Where the gradient of each name became zero. `learning` are those with a good gradient."""
         faults = {}
-        for edge, behind in self._births(names, Health.ZERO):
-            fault = self._of_hook("zeroed", *edge, learning) or self._of_zero(*edge, learning)
+        births = self._births(names, Health.ZERO)
+        dead = {edge[0]: edge for edge, _ in births if self.graph.roles.get(edge[0]) == "activation"}
+        for edge, behind in births:
+            # The weight that reads a dead activation has the same fault as those behind it.
+            starts = (
+                start for s in self._zero_siblings(*edge) for start, _ in self._beginnings(s, Health.ZERO)
+            )
+            cause = next((dead[start] for start in starts if start in dead), edge) if dead else edge
+            fault = self._of_hook("zeroed", *edge, learning) or self._of_zero(*cause, learning)
             for name in behind:
                 # One path that opens after the first update is enough for the parameter to learn.
                 if name not in faults or fault.benign:

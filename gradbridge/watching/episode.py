@@ -71,7 +71,7 @@ class Episode:
     def record_loss(self, loss: float) -> None:
         """Of its latest step."""
         first = self._first_loss = self._first_loss or loss
-        is_falling = self.length > 1 and 0 < loss < first * _BACKING_OFF ** (self.length - 1)
+        is_falling = self.length >= STREAK and 0 < loss < first * _BACKING_OFF ** (self.length - 1)
         self.is_scaled |= is_falling and _SCALED_LOSS <= first < math.inf
 
     def record_growth(self, since: int, speeds: Mapping[str, float]) -> None:

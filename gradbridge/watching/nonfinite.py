@@ -50,7 +50,7 @@ class Episodes:
         """One whose spoiled weights were trained on, and then left for those of another model."""
         self._in_doubt: Episode | None = None
         """One that may have been, unless the next look shows a checkpoint."""
-        self._is_look_due = False
+        self.is_look_due = False
         """The weights have not been seen since they seemed finite again."""
         self._has_own_scaler = self._was_finite = False
         self._unapplied: Episode | None = None
@@ -78,7 +78,7 @@ class Episodes:
     def is_undecided(self) -> bool:
         episode = self.current
         if episode is None or episode.has_spoiled_weights:
-            return self._is_look_due
+            return self.is_look_due
         return not (episode.stands and episode.is_confirmed)
 
     @property
@@ -106,7 +106,7 @@ class Episodes:
         elif pulse.finite and (of_gradients or self.current is None or not self.current.is_confirmed):
             self._end(step, numbers)
         elif pulse.finite and not self._was_finite and self.is_beyond_repair:
-            self._is_look_due = True
+            self.is_look_due = True
         self._was_finite = pulse.finite
 
     def skip(self, step: int, look: Callable[[], Assessment]) -> None:
@@ -164,7 +164,7 @@ class Episodes:
         if self._in_doubt and not is_restored:
             self._abandoned = self._abandoned or self._in_doubt
         self._in_doubt = None
-        self._is_look_due = False
+        self.is_look_due = False
 
     def blame_update(self, location: Location | None) -> None:
         """Give the line of the update to a NaN that an update wrote."""
@@ -251,7 +251,7 @@ class Episodes:
                 episode.has_spoiled_weights and episode.length >= STREAK and not episode.has_exploded
             )
             if is_unnoticed:
-                self._in_doubt, self._is_look_due = episode, True
+                self._in_doubt, self.is_look_due = episode, True
 
     def _spoil(
         self, episode: Episode, step: int, names: Collection[str], spoiled: Collection[str], faults_seen: bool

@@ -58,7 +58,7 @@ class Record:
     def is_undecided(self, step: int) -> bool:
         """Whether the step after this one will settle something."""
         if self.episodes.is_beyond_repair:
-            return False
+            return self.episodes.is_look_due
         return self.episodes.is_undecided or self._scale_fell_in == step or self.ledger.is_undecided(step)
 
     @property

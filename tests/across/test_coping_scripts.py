@@ -218,3 +218,20 @@ def test_a_weight_may_hold_an_infinity_from_the_start(blocks, train):
     report = judged(train, with_a_mask(blocks, ()))
     assert not report.findings and "Every step was checked for NaN and Inf." in report.caveats
     assert [each.step for each in judged(train, with_a_mask(blocks, {27})).findings] == [27]
+
+
+def test_a_metric_under_a_tape_that_gets_no_gradient_call_is_no_loss():
+    weight = tf.Variable(tf.ones(4))
+
+    def forward():
+        with tf.GradientTape() as tape:
+            loss, metric = tf.reduce_sum(weight * weight), tf.reduce_mean(weight[weight > 9])
+        return tape, loss, metric
+
+    with gradbridge.watch() as watcher:
+        for _ in range(12):
+            tape, loss, _ = forward()
+            weight.assign_sub(0.01 * tape.gradient(loss, weight))
+        for _ in range(4):
+            forward()
+    assert not watcher.reports[0].findings

@@ -1,7 +1,8 @@
 """Compiled steps that meet a NaN and never show it: a guard takes it out, or a check raises."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import jax
 import keras
@@ -94,20 +95,24 @@ def test_the_bad_batches_that_a_guard_takes_out_are_a_note(blocks, train, bad):
     assert "get past the script's own test" in str(report.caveats)
 
 
-def switched_on(begin, end, route):
+def inside(context, route):
     def train(run):
-        begin()
-        try:
+        with context():
             route[1](run)
-        finally:
-            end()
 
     return route[0], train
 
 
-def debugging_nans(route):
-    switch = lambda on: lambda: jax.config.update("jax_debug_nans", on)  # noqa: E731
-    return switched_on(switch(True), switch(False), route)
+@contextmanager
+def checked_numerics():
+    tf.debugging.enable_check_numerics()
+    try:
+        yield
+    finally:
+        tf.debugging.disable_check_numerics()
+
+
+debugging_nans = partial(inside, partial(jax.debug_nans, True))
 
 
 def jax_eagerly(run):
@@ -131,9 +136,7 @@ CHECKS = {
     "check_numerics": tensorflow_loop(checking),
     "an assertion in fit": asserting(with_keras("Adam")),
     "an assertion in a loop": asserting(with_keras("Adam", steps=4)),
-    "enable_check_numerics": switched_on(
-        tf.debugging.enable_check_numerics, tf.debugging.disable_check_numerics, with_keras("Adam")
-    ),
+    "enable_check_numerics": inside(checked_numerics, with_keras("Adam")),
     "jax_debug_nans": debugging_nans(with_optax(optax.adam(RATE), donates=False)),
     "jax_debug_nans with donation": debugging_nans(with_optax(optax.adam(RATE))),
     "jax_debug_nans in a scan": debugging_nans(with_optax(optax.adam(RATE), steps=4)),

@@ -7,6 +7,7 @@ import tensorflow as tf
 import torch
 
 import gradbridge
+from gradbridge.watching import schedule
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.torch.blocks import BLOCKS as TORCH
@@ -93,6 +94,17 @@ def test_going_back_to_a_checkpoint_makes_it_a_note(make, steps_after):
 
     (finding,) = judged(make, program).findings
     assert (finding.severity, finding.step) == ("note", 25) and "were replaced" in finding.detail
+
+
+def test_also_shortly_before_the_end_of_a_run_that_is_too_large_to_keep(monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_SAVED_CALL_BYTES", 0)
+
+    def program(train):
+        checkpoint = train(FIRST, GOOD * 3, 0.1)
+        train(checkpoint, BAD, 0.1)
+        train(checkpoint, GOOD[:3], 0.1)
+
+    assert [(each.severity, each.step) for each in judged(in_tensorflow, program).findings] == [("note", 65)]
 
 
 @pytest.mark.parametrize("make", ROUTES.values(), ids=ROUTES)

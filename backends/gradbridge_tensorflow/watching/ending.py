@@ -6,7 +6,7 @@ import copy
 import math
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,21 +24,25 @@ from gradbridge_tensorflow.watching.recorder import Recording
 class Ending:
     def __init__(self, observer: Observer, recording: Recording) -> None:
         self._observer, self._recording = observer, recording
-        self._scalars: list[Any] | None = None
+        self._scalars: dict[str, Any] | None = None
         """Those made under the latest tape, until a gradient call follows. One of them is the loss."""
+        self._loss_names: set[str] = set()
 
     def tape_closed(self) -> None:
         if tf.executing_eagerly() and not self._observer.is_working:
             with swallowed("finding the loss of a forward pass"):
                 scopes = places.LOCATOR.user_scopes(sys._getframe())[-1:]
-                tensors = self._recent(value for _, names in scopes for value in names.values())
-                scalars = [tensor for tensor in tensors if not internals.rank(tensor)]
+                named = (pair for _, names in scopes for pair in names.items())
+                scalars = {n: v for n, v in named if self._is_recent(v) and not internals.rank(v)}
                 # Tapes that close together have the same ones.
-                if self._scalars and set(map(id, self._scalars)).isdisjoint(map(id, scalars)):
+                if self._scalars and set(map(id, self._scalars.values())).isdisjoint(
+                    map(id, scalars.values())
+                ):
                     self._pass_by()
                 self._scalars = scalars
 
-    def answered(self) -> None:
+    def answered(self, targets: Sequence[Any] = ()) -> None:
+        self._loss_names.update(n for n, v in (self._scalars or {}).items() if id(v) in map(id, targets))
         self._scalars = None
 
     def look(self, error: BaseException | None) -> Observation | None:
@@ -62,24 +66,23 @@ class Ending:
                 losses, flow = {TOTAL: measuring.total([spoiled])}, partial(self._flow, spoiled, {})
                 self._observer.monitor.skipped(lambda: Observation([], None, losses, flow=flow))
 
-    def _recent(self, values: Iterable[Any]) -> Iterator[Any]:
-        for value in values:
-            is_new = (
-                type(value) is internals.EagerTensor
-                and internals.tensor_id(value) > self._recording.opened_at
-            )
-            if is_new and value.dtype.is_floating:
-                yield value
+    def _is_recent(self, value: Any) -> bool:
+        is_tensor = type(value) is internals.EagerTensor and value.dtype.is_floating
+        return is_tensor and internals.tensor_id(value) > self._recording.opened_at
 
     def _spoiled(self, error: BaseException | None) -> Any:
         """An Inf counts only in a scalar, since masks hold some on purpose."""
         if self._scalars is None:
             return None
-        found = [each for each in self._scalars if not math.isfinite(measuring.total([each]))]
+        # The others are metrics, which may be NaN in a healthy run.
+        losses = [each for name, each in self._scalars.items() if name in self._loss_names]
+        found = [
+            each for each in losses or self._scalars.values() if not math.isfinite(measuring.total([each]))
+        ]
         for frame, _ in traceback.walk_tb(
             error.__traceback__ if error and may_reject_values(error) else None
         ):
-            tensors = self._recent(frame.f_locals.values())
+            tensors = filter(self._is_recent, frame.f_locals.values())
             found += [t for t in tensors if measuring.health_of(measuring.numbers_of(t)) & Health.NAN]
         return max(found, key=internals.tensor_id, default=None)
 

@@ -196,7 +196,7 @@ class Hooks(gradbridge_keras.Listener):
         try:
             return self._eager.gradient(compute, call, tape)
         finally:
-            self._ending.answered()
+            self._ending.answered(call.targets)
 
     def _batch_jacobian(self, original: Original, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("target", "source"), args, strict=False)) | kwargs

@@ -62,7 +62,7 @@ class Ending:
 
     def pass_by(self) -> None:
         """The script goes on, to another forward pass or to a gradient call."""
-        if self.found:
+        if self.found and self._known_terms:
             loss, flow = self.found
             self._monitor.skipped(lambda: Observation([], losses={TOTAL: loss}, flow=lambda: flow))
 

@@ -227,11 +227,9 @@ def test_a_layer_that_dies_is_not_excused_by_a_loss_that_began_far_off():
             loss.backward()
             optimizer.step()
 
-    torch.manual_seed(0)
-    with gradbridge.watch() as watcher:
-        program()
-    finding = problems(watcher.reports[0])[0]
+    finding = only_finding(program)
     assert (finding.kind, finding.step) == ("zeroed", 60) and blamed(finding).endswith("# culprit")
+    assert sorted(finding.parameters) == ["first.bias", "first.weight", "last.weight"]
 
 
 def dying_layer(every=1, factor=lambda step: 1.0):

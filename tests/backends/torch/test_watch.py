@@ -468,7 +468,7 @@ def test_memory_does_not_grow_and_models_are_freed(monkeypatch):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         tracemalloc.start()
         sizes = []
-        for _ in range(5):
+        for _ in range(8):
             train(model, lambda _, model=model: model(batch()).square().mean(), 250, optimizer)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
