@@ -71,6 +71,8 @@ class Changes:
     spoiled: list[str]
     resumed: dict[str, bool]
     """For those that are finite again, whether they are like their last finite values, and not drawn anew."""
+    is_swap: bool = False
+    """Most of them are unlike those of the last look, as if another model had taken their names."""
 
 
 class Motions(dict[str, Motion]):
@@ -78,6 +80,7 @@ class Motions(dict[str, Motion]):
         import numpy as np
 
         changes = Changes({}, {}, {}, [], {})
+        unlike = 0
         for name, weight in weights.items():
             motion = self.get(name)
             if motion is None or motion.latest.glimpse.shape != weight.glimpse.shape:
@@ -95,6 +98,7 @@ class Motions(dict[str, Motion]):
                 with np.errstate(all="ignore"):
                     change = float(np.linalg.norm(np.subtract(weight.glimpse, before.glimpse, dtype=float)))
                     size = float(np.linalg.norm(before.glimpse.astype(float)))
+                unlike += change > size > 0 and not _are_alike(before, weight)
                 change /= updates - motion.updates or max(step - motion.step, 1)
                 changes.speeds[name] = change / max(size, _LEAST_SIZE * math.sqrt(weight.glimpse.size))
                 if _has_grown(before, weight):
@@ -107,6 +111,7 @@ class Motions(dict[str, Motion]):
                 motion.updates_at_rest = updates - motion.first_updates
             motion.latest, motion.step, motion.updates = weight, step, updates
             motion.looks, motion.moved_by = motion.looks + 1, step if moved else motion.moved_by
+        changes.is_swap = 2 * unlike > sum(each.glimpse.size >= _ENOUGH_VALUES for each in weights.values())
         return changes
 
     @property

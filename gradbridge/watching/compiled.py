@@ -81,15 +81,16 @@ class CompiledCalls:
     def fail(self, call: Call, first: int, error: Exception) -> int:
         """After the call has raised. If it met NaN or Inf, it counts, and this gives its number of steps."""
         replayable, record = call.replayable, self._record
-        call.function.failures += 1
-        if call.function.failures > limits.EXPLAINED_FAILURES or record.episodes.is_beyond_repair:
+        if call.function.failures >= limits.VAIN_FAILURES or record.episodes.is_beyond_repair:
             return 0
         with swallowed("looking into a compiled call that raised"):
             if not replayable.may_be_check(error):
                 return 0
+            call.function.failures += 1
             call.steps = range(first, first + replayable.steps)
             call.is_at_hand = call.saved is None and replayable.keeps_inputs
-            call.pulse = pulse = pulse() if callable(pulse := replayable.pulse()) else pulse
+            lazy = replayable.pulse()
+            call.pulse = pulse = lazy() if callable(lazy) else lazy
             if (pulse is None or pulse.finite) and call.can_recall:
                 step = next(iter(nan_onsets(call, call.steps[-1]) if len(call.steps) > 1 else ()), first)
                 if any(map(is_sick, call.measure([step]))):
@@ -99,6 +100,7 @@ class CompiledCalls:
         self._kept.add(call)
         self.read(call)
         self.forget(call)
+        call.function.failures -= record.episodes.is_undecided
         return len(call.steps)
 
     def forget(self, latest: Call) -> None:

@@ -1,8 +1,7 @@
-"""NaN and Inf over a run: when they began, where, and whether the run got over them.
+"""NaN and Inf over a run: when and where they began, and when they ended.
 
 An episode is a row of steps that are not finite. It ends with a finite step of the same parameters, and was
-then a batch that the script or a loss scaler skipped, or undid. It stands if it spoils the weights, goes on,
-or ends the run.
+then a batch that the script or a loss scaler skipped, or undid.
 """
 
 from __future__ import annotations
@@ -11,51 +10,44 @@ import math
 from collections.abc import Callable, Collection, Mapping
 
 from gradbridge.analysis.assessment import Assessment, Judgement
-from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.analysis.fault import Fault, sourced
 from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.episode import COLLAPSED_SCALE, STREAK, Episode
-from gradbridge.wording.names import counted
 
 # A compiled step may return a NaN that is no loss and no weight. Its pulse is then of no use.
 MAX_FALSE_PULSES = 3
 # Where models take turns, one that has had a NaN is given so many steps to come back.
 MAX_TURNS_OF_OTHERS = 10
 
-_UNPLACED = "The place where it was born was not observed."
-_BY_UPDATE = "The gradients were finite, and the update left NaN or Inf in the weights."
+BY_UPDATE = "The gradients were finite, and the update left NaN or Inf in the weights."
 _UPDATE_HINT = (
     "check the optimizer's settings and whatever else writes the weights. In float16, an epsilon "
     "below 1e-7 is 0: keep the weights in float32."
 )
-_TAKEN_OUT = "This happens in each step. The script takes those values out, and the weights learn."
-_HARDLY_JUDGED = "In steps with NaN or Inf, whether the gradient is usable and is applied was not checked."
-_OWN_SCALER = "The script seems to scale its loss itself, so losses and norms are shown with that scale."
-_FROM_THE_START = "The weights hold NaN or Inf before the first update."
+FROM_THE_START = "The weights hold NaN or Inf before the first update."
 
 
 class Episodes:
-    def __init__(self, tracing: Callable[[int], str | None]) -> None:
-        self._tracing = tracing
-        """Gives the command that would place a fault in this step, if there is one."""
+    def __init__(self) -> None:
         self.current: Episode | None = None
         self.unfelt: set[str] = set()
         """The parameters in which no pulse would show a NaN."""
         self._false_pulses = 0
-        self._first_skipped: Episode | None = None
+        self.first_skipped: Episode | None = None
         self._unanswered: Episode | None = None
         """The forward passes since the last step that had it and got no gradient call, each as one step."""
-        self._abandoned: Episode | None = None
+        self.abandoned: Episode | None = None
         """One whose spoiled weights were trained on, and then left for those of another model."""
         self._in_doubt: Episode | None = None
         """One that may have been, unless the next look shows a checkpoint."""
         self.is_look_due = False
         """The weights have not been seen since they seemed finite again."""
-        self._has_own_scaler = self._was_finite = False
+        self.has_own_scaler = self._was_finite = False
         self._unapplied: Episode | None = None
         """One that has ended, but whose gradient may still wait for the update in a sum of several."""
-        self._skipped_steps = 0
+        self.skipped_steps = 0
         self._last_finite = 0
         self._last_turns: dict[str, int] = {}
         """By parameter, the last finite step in which it took part."""
@@ -114,7 +106,7 @@ class Episodes:
         if self._unanswered:
             self._unanswered.last += 1
         elif self.current is None:
-            found = Assessment({}) if self._first_skipped else look()
+            found = Assessment({}) if self.first_skipped else look()
             self._unanswered = Episode(step, True, step, fault=found.loss_fault)
 
     def observe(
@@ -162,55 +154,15 @@ class Episodes:
         """Whether a checkpoint gave each of those that are finite again. None if weights are not shown."""
         is_restored = resumed is None or 2 * sum(resumed.values()) >= len(resumed) > 0
         if self._in_doubt and not is_restored:
-            self._abandoned = self._abandoned or self._in_doubt
+            self.abandoned = self.abandoned or self._in_doubt
         self._in_doubt = None
         self.is_look_due = False
 
     def blame_update(self, location: Location | None) -> None:
         """Give the line of the update to a NaN that an update wrote."""
         episode = self.current
-        if episode and episode.fault and episode.fault.detail == _BY_UPDATE and not episode.fault.location:
+        if episode and episode.fault and episode.fault.detail == BY_UPDATE and not episode.fault.location:
             episode.fault = episode.fault._replace(location=sourced(location))
-
-    def add_to(self, result: Assessment, ended: bool) -> None:
-        """Put what stands into the assessment. `ended` says that no step will follow."""
-        episode = self.current
-        if (
-            episode
-            and not episode.is_confirmed
-            and episode.began_with_finite_gradients
-            and episode.length == 1
-        ):
-            episode = None
-        result.caveats = [*result.caveats, *[_OWN_SCALER] * self._has_own_scaler]
-        # A script that has skipped such steps before has skipped this one too.
-        guarded = episode if episode and episode.is_guarded and not episode.is_scaled else None
-        skipped = self._first_skipped or guarded
-        is_passing = episode is not None and (episode.is_scaled or skipped is not None)
-        if episode and episode.is_harmless:
-            fault = self._fault_of(episode)._replace(benign=True, aside=_TAKEN_OUT)
-            result.conclusions.append(Conclusion(fault, list(episode.born_in or episode.names), "note"))
-            result.caveats = [*result.caveats, _HARDLY_JUDGED]
-        elif episode and (episode.stands or (ended and not is_passing)):
-            _state(episode, self._fault_of(episode), result)
-        elif ended and (lost := self._abandoned):
-            aside = f"These weights were never restored, and step {lost.last + 1:,} began with others."
-            _state(lost, self._fault_of(lost)._replace(aside=aside), result)
-        elif ended and skipped:
-            steps = counted(self._skipped_steps + (episode.length if episode else 0), "step")
-            weights = (
-                "the weights were replaced"
-                if skipped.has_spoiled_weights
-                else "the run went on with finite weights"
-            )
-            aside = f"This happened in {steps}, and {weights}."
-            fault = self._fault_of(skipped)._replace(benign=True, aside=aside)
-            if names := list(skipped.born_in):
-                result.conclusions.append(Conclusion(fault, names, "note"))
-            else:
-                result.loss_fault = fault
-        elif ended and episode:
-            result.caveats = [*result.caveats, "The loss scaler was skipping steps when the watch ended."]
 
     def _extend(self, step: int, scale: float | None, scaled: bool) -> Episode:
         episode = self.current = self.current or Episode(step, self._last_finite >= step - 1)
@@ -224,16 +176,16 @@ class Episodes:
         if loss is not None and math.isfinite(loss) and not episode.has_spoiled_weights:
             was_scaled = episode.is_scaled
             episode.record_loss(loss)
-            self._has_own_scaler |= episode.is_scaled and not was_scaled
-            episode.is_scaled |= self._has_own_scaler
+            self.has_own_scaler |= episode.is_scaled and not was_scaled
+            episode.is_scaled |= self.has_own_scaler
 
     def _end(self, step: int, names: Collection[str]) -> None:
         """`names` are the parameters of this finite step, if they are known."""
         episode, self._last_finite = self.current, max(step, self._last_finite)
         self._last_turns |= dict.fromkeys(names, step)
         if unanswered := self._unanswered:
-            self._unanswered, self._first_skipped = None, self._first_skipped or unanswered
-            self._skipped_steps += unanswered.length
+            self._unanswered, self.first_skipped = None, self.first_skipped or unanswered
+            self.skipped_steps += unanswered.length
         if episode is None or step < episode.last or episode.has_collapsed:
             return
         is_of_others = names and episode.names and episode.names.isdisjoint(names)
@@ -244,8 +196,8 @@ class Episodes:
         if episode.began_with_finite_gradients and not episode.is_confirmed:
             self._false_pulses += 1
         elif not episode.is_scaled:
-            self._first_skipped, self._unapplied = self._first_skipped or episode, self._unapplied or episode
-            self._skipped_steps += episode.length
+            self.first_skipped, self._unapplied = self.first_skipped or episode, self._unapplied or episode
+            self.skipped_steps += episode.length
             # A search over learning rates goes too far on purpose.
             is_unnoticed = (
                 episode.has_spoiled_weights and episode.length >= STREAK and not episode.has_exploded
@@ -260,9 +212,7 @@ class Episodes:
         if was_spoiled or episode.fault is not None:
             return
         if step == 1:
-            episode.fault = Fault(
-                "forward", detail=_FROM_THE_START, hint="check how they are made or loaded."
-            )
+            episode.fault = Fault("forward", detail=FROM_THE_START, hint="check how they are made or loaded.")
         elif not self.unfelt.isdisjoint(spoiled):
             episode.first, episode.is_dated, episode.is_unfelt = min(episode.first, step - 1), False, True
         elif earlier := self._unapplied:
@@ -275,7 +225,7 @@ class Episodes:
         elif episode.born_by:  # Any later step of that loop may have had NaN in its gradients.
             return
         elif episode.began_with_finite_gradients or (episode.first == step and episode.is_dated):
-            episode.fault = Fault("forward", detail=_BY_UPDATE, hint=_UPDATE_HINT)
+            episode.fault = Fault("forward", detail=BY_UPDATE, hint=_UPDATE_HINT)
             if episode.first == step:
                 # A weight that the loss does not feel may have been spoiled at any time since the last look.
                 episode.is_dated = faults_seen or self._last_sound == step - 1
@@ -290,28 +240,3 @@ class Episodes:
             episode.born_in = sick
             # The first overflows of a loss scaler happen on lines that are not at fault.
             episode.is_settled = is_origin and (episode.stands or not episode.is_scaled)
-
-    def _fault_of(self, episode: Episode) -> Fault:
-        fault = episode.fault or Fault("forward")
-        if fault.location is None and fault.detail not in (_BY_UPDATE, _FROM_THE_START):
-            command = self._tracing(episode.first)
-            hint = command and f"to get the line, repeat the run with the same seeds: `{command}`"
-            fault = fault._replace(detail=_UNPLACED, hint=hint, op=None)
-        return fault._replace(step=episode.first if episode.is_dated and not episode.born_by else None)
-
-
-def _state(episode: Episode, fault: Fault, result: Assessment) -> None:
-    """One finding for the parameters in whose gradient it was born, or else for the loss."""
-    reached = episode.spread_to | episode.born_in
-    if not episode.is_confirmed:  # A pulse speaks for all that learn.
-        reached = {name: j._replace(gradient=None) for name, j in result.judgements.items() if not j.fault}
-    for name, judgement in reached.items():
-        result.judgements[name] = judgement._replace(fault=fault)
-    result.unlisted = {*result.unlisted, *(reached.keys() - (episode.born_in or reached).keys())}
-    result.losses = episode.losses or result.losses
-    if not reached:
-        result.loss_fault = fault
-        result.losses = episode.losses
-    if episode.born_by or not episode.is_dated:
-        steps = f"steps {episode.first} to {episode.born_by}" if episode.born_by else f"step {episode.first}"
-        result.caveats = [*result.caveats, f"NaN or Inf was first seen in {steps}."]

@@ -11,6 +11,7 @@ from gradbridge.analysis.trends import Explosion
 from gradbridge.analysis.update_rules import Standing, UpdateRules, first_place
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.watching.ledger import UNHELD_STREAK, State
+from gradbridge.watching.nan_verdict import add_nan_verdict
 from gradbridge.watching.record import Record
 from gradbridge.watching.schedule import LONG_RUN, LONGEST_ACCUMULATION, PATIENCE
 from gradbridge.wording.names import abridged, in_natural_order
@@ -121,7 +122,7 @@ def _conclude(
     ledger, updates, episode = record.ledger, record.updates, record.episodes.current
     result.losses, result.fixed = record.losses, {*ledger.fixed, *updates.named_by("masked")}
     record.episodes.blame_update(updates.update_of(episode.spread_to if episode else ())[0])
-    record.episodes.add_to(result, ended)
+    add_nan_verdict(record.episodes, result, ended, record.command_for)
     is_spoiled = any(judgement.status == "nonfinite" for judgement in result.judgements.values())
     is_spoiled |= result.loss_fault is not None and not result.loss_fault.benign
     if explosion := record.trends.explosion(is_spoiled):

@@ -33,9 +33,11 @@ class Record:
     def __init__(self, schedule: Schedule, rerun: Callable[[int, bool, bool], str | None]) -> None:
         """`rerun` gives the command that traces a step, with `eager` and `verify` if it is told so."""
         self.schedule, self._rerun = schedule, rerun
-        self.ledger, self.episodes, self.updates = Ledger(), Episodes(self._command_for), Updates()
+        self.ledger, self.episodes, self.updates = Ledger(), Episodes(), Updates()
         self.motions, self.trends, self.history, self.forms = Motions(), Trends(), History(), Forms()
         self.pulses = self.samples = self.last_sample = self.last_look = 0
+        self.swaps = 0
+        """How many looks found another model's weights under the same names."""
         self.wants_a_trace = False
         self.died_for_want_of_gradient = False
         """The script's exception came from a gradient call, or is about a None."""
@@ -118,6 +120,7 @@ class Record:
         if observation.graph is not None and not any(j.fault for j in found.judgements.values()):
             self._searched[observation.graph] = observation.parameters
         self.episodes.observe(step, found, changes.spoiled, observation.scale, scaled)
+        self.swaps += changes.is_swap
         if not found.structural:
             self.episodes.see_weights(changes.resumed if observation.weights else None)
         if moved := [name for name in observation.weights or () if self.motions[name].is_moving]:
@@ -197,7 +200,7 @@ class Record:
         if self.trends.has_new_suspects() and step > self.schedule.window:
             self.schedule.suspect(step)
 
-    def _command_for(self, step: int) -> str | None:
+    def command_for(self, step: int) -> str | None:
         # The inputs of a large loop are saved only on request, even in the first steps.
         was_unsaved = self.episodes.current and self.episodes.current.born_by
         was_traced = (

@@ -42,8 +42,8 @@ MAX_SAMPLES_OF_A_CALL, MAX_FUNCTIONS = 24, 50
 # Routine replays may take so long, and this share of the run. So may the storing of inputs.
 FREE_SECONDS, SHARE_OF_THE_RUN = 10.0, 0.05
 MAX_UNREAD_PULSES = 128
-EXPLAINED_FAILURES = 10
-"""How many of a compiled function's calls that raise are searched for a NaN."""
+VAIN_FAILURES = 10
+"""A compiled function's calls that raise are searched for a NaN, until so many have shown nothing new."""
 MAX_HISTORY = 64
 
 

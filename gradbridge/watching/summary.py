@@ -49,6 +49,8 @@ def coverage(record: Record, steps: int) -> Iterator[str]:
         unfelt = in_natural_order(record.episodes.unfelt)
         limit += f", except in {abridged(unfelt)}" if unfelt else ""
         yield f"Every step was checked for NaN and Inf{limit}."
+    if record.swaps > 1:
+        yield "Several models seem to share these names. A fault in only one of them may have gone unseen."
     if not saw_weights:
         yield "The weights were not compared, so whether it is usable and applied was not checked."
     elif not is_applied:

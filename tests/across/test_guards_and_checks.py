@@ -159,9 +159,9 @@ def test_a_nan_at_which_a_check_raises_has_its_step(blocks, train, step, size):
 
 
 def test_a_check_that_the_script_catches_makes_a_skipped_step():
-    report = judged(*tensorflow_loop(checking, goes_on=True), {20}.__contains__, 40)
-    assert [(each.severity, each.step) for each in report.findings] == [("note", 20)]
-    assert "Judged over 40 steps and 39 updates." in report.caveats
+    report = judged(*tensorflow_loop(checking, goes_on=True), lambda step: step % 3 == 0, 40)
+    assert [(each.severity, each.step) for each in report.findings] == [("note", 3)]
+    assert "Judged over 40 steps and 27 updates." in report.caveats
 
 
 def test_a_check_that_fails_without_a_nan_is_no_finding():

@@ -111,3 +111,14 @@ def test_also_shortly_before_the_end_of_a_run_that_is_too_large_to_keep(monkeypa
 def test_so_does_a_search_that_tries_too_large_a_rate(make):
     report = judged(make, lambda train: (train(FIRST, GOOD, 1e4), train(SECOND, GOOD, 0.1)))
     assert [each.severity for each in report.findings] == ["note"]
+
+
+@pytest.mark.parametrize("starts", [[FIRST], [FIRST, SECOND]], ids=["one", "two"])
+def test_models_that_take_turns_under_one_name_are_said_to(starts):
+    def program(train):
+        models = starts
+        for batch in GOOD:
+            models = [train(each, [batch], 0.1) for each in models]
+
+    report = judged(ROUTES["jitted"], program)
+    assert not report.findings and ("Several models" in str(report.caveats)) == (len(starts) > 1)
