@@ -41,6 +41,8 @@ class Replayable(ABC):
     """It tests its loss or gradients for NaN, so its results may be finite though those are not."""
     unfelt: Collection[str] = ()
     """The parameters that its pulse leaves out."""
+    is_uncounted: bool = False
+    """A loop in it counts as one step. Once its pulse is not finite, `measure` gives the first such round."""
     keeps_inputs: bool = False
     """The call leaves its inputs intact, so `measure` and `pulses` work with None until its block ends."""
     runs_behind: bool = False

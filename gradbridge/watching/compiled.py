@@ -180,6 +180,8 @@ class CompiledCalls:
         if step > steps[0]:
             record.add_pulse(step - 1, Pulse(True), of_gradients=False, steps=0)
         record.add_pulse(step, Pulse(False) if call.is_loop else pulse, of_gradients=False, steps=0)
+        if record.episodes.current:
+            record.episodes.current.is_unfelt = call.replayable.is_uncounted and not call.can_recall
         if not onsets and record.episodes.current:
             record.episodes.current.born_by = steps[-1]
             record.is_opaque |= call.can_recall

@@ -32,12 +32,14 @@ class Episode:
     is_guarded: bool = False
     """The script's compiled step tests for NaN itself."""
     is_unfelt: bool = False
-    """It was found in weights that the pulses leave out, so it may have begun long before."""
+    """It began where no pulse reaches: in weights that they leave out, or in some round of a loop."""
     is_hopeless: bool = False
     """No smaller loss scale would help: the scale is below 1, or the loss itself is NaN."""
     has_collapsed: bool = False
     """The loss scale is so small that finite gradients may only have underflowed."""
     has_spoiled_weights: bool = False
+    is_felt_in_weights: bool = False
+    """A pulse has found it in what the update wrote."""
     has_exploded: bool = False
     began_with_finite_gradients: bool = False
     fault: Fault | None = None
@@ -63,6 +65,12 @@ class Episode:
     def stands(self) -> bool:
         needed = SCALED_STREAK if self.is_scaled and not self.is_hopeless else STREAK
         return self.has_spoiled_weights or self.length >= needed
+
+    @property
+    def may_be_false(self) -> bool:
+        """A compiled step may return a NaN that is no loss and no weight."""
+        is_doubted = self.began_with_finite_gradients and not (self.is_confirmed or self.is_felt_in_weights)
+        return is_doubted and self.length == 1
 
     @property
     def is_harmless(self) -> bool:

@@ -11,7 +11,7 @@ from gradbridge.watching.nonfinite import BY_UPDATE, FROM_THE_START, Episodes
 from gradbridge.wording.names import counted
 
 Tracing = Callable[[int], "str | None"]
-"""Gives the command that would place a fault in this step, if there is one."""
+"""Gives the hint on how to place a fault in this step, if there is a way."""
 
 _UNPLACED = "The place where it was born was not observed."
 _TAKEN_OUT = "This happens in each step. The script takes those values out, and the weights learn."
@@ -23,7 +23,7 @@ _STILL_SKIPPING = "The loss scaler was skipping steps when the watch ended."
 def add_nan_verdict(episodes: Episodes, result: Assessment, ended: bool, tracing: Tracing) -> None:
     """`ended` says that no step will follow."""
     episode = episodes.current
-    if episode and not episode.is_confirmed and episode.began_with_finite_gradients and episode.length == 1:
+    if episode and episode.may_be_false:
         episode = None
     if episodes.has_own_scaler:
         result.caveats = [*result.caveats, _OWN_SCALER]
@@ -35,10 +35,7 @@ def add_nan_verdict(episodes: Episodes, result: Assessment, ended: bool, tracing
         result.caveats = [*result.caveats, _HARDLY_JUDGED]
     elif episode and (episode.stands or (ended and not episode.is_scaled and not skipped)):
         _state(episode, _fault_of(episode, tracing), result)
-    elif ended and (lost := episodes.abandoned):
-        aside = f"These weights were never restored, and step {lost.last + 1:,} began with others."
-        _state(lost, _fault_of(lost, tracing)._replace(aside=aside), result)
-    elif ended and skipped:
+    elif ended and skipped and not episodes.abandoned:
         steps = counted(episodes.skipped_steps + (episode.length if episode else 0), "step")
         end = (
             "the weights were replaced"
@@ -50,16 +47,17 @@ def add_nan_verdict(episodes: Episodes, result: Assessment, ended: bool, tracing
             _fault_of(skipped, tracing)._replace(aside=f"This happened in {steps}, and {end}."),
             result,
         )
-    elif ended and episode:
+    elif ended and episode and episode.is_scaled:
         result.caveats = [*result.caveats, _STILL_SKIPPING]
+    if ended and (lost := episodes.abandoned):
+        aside = f"These weights were never restored, and step {lost.last + 1:,} began with others."
+        _state(lost, _fault_of(lost, tracing)._replace(aside=aside), result)
 
 
 def _fault_of(episode: Episode, tracing: Tracing) -> Fault:
     fault = episode.fault or Fault("forward")
     if fault.location is None and fault.detail not in (BY_UPDATE, FROM_THE_START):
-        command = tracing(episode.first)
-        hint = command and f"to get the line, repeat the run with the same seeds: `{command}`"
-        fault = fault._replace(detail=_UNPLACED, hint=hint, op=None)
+        fault = fault._replace(detail=_UNPLACED, hint=tracing(episode.first), op=None)
     return fault._replace(step=episode.first if episode.is_dated and not episode.born_by else None)
 
 

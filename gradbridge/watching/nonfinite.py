@@ -94,6 +94,7 @@ class Episodes:
             self._unanswered = None
             episode = self._extend(step, pulse.scale, False)
             episode.names.update(name for name, number in numbers.items() if not math.isfinite(number))
+            episode.is_felt_in_weights |= bool(episode.names) and not pulse.norms
             self._record_loss(episode, pulse.loss)
         elif pulse.finite and (of_gradients or self.current is None or not self.current.is_confirmed):
             self._end(step, numbers)
@@ -158,9 +159,13 @@ class Episodes:
         self._in_doubt = None
         self.is_look_due = False
 
-    def blame_update(self, location: Location | None) -> None:
+    def blame_update(self, location: Location | None, ended: bool) -> None:
         """Give the line of the update to a NaN that an update wrote."""
         episode = self.current
+        # No later step has read those weights, and the script has let go of them.
+        is_last = ended and episode is not None and episode.is_felt_in_weights and not episode.is_unfelt
+        if episode and is_last and episode.began_with_finite_gradients:
+            episode.fault = episode.fault or Fault("forward", detail=BY_UPDATE, hint=_UPDATE_HINT)
         if episode and episode.fault and episode.fault.detail == BY_UPDATE and not episode.fault.location:
             episode.fault = episode.fault._replace(location=sourced(location))
 
@@ -222,7 +227,9 @@ class Episodes:
                 earlier.born_by,
             )
             episode.fault, episode.born_in, episode.losses = earlier.fault, earlier.born_in, earlier.losses
-        elif episode.born_by:  # Any later step of that loop may have had NaN in its gradients.
+        elif (
+            episode.born_by or episode.is_unfelt
+        ):  # Any later step of that loop may have had NaN in its gradients.
             return
         elif episode.began_with_finite_gradients or (episode.first == step and episode.is_dated):
             episode.fault = Fault("forward", detail=BY_UPDATE, hint=_UPDATE_HINT)

@@ -121,8 +121,10 @@ def _conclude(
     """Add what is known of NaN, magnitudes and updates to the verdicts on arrival."""
     ledger, updates, episode = record.ledger, record.updates, record.episodes.current
     result.losses, result.fixed = record.losses, {*ledger.fixed, *updates.named_by("masked")}
-    record.episodes.blame_update(updates.update_of(episode.spread_to if episode else ())[0])
-    add_nan_verdict(record.episodes, result, ended, record.command_for)
+    record.episodes.blame_update(
+        updates.update_of(episode.spread_to or episode.names if episode else ())[0], ended
+    )
+    add_nan_verdict(record.episodes, result, ended, record.hint_for)
     is_spoiled = any(judgement.status == "nonfinite" for judgement in result.judgements.values())
     is_spoiled |= result.loss_fault is not None and not result.loss_fault.benign
     if explosion := record.trends.explosion(is_spoiled):

@@ -160,6 +160,10 @@ class Record:
         return sample
 
     def add_failure(self, step: int, found: Assessment) -> None:
+        hint = None if self.schedule.traces(step) else self.hint_for(step)
+        for name, judgement in found.judgements.items():
+            if hint and judgement.fault and judgement.status == "unknown":
+                found.judgements[name] = judgement._replace(fault=judgement.fault._replace(hint=hint))
         self.ledger.record_failure(step, found.judgements)
         self._add_caveats(found)
 
@@ -200,7 +204,7 @@ class Record:
         if self.trends.has_new_suspects() and step > self.schedule.window:
             self.schedule.suspect(step)
 
-    def command_for(self, step: int) -> str | None:
+    def hint_for(self, step: int) -> str | None:
         # The inputs of a large loop are saved only on request, even in the first steps.
         was_unsaved = self.episodes.current and self.episodes.current.born_by
         was_traced = (
@@ -208,7 +212,8 @@ class Record:
         )
         is_unfelt = self.episodes.current is not None and self.episodes.current.is_unfelt
         eager = self.is_opaque or is_unfelt or (was_traced and not self._needs_verify)
-        return self._rerun(step, eager, self._needs_verify)
+        command = self._rerun(step, eager, self._needs_verify)
+        return command and f"to get the line, repeat the run with the same seeds: `{command}`"
 
 
 def _unscaled(observation: Observation) -> Observation:

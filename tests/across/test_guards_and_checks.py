@@ -198,3 +198,53 @@ def test_a_nan_in_a_table_that_the_pulse_leaves_out_is_not_blamed_on_the_update(
     with gradbridge.watch(eager=True) as watcher:
         train()
     assert [each.step for each in problems(watcher.reports[0])] == [30]
+
+
+def uncounted_in_tensorflow(run):
+    params = {key: tf.Variable(start, name=key) for key, start in run.weights.items()}
+
+    @tf.function
+    def train(batches):
+        for batch in batches:
+            with tf.GradientTape() as tape:
+                loss = run.loss(params, batch)
+            for key, gradient in tape.gradient(loss, params).items():
+                params[key].assign_sub(RATE * gradient)
+
+    train(tf.constant(np.stack(run.batches)))
+
+
+def uncounted_in_jax(run):
+    def turn(state):
+        number, weights = state
+        gradients = jax.grad(run.loss)(weights, jax.numpy.array(run.batches)[number])
+        return number + 1, jax.tree.map(lambda w, g: w - RATE * g, weights, gradients)
+
+    loop = partial(jax.lax.while_loop, lambda state: state[0] < len(run.batches), turn)
+    jax.jit(loop, donate_argnums=0)((0, jax.tree.map(jax.numpy.array, dict(run.weights))))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "train"), [(TENSORFLOW, uncounted_in_tensorflow), (JAX, uncounted_in_jax)]
+)
+@pytest.mark.parametrize("size", [SMALL, 9 * LARGE])
+def test_a_nan_in_a_later_round_of_a_loop_that_is_one_step_is_not_blamed_on_the_update(blocks, train, size):
+    (finding,) = problems(judged(blocks, train, {7}.__contains__, 12, size))
+    if size == SMALL or finding.location:
+        assert "log" in blamed(finding)
+    else:
+        assert "eager=True" in finding.hint
+
+
+def test_a_nan_that_the_last_update_writes_counts_though_its_weights_are_gone():
+    def train(run):
+        @jax.jit
+        def step(weights, batch, rate):
+            return jax.tree.map(lambda w, g: w - rate * g, weights, jax.grad(run.loss)(weights, batch))
+
+        weights = dict(run.weights)
+        for number, batch in enumerate(run.batches, 1):
+            weights = step(weights, batch, np.nan if number == 20 else RATE)
+
+    (finding,) = judged(JAX, train, lambda step: False, 20).findings
+    assert (finding.severity, finding.step) == ("error", 20) and "rate * g" in blamed(finding)

@@ -122,3 +122,9 @@ def test_models_that_take_turns_under_one_name_are_said_to(starts):
 
     report = judged(ROUTES["jitted"], program)
     assert not report.findings and ("Several models" in str(report.caveats)) == (len(starts) > 1)
+
+
+@pytest.mark.parametrize("make", [ROUTES["jitted"], in_torch], ids=["jitted", "PyTorch"])
+def test_a_second_model_with_nan_does_not_withdraw_the_first(make):
+    report = judged(make, lambda train: (train(FIRST, BAD, 0.1), train(SECOND, BAD, 0.1)))
+    assert min(finding.step for finding in problems(report)) == 5

@@ -79,6 +79,7 @@ class CompiledStep:
         is_blind = not (survey.written or gradients or losses or self.changes_inputs)
         self.unfelt = [change.owner.parameter.name for change in self.made if is_blind]
         """It trains them, and gives back neither them nor their loss."""
+        self.has_while = any(tap.is_in_while for tap in shadow.taps)
         is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
         self.loss = losses[:1] if is_plain else []
         self.norms = {i: survey.gradients[v] for i, v in floats.items() if is_plain and v in survey.gradients}
@@ -91,7 +92,7 @@ class CompiledCall(Replayable):
         """`copies` says that the script donates buffers, so that an array that is kept may be deleted."""
         self.function, self.steps, self.updates, self.size = step, step.shadow.steps, step.updates, step.size
         self.keeps_inputs, self.is_guarded = not step.changes_inputs, step.survey.is_guarded
-        self.unfelt = step.unfelt
+        self.unfelt, self.is_uncounted = step.unfelt, step.has_while
         self.runs_behind = step.is_on_host and self.keeps_inputs and not copies
         self._step, self._copies = step, copies
         self._find_inputs: Callable[[], Sequence[Any]] | None = inputs

@@ -26,6 +26,11 @@ _UNMEASURED = (
     "not measured. Zeros go unseen, and a NaN shows only in the weights. --eager measures them."
 )
 _UNCOUNTED = "The rounds of a compiled loop could not be counted, so each call of it is one step."
+_MAX_ROUNDS = 10**6
+
+
+class _Found(Exception):
+    pass
 
 
 class CompiledCall(Replayable):
@@ -91,8 +96,7 @@ class CompiledCall(Replayable):
         looks, pulses = Looks(self._plan, self._replay_arguments, saved or {}), [Pulse(True)] * self.steps
 
         def feel(index: int, request: Request, values: Values) -> None:
-            pulse = measuring.pulse_of(values.targets, values.results, None)
-            if not (pulse() if callable(pulse) else pulse).finite:
+            if not _is_finite(values):
                 pulses[index] = Pulse(False)
 
         with self._observer.unseen():
@@ -117,10 +121,13 @@ class CompiledCall(Replayable):
             offer_rules(self._observer.rules, plan.graph, self._replay_arguments, saved or {})
         with self._observer.unseen():
             self._collect_batches()
-            reached = looks.values(wanted)
+            shift = self._first_spoiled_round(looks) if saved and self._seeks_nan else 0
+            reached = looks.values([index + shift for index in wanted])
             self._collect_batches()
             found = [
-                each for index in sorted(reached) for each in self._measured(looks, index, reached[index])
+                replace(each, index=index - shift)
+                for index in sorted(reached)
+                for each in self._measured(looks, index, reached[index])
             ]
             seen = {id(request) for pairs in reached.values() for request, _ in pairs}
             for index in [] if looks.is_complete and plan.is_described else wanted:
@@ -130,6 +137,23 @@ class CompiledCall(Replayable):
             plan.is_described |= wanted[-1] + 1 >= len(plan.turns)
         return sorted(found, key=lambda observation: observation.index)
 
+    @property
+    def _seeks_nan(self) -> bool:
+        return self.is_uncounted and self._pulse is not None and not _read(self._pulse).finite
+
+    def _first_spoiled_round(self, looks: Looks) -> int:
+        """The index of its first gradient call. 0 if all are finite."""
+
+        def feel(index: int, request: Request, values: Values) -> None:
+            if not _is_finite(values):
+                raise _Found(index - index % len(self._plan.turns))
+
+        try:
+            looks.visit(range(_MAX_ROUNDS), feel)
+        except _Found as found:
+            return int(found.args[0])
+        return 0
+
     def _measured(self, looks: Looks, index: int, replicas: Sequence[Any]) -> Iterator[Observation]:
         totals = measuring.across_replicas([values.results for _, values in replicas])
         for (request, values), gradients in zip(replicas, totals, strict=True):
@@ -137,7 +161,7 @@ class CompiledCall(Replayable):
                 for handling in clip.handlings(values.results, values.scale):
                     self._observer.monitor.handled(handling)
             flow = partial(self._flow, looks, index, request, gradients)
-            yield replace(request.measured(self._views[id(request)], values, gradients, flow), index=index)
+            yield request.measured(self._views[id(request)], values, gradients, flow)
 
     def _described(self, looks: Looks, index: int, request: Request) -> Iterator[Observation]:
         """The structure of a gradient call that the replay could not run, or did not reach."""
@@ -169,8 +193,7 @@ class CompiledCall(Replayable):
 
     def _prepare_explaining(self) -> None:
         """A check and the update may run side by side, so either may have come first."""
-        plan, pulse = self._plan, self._pulse() if callable(self._pulse) else self._pulse
-        is_intact = pulse is None or pulse.finite
+        plan, is_intact = self._plan, self._pulse is None or _read(self._pulse).finite
         self.keeps_inputs = is_intact and len(plan.turns) == 1 and not plan.has_loop
         self.steps = max(self.steps + len(plan.turns) * is_intact * plan.has_loop, len(plan.turns))
 
@@ -199,7 +222,7 @@ class CompiledCall(Replayable):
             self.steps = rounds * len(by_turn(looped)) + len(by_turn(once))
             self.updates = self.updates if counts else rounds * len(plan.updates)
         elif plan.has_loop:
-            self.steps = len(plan.turns)
+            self.steps, self.is_uncounted = len(plan.turns), True
             self._observer.monitor.caveat(_UNCOUNTED)
         plan.steps = max(self.steps, plan.steps if plan.tees else len(plan.turns))
 
@@ -213,7 +236,7 @@ class CompiledCall(Replayable):
             return None
 
         def read() -> Pulse:
-            pulse = (of_results() if callable(of_results) else of_results) or Pulse(True)
+            pulse = _read(of_results or Pulse(True))
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
             written = Pulse(True) if vitals is None else plan.vitals.read(vitals)
@@ -225,6 +248,14 @@ class CompiledCall(Replayable):
 
         is_away = callable(of_results) or (vitals is not None and not measuring.is_on_host(vitals))
         return read if is_away else read()
+
+
+def _read(pulse: LazyPulse) -> Pulse:
+    return pulse() if callable(pulse) else pulse
+
+
+def _is_finite(values: Values) -> bool:
+    return _read(measuring.pulse_of(values.targets, values.results, None)).finite
 
 
 def _has_skipped(old_scale: float, new_scale: float, finite_steps: float) -> bool:

@@ -68,6 +68,7 @@ class ScriptRecorder(Recorder):
         # Modules have no names before the first gradient call, so their identities stand in.
         super().__init__(Places(lambda module: str(id(module))))
         self._monitor, self._listener, self._by_hand, self._ending = monitor, listener, by_hand, ending
+        self._begun_at = ending.fresh_from if monitor.steps else 0
         self.frozen_at: dict[int, Location | None] = {}
         self._idle_calls: Counter[int] = Counter()
         self._rest = ExitStack()
@@ -343,6 +344,10 @@ class ScriptRecorder(Recorder):
         return call
 
     def _escape(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        # A trace that begins late would take the logging of the last step's loss for a cut.
+        function = internals.grad_fn_of(args[0]) if args and isinstance(args[0], torch.Tensor) else None
+        if function and internals.sequence_number(function) < self._begun_at and args[0].numel() == 1:
+            return func(*args, **kwargs)
         value = super()._escape(rule, func, args, kwargs)
         if args and isinstance(args[0], torch.Tensor):
             self._ending.was_read(args[0], value, sys._getframe())

@@ -262,3 +262,20 @@ def test_a_nan_that_is_masked_does_not_explain_an_error_about_a_file(tmp_path):
     with pytest.raises(FileNotFoundError), gradbridge.watch() as watcher:
         program()
     assert not watcher.reports[0].findings
+
+
+def test_a_late_loss_without_history_gets_the_call_that_places_it():
+    def program():
+        late(lambda h, bad: torch.tensor(h.sum().item()) if bad else h.square().mean())  # culprit
+
+    def finding_of(**options):
+        with (
+            pytest.raises(RuntimeError, match="does not require grad"),
+            gradbridge.watch(**options) as watcher,
+        ):
+            program()
+        (finding,) = problems(watcher.reports[0])
+        return finding
+
+    assert f"watch(trace_at={LATE})" in finding_of().hint
+    assert blamed(finding_of(trace_at=LATE)).endswith("# culprit")
