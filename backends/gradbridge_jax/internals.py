@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -429,6 +430,12 @@ def after_fast_calls(hook: Callable[..., None]) -> Iterator[Callable[[], None]]:
 def is_from_nan_check(error: BaseException) -> bool:
     """Inside a jitted call, jax_debug_nans raises a private kind of error."""
     return "FloatingPointError" in type(error).__name__
+
+
+def operation_with_nan(error: BaseException) -> str | None:
+    """The one at which jax_debug_nans has raised this error in eager code."""
+    found = re.match(r"invalid value \(\w+\) encountered in (\w+)", str(error))
+    return found[1] if found and isinstance(error, FloatingPointError) else None
 
 
 def is_from_callback(error: BaseException | None) -> bool:

@@ -248,3 +248,29 @@ def test_a_nan_that_the_last_update_writes_counts_though_its_weights_are_gone():
 
     (finding,) = judged(JAX, train, lambda step: False, 20).findings
     assert (finding.severity, finding.step) == ("error", 20) and "rate * g" in blamed(finding)
+
+
+def test_a_derivative_at_which_debug_nans_raises_in_eager_code_has_its_line():
+    def loss(weight):
+        return jax.numpy.sqrt(weight * 0).sum()
+
+    with pytest.raises(FloatingPointError), gradbridge.watch() as watcher, jax.debug_nans(True):
+        jax.grad(loss)(np.ones(3, np.float32))
+    (finding,) = problems(watcher.reports[0])
+    assert (finding.kind, finding.step) == ("backward", 1) and "sqrt" in blamed(finding)
+
+
+def test_a_jitted_call_in_which_a_callback_raises_is_said_not_to_be_examined():
+    def refuse(is_bad):
+        assert not is_bad
+
+    @jax.jit
+    def step(weight, is_bad):
+        jax.debug.callback(refuse, is_bad)
+        return weight - RATE * jax.grad(lambda w: (w * w).sum())(weight)
+
+    with pytest.raises(Exception, match="allback"), gradbridge.watch() as watcher:
+        weight = np.ones(3, np.float32)
+        for number in range(1, 21):
+            weight = step(weight, number == 20).block_until_ready()
+    assert "a callback raised was not examined" in str(watcher.reports[0].caveats)

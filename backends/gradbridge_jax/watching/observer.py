@@ -54,7 +54,7 @@ _NOT_REPLAYED = (
     "The loss holds a custom rule or a callback, which is not run a second time while watching. "
     "--verify or gradbridge.diagnose finds where its zeros and NaNs arise."
 )
-_CALLBACK_RAISED = "A callback raised inside a jitted function, and that call was not examined. --eager does."
+_CALLBACK_RAISED = "The jitted call in which a callback raised was not examined. With --eager it is."
 
 
 class _Outline(NamedTuple):
@@ -233,8 +233,8 @@ class Observer:
         return Observation([known[name] for name in weights], weights=weights) if is_spoiled else None
 
     def explain_backward(self, site: GradientCall, error: Exception) -> None:
-        if isinstance(error, FloatingPointError):
-            # Its cause has the stack of the forward operation, whose name it does not give.
+        if internals.operation_with_nan(error):
+            # That operation is part of a rule. The error's cause has the stack of the forward one.
             place = self.locator.of_error(error.__cause__) if error.__cause__ else None
             self._explain_nan(site, Failure("backward", None, place))
         elif site.program is not None and (structure := self._structure(site)).certain_failures():
@@ -264,8 +264,8 @@ class Observer:
 
     def explain_forward(self, site: GradientCall, error: Exception, refused: Any) -> None:
         """The trace ends at the error, so only the parameters behind that get a verdict."""
-        if isinstance(error, FloatingPointError):
-            self._explain_nan(site, Failure("forward", str(error).split()[-1], self.locator.of_error(error)))
+        if op := internals.operation_with_nan(error):
+            self._explain_nan(site, Failure("forward", op, self.locator.of_error(error)))
             return
         structure = self._structure(site)
         failures = structure.possible_failures()
