@@ -67,6 +67,13 @@ class Episodes:
         return self.current is not None and self.current.is_scaled and not self.current.stands
 
     @property
+    def may_be_discarded(self) -> bool:
+        """Whether the latest step has spoiled new weights, and the script has kept the old ones before."""
+        episode, earlier = self.current, self.first_skipped
+        has_discarded = earlier is not None and earlier.is_felt_in_weights and not earlier.has_spoiled_weights
+        return has_discarded and episode is not None and episode.length == 1
+
+    @property
     def is_undecided(self) -> bool:
         episode = self.current
         if episode is None or episode.has_spoiled_weights:

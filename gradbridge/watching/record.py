@@ -175,7 +175,7 @@ class Record:
         """At the weights, and at a forward pass that no gradient call has followed."""
         spoiled = self.add_weights(step, observation, self.updates.count).spoiled
         found = assess(observation)
-        if spoiled or found.loss_fault:
+        if (spoiled and not self.episodes.may_be_discarded) or found.loss_fault:
             found.judgements = {name: entry.best for name, entry in self.ledger.entries.items()}
             self.episodes.observe(step, found, spoiled, None, False)
 

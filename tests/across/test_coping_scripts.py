@@ -235,3 +235,21 @@ def test_a_metric_under_a_tape_that_gets_no_gradient_call_is_no_loss():
         for _ in range(4):
             forward()
     assert not watcher.reports[0].findings
+
+
+@pytest.mark.parametrize(("bad", "severity"), [({20, 40}, "note"), ({40}, "error")])
+def test_new_weights_that_a_script_is_known_to_discard_do_not_stand_at_the_end(bad, severity):
+    kept = []
+
+    def train(run):
+        @jax.jit
+        def step(weights, batch):
+            loss, gradients = jax.value_and_grad(run.loss)(weights, batch)
+            return loss, jax.tree.map(lambda w, g: w - RATE * g / abs(g), weights, gradients)
+
+        weights = dict(run.weights)
+        for batch in run.batches:
+            loss, *kept[:] = step(weights, batch)
+            weights = kept[0] if np.isfinite(loss) else weights
+
+    assert dated(judged(train, with_bad_batches(JAX, bad))) == [("forward", severity, min(bad))]

@@ -132,7 +132,20 @@ def asserting(route):
     return route[0], train
 
 
+def in_a_session(run):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        params = {key: v1.Variable(start, name=key) for key, start in run.weights.items()}
+        batch = v1.placeholder(tf.float32, (8, 4))
+        loss = tf.debugging.check_numerics(run.loss(params, batch), "the loss")
+        step = v1.train.AdamOptimizer(RATE).minimize(loss)
+        session.run(v1.global_variables_initializer())
+        for values in run.batches:
+            session.run([step, loss], {batch: values})
+
+
 CHECKS = {
+    "a session": (TENSORFLOW, in_a_session),
     "check_numerics": tensorflow_loop(checking),
     "an assertion in fit": asserting(with_keras("Adam")),
     "an assertion in a loop": asserting(with_keras("Adam", steps=4)),

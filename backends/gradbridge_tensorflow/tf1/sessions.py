@@ -274,6 +274,9 @@ def _copy_of(graph: Any) -> Any:
         # The flow is observed in a second run, which has to draw the same numbers.
         if "seed2" in node.attr and not node.attr["seed"].i and not node.attr["seed2"].i:
             node.attr["seed"].i, node.attr["seed2"].i = _SEED, len(node.name) + sum(node.name.encode())
+        if node.op.startswith("CheckNumerics"):  # It would raise at the very NaN that is looked for.
+            node.op = "Identity"
+            del node.attr["message"]
     with tf.Graph().as_default() as copy:
         internals.import_graph(saved)
     internals.copy_call_gradients(graph, copy)

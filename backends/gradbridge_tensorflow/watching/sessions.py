@@ -162,6 +162,9 @@ class _SessionCall(Replayable):
         self._feed = {}
         return Pulse(all(np.isfinite(value).all() for value in self._values(self._plan.telling).values()))
 
+    def may_be_check(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.InvalidArgumentError)
+
     def describe_updates(self) -> Sequence[Update]:
         return self._plan.updates
 
