@@ -18,7 +18,9 @@ class Devices:
 
     def __init__(self, shard_map: Any) -> None:
         self._params = shard_map.params
-        mesh, manual = self._params["mesh"], self._params["newly_manual_axes"]
+        mesh = self._params["mesh"]
+        # JAX 0.10.0 has the second name.
+        manual = self._params.get("newly_manual_axes", self._params.get("manual_axes"))
         self.axes = tuple(name for name in mesh.axis_names if name in manual)
         self.count = math.prod(mesh.shape[name] for name in self.axes)
         self._operations: dict[object, Callable[..., Any]] = {}

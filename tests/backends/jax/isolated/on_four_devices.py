@@ -166,6 +166,7 @@ def test_parameters_on_two_devices(factor):
         )
 
 
+@pytest.mark.skipif(jax.__version__ == "0.10.0", reason="It cannot run this step on the CPU.")
 @pytest.mark.parametrize("kept_in_host", ["moment", "weights"])
 def test_state_in_host_memory(kept_in_host):
     host, device = (
