@@ -13,7 +13,7 @@ from gradbridge.contract.custom_rules import (
 from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.hookspecs import Explanation, hookimpl
 from gradbridge.contract.problem import Problem
-from gradbridge.contract.watching import LazyPulse, Monitor, Replayable
+from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, read_pulse
 from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type, may_reject_values
 from gradbridge.evidence.events import Action, Handling, Pulse, Refusal, Update
@@ -126,6 +126,7 @@ __all__ = [
     "log_fallback",
     "may_reject_values",
     "name_uniquely",
+    "read_pulse",
     "replace_leaves",
     "script_variables",
     "site_of",

@@ -19,6 +19,11 @@ LazyPulse = Pulse | Callable[[], Pulse]
 """Where reading would stall a device, a function that reads. It is called some steps later, in order."""
 
 
+def read_pulse(pulse: LazyPulse) -> Pulse:
+    """Its values. On a device this waits for them."""
+    return pulse() if callable(pulse) else pulse
+
+
 class Replayable(ABC):
     """One call of a compiled function that holds gradient calls. It answers; the core decides when to ask.
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from gradbridge.analysis.assessment import Assessment, assess
-from gradbridge.contract.watching import Replayable
+from gradbridge.contract.watching import Replayable, read_pulse
 from gradbridge.debug import swallowed
 from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.observation import Observation
@@ -90,7 +90,7 @@ class CompiledCalls:
             call.steps = range(first, first + replayable.steps)
             call.is_at_hand = call.saved is None and replayable.keeps_inputs
             lazy = replayable.pulse()
-            call.pulse = pulse = lazy() if callable(lazy) else lazy
+            call.pulse = pulse = lazy and read_pulse(lazy)
             if (pulse is None or pulse.finite) and call.can_recall:
                 step = next(iter(nan_onsets(call, call.steps[-1]) if len(call.steps) > 1 else ()), first)
                 if any(map(is_sick, call.measure([step]))):
@@ -108,7 +108,7 @@ class CompiledCalls:
 
     def read(self, call: Call) -> None:
         """Take in a call's pulse, and the steps that are due or that the pulse makes worth a look."""
-        pulse = call.pulse() if callable(call.pulse) else call.pulse
+        pulse = call.pulse and read_pulse(call.pulse)
         record, steps = self._record, call.steps
         if pulse and not pulse.finite and math.isinf(pulse.level or 0.0):
             if call.is_first:
@@ -180,11 +180,11 @@ class CompiledCalls:
         if step > steps[0]:
             record.add_pulse(step - 1, Pulse(True), of_gradients=False, steps=0)
         record.add_pulse(step, Pulse(False) if call.is_loop else pulse, of_gradients=False, steps=0)
-        if record.episodes.current:
-            record.episodes.current.is_unfelt = call.replayable.is_uncounted and not call.can_recall
-        if not onsets and record.episodes.current:
-            record.episodes.current.born_by = steps[-1]
-            record.is_opaque |= call.can_recall
+        if episode := record.episodes.current:
+            episode.is_unfelt = call.replayable.is_uncounted and not call.can_recall
+            if not onsets:
+                episode.born_by = steps[-1]
+                record.is_opaque |= call.can_recall
         self._take(call, range(step, step + 2), steps.stop, recalls=True)
 
     def _onsets(self, call: Call, pulse: Pulse) -> list[int]:
@@ -213,8 +213,8 @@ class CompiledCalls:
         timing = self._sampling.spending() if is_routine else nullcontext()
         with timing, self._listener.attempt("A compiled step"):
             for observation in call.measure(steps):
-                is_news = call.is_finite and record.episodes.current is None and is_sick(observation)
-                if is_news and call.replayable.unfelt and call.is_loop:
+                may_hide_nan = call.replayable.unfelt and call.is_loop and call.is_finite
+                if may_hide_nan and record.episodes.current is None and is_sick(observation):
                     call.is_finite = False
                     self._follow_nan(call, Pulse(False))
                     return

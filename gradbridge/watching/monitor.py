@@ -14,7 +14,7 @@ from gradbridge.analysis.assessment import Assessment, assess
 from gradbridge.analysis.forms import lookups_in
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
-from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, State
+from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, State, read_pulse
 from gradbridge.debug import log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence.events import Handling, Update
@@ -315,7 +315,7 @@ class RunMonitor(Monitor):
     def _read_pulse(self, step: int, pulse: LazyPulse) -> None:
         episodes = self._record.episodes
         had_episode = episodes.current is not None
-        self._record.add_pulse(step, pulse() if callable(pulse) else pulse, of_gradients=True)
+        self._record.add_pulse(step, read_pulse(pulse), of_gradients=True)
         if had_episode or episodes.current is not None:
             self._schedule.undecided = self._record.is_undecided(step)
 

@@ -26,6 +26,7 @@ _UPDATE_HINT = (
     "check the optimizer's settings and whatever else writes the weights. In float16, an epsilon "
     "below 1e-7 is 0: keep the weights in float32."
 )
+_WRITTEN = Fault("forward", detail=BY_UPDATE, hint=_UPDATE_HINT)
 FROM_THE_START = "The weights hold NaN or Inf before the first update."
 
 
@@ -172,7 +173,7 @@ class Episodes:
         # No later step has read those weights, and the script has let go of them.
         is_last = ended and episode is not None and episode.is_felt_in_weights and not episode.is_unfelt
         if episode and is_last and episode.began_with_finite_gradients:
-            episode.fault = episode.fault or Fault("forward", detail=BY_UPDATE, hint=_UPDATE_HINT)
+            episode.fault = episode.fault or _WRITTEN
         if episode and episode.fault and episode.fault.detail == BY_UPDATE and not episode.fault.location:
             episode.fault = episode.fault._replace(location=sourced(location))
 
@@ -234,12 +235,10 @@ class Episodes:
                 earlier.born_by,
             )
             episode.fault, episode.born_in, episode.losses = earlier.fault, earlier.born_in, earlier.losses
-        elif (
-            episode.born_by or episode.is_unfelt
-        ):  # Any later step of that loop may have had NaN in its gradients.
-            return
+        elif episode.born_by or episode.is_unfelt:
+            return  # Any later step of that loop may have had NaN in its gradients.
         elif episode.began_with_finite_gradients or (episode.first == step and episode.is_dated):
-            episode.fault = Fault("forward", detail=BY_UPDATE, hint=_UPDATE_HINT)
+            episode.fault = _WRITTEN
             if episode.first == step:
                 # A weight that the loss does not feel may have been spoiled at any time since the last look.
                 episode.is_dated = faults_seen or self._last_sound == step - 1

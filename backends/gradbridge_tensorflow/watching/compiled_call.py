@@ -9,7 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Flow, Gradients, Graph, LazyPulse, Observation, Pulse, Replayable, Update
+from gradbridge.plugin import (
+    Flow,
+    Gradients,
+    Graph,
+    LazyPulse,
+    Observation,
+    Pulse,
+    Replayable,
+    Update,
+    read_pulse,
+)
 from gradbridge_keras.optimizers import calls_per_update, finite_steps, loss_scale, update_counter
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
@@ -139,7 +149,7 @@ class CompiledCall(Replayable):
 
     @property
     def _seeks_nan(self) -> bool:
-        return self.is_uncounted and self._pulse is not None and not _read(self._pulse).finite
+        return self.is_uncounted and self._pulse is not None and not read_pulse(self._pulse).finite
 
     def _first_spoiled_round(self, looks: Looks) -> int:
         """The index of its first gradient call. 0 if all are finite."""
@@ -193,7 +203,7 @@ class CompiledCall(Replayable):
 
     def _prepare_explaining(self) -> None:
         """A check and the update may run side by side, so either may have come first."""
-        plan, is_intact = self._plan, self._pulse is None or _read(self._pulse).finite
+        plan, is_intact = self._plan, self._pulse is None or read_pulse(self._pulse).finite
         self.keeps_inputs = is_intact and len(plan.turns) == 1 and not plan.has_loop
         self.steps = max(self.steps + len(plan.turns) * is_intact * plan.has_loop, len(plan.turns))
 
@@ -236,7 +246,7 @@ class CompiledCall(Replayable):
             return None
 
         def read() -> Pulse:
-            pulse = _read(of_results or Pulse(True))
+            pulse = read_pulse(of_results or Pulse(True))
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
             written = Pulse(True) if vitals is None else plan.vitals.read(vitals)
@@ -250,12 +260,8 @@ class CompiledCall(Replayable):
         return read if is_away else read()
 
 
-def _read(pulse: LazyPulse) -> Pulse:
-    return pulse() if callable(pulse) else pulse
-
-
 def _is_finite(values: Values) -> bool:
-    return _read(measuring.pulse_of(values.targets, values.results, None)).finite
+    return read_pulse(measuring.pulse_of(values.targets, values.results, None)).finite
 
 
 def _has_skipped(old_scale: float, new_scale: float, finite_steps: float) -> bool:

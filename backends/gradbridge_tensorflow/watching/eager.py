@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradbridge.plugin import Failure, Graph, LazyPulse, Observation, Pulse, describe_error
+from gradbridge.plugin import Failure, Graph, LazyPulse, Observation, Pulse, describe_error, read_pulse
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import is_variable
 from gradbridge_tensorflow.tracing.recorder import Recorder, note_derivatives
@@ -111,7 +111,7 @@ def _pulse_of(requests: list[Request]) -> LazyPulse:
     first, *others = (measuring.pulse_of(r.call.targets, r.results, r.scale) for r in requests)
 
     def joint() -> Pulse:
-        pulses = [pulse() if callable(pulse) else pulse for pulse in (first, *others)]
+        pulses = list(map(read_pulse, (first, *others)))
         return Pulse(all(pulse.finite for pulse in pulses), scale=pulses[0].scale)
 
     if not others:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from gradbridge.plugin import ancestors
 from gradbridge_keras.optimizers import calls_per_update, finite_steps, update_counter
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import is_variable
@@ -152,16 +153,14 @@ def tensors_of(request: Request) -> list[Any]:
 
 
 def _is_tested_for_nan(request: Request) -> bool:
-    operations = list(dict.fromkeys(tensor.op for tensor in tensors_of(request)))
-    seen = set(operations)
-    for operation in operations:
-        if operation.type in ("IsFinite", "IsNan"):
-            return True
-        later = [reader for output in operation.outputs for reader in output.consumers()]
-        later += [each for body in filter(None, functions_of(operation)) for each in body.get_operations()]
-        operations += (new := [each for each in dict.fromkeys(later) if each not in seen])
-        seen.update(new)
-    return False
+    def later(operation: Any) -> list[Any]:
+        readers = [reader for output in operation.outputs for reader in output.consumers()]
+        return readers + [
+            each for body in filter(None, functions_of(operation)) for each in body.get_operations()
+        ]
+
+    operations: set[Any] = ancestors((tensor.op for tensor in tensors_of(request)), later)
+    return any(operation.type in ("IsFinite", "IsNan") for operation in operations)
 
 
 def _values(handles: Sequence[Any], dtypes: Iterable[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import LazyPulse, Pulse, is_trusted_norm, swallowed
+from gradbridge.plugin import LazyPulse, Pulse, is_trusted_norm, read_pulse, swallowed
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import device_norms, exact_norms, is_dtensor, stored_values
 from gradbridge_torch.transfers import Readings
@@ -83,7 +83,7 @@ class Sums:
         self._stamps = arrivals.stamps()
 
         def read() -> Pulse:
-            whole = pulse() if callable(pulse) else pulse
+            whole = read_pulse(pulse)
             before, self._norms = self._norms, whole.norms or {}
             zeros = {n: 0.0 for n in added_to if before.get(n) == self._norms.get(n, math.nan) < math.inf}
             return whole._replace(norms={**self._norms, **zeros}) if zeros else whole
