@@ -14,12 +14,21 @@ def is_debugging() -> bool:
 
 
 def log_fallback(what: str) -> None:
-    """Under GRADBRIDGE_DEBUG, say what happens instead, with the exception that is being handled if any."""
-    if is_debugging():
-        # Not `logging`, whose handlers are the script's to set up.
-        cause = traceback.format_exc() if sys.exc_info()[0] else ""
-        with suppress(AttributeError, OSError, ValueError):  # The script may have closed stderr.
-            sys.stderr.write(f"gradbridge debug: {what}\n{cause}")
+    """Log what happens instead, with the exception that is being handled if any.
+
+    It goes to stderr under GRADBRIDGE_DEBUG, and is appended to the file that GRADBRIDGE_DEBUG_FILE names.
+    Not to `logging`, whose handlers are the script's to set up.
+    """
+    path = os.environ.get("GRADBRIDGE_DEBUG_FILE")
+    if not (path or is_debugging()):
+        return
+    entry = f"gradbridge debug: {what}\n{traceback.format_exc() if sys.exc_info()[0] else ''}"
+    with suppress(AttributeError, OSError, ValueError):  # The script may have closed stderr.
+        if path:
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(entry)
+        if is_debugging():
+            sys.stderr.write(entry)
 
 
 @contextmanager
