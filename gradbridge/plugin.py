@@ -35,7 +35,6 @@ from gradbridge.evidence.measurements import (
 from gradbridge.evidence.observation import Flow, FlowBuilder, Observation, Size
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause, Nature
 from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
-from gradbridge.toolkit.documenting import document_exports
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
 from gradbridge.toolkit.locator import Frame, Locator
 from gradbridge.toolkit.nesting import (
@@ -136,12 +135,3 @@ __all__ = [
     "values_at",
     "without_warnings",
 ]
-
-document_exports(
-    __name__,
-    [
-        *(f"gradbridge.contract.{name}" for name in ("backend", "hookspecs", "watching")),
-        *(f"gradbridge.evidence.{name}" for name in ("events", "graph", "measurements", "vocabulary")),
-        "gradbridge.toolkit.locator",
-    ],
-)

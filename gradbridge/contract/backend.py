@@ -54,13 +54,15 @@ class Run(ABC):
 
 
 class Experiment(ABC):
-    """A loss and its parameters, with the model's state saved."""
+    """A loss and its parameters, with the model's state saved.
+
+    caveats: sentences for the reader on what limits the precision. Read after the last run.
+    repeatable: whether `run` can be called again, with a nudge.
+    """
 
     parameters: Sequence[Parameter]
     caveats: Sequence[str] = ()
-    """Sentences for the reader on what limits the precision. Read after the last run."""
     repeatable: bool = True
-    """Whether `run` can be called again, with a nudge."""
 
     @abstractmethod
     def run(self, nudge: Nudge | None = None) -> Run:
@@ -102,26 +104,30 @@ class Experiment(ABC):
 
 @dataclass(frozen=True)
 class Differentiation:
-    """The result of one training call."""
+    """The result of one training call.
+
+    gradients: by name, for each trainable parameter, in any form. None where the framework gives none.
+    variables: the same parameters, as the framework's optimizers want them.
+    suspects: gradients that may be zeros standing in for a cut. The core traces the loss to find out.
+    restructure: arranges gradients, given by name, in the structure of `params`. By default see
+        `variable_tree`.
+    structure: equal for calls whose operations and wiring are. Suspects then cost one trace, not one a call.
+    unreached: gradients that are known to be zeros standing in for a cut.
+    is_scaled: `Problem.scaled` was applied before the backward pass. Otherwise the core scales the gradients.
+    is_rebuilt_from_keys: the framework's tree maps keep only a dict's type and keys, so the keys must know
+        the parameters.
+    """
 
     value: Any
     aux: Any
     gradients: Mapping[str, Any]
-    """By name, for each trainable parameter, in any form. None where the framework gives none."""
     variables: Mapping[str, Any]
-    """The same parameters, as the framework's optimizers want them."""
     suspects: Collection[str] = ()
-    """Gradients that may be zeros standing in for a cut. The core traces the loss to find out."""
     restructure: Callable[[Mapping[str, Any]], Any] | None = None
-    """Arranges gradients, given by name, in the structure of `params`. By default see `variable_tree`."""
     structure: Hashable = None
-    """Equal for calls whose operations and wiring are. Suspects then cost one trace, not one a call."""
     unreached: Collection[str] = ()
-    """Gradients that are known to be zeros standing in for a cut."""
     is_scaled: bool = False
-    """`Problem.scaled` was applied before the backward pass. Otherwise the core scales the gradients."""
     is_rebuilt_from_keys: bool = False
-    """The framework's tree maps keep only a dict's type and keys, so the keys must know the parameters."""
 
 
 class Example(NamedTuple):
@@ -136,20 +142,22 @@ class Backend(ABC):
 
     `name`, `modules`, `owns` and `experiment` are enough for `diagnose`. `differentiate` adds
     `value_and_grad`, and `watch` adds `gradbridge run`. Loading it must import no framework and no NumPy.
+
+    name: as the user passes it in `backend=`.
+    modules: the import name of the framework, then of libraries around it that `watch` has to hook.
+    distributions: the names under which the framework may be installed, if they differ from its import name.
+    oldest: the oldest supported version of the framework, by import name. Below it the backend is not used.
+    hints: advice in the framework's own terms, by kind of finding. It replaces the catalogue's.
+    import_advice: shown when a watched script fails to import the framework: which versions work, for
+        example.
     """
 
     name: str
-    """As the user passes it in `backend=`."""
     modules: Sequence[str]
-    """The import name of the framework, then of libraries around it that `watch` has to hook."""
     distributions: Sequence[str] = ()
-    """The names under which the framework may be installed, if they differ from its import name."""
     oldest: Mapping[str, str] = MappingProxyType({})
-    """The oldest supported version of the framework, by import name. Below it the backend is not used."""
     hints: Mapping[str, str] = MappingProxyType({})
-    """Advice in the framework's own terms, by kind of finding. It replaces the catalogue's."""
     import_advice: str = ""
-    """Shown when a watched script fails to import the framework: which versions work, for example."""
 
     @abstractmethod
     def owns(self, value: Any) -> bool:

@@ -15,14 +15,16 @@ from gradbridge.toolkit.locator import Locator
 
 
 class CustomRule(NamedTuple):
-    """One use of a rule that the user wrote. Uses with the same name and location are of one rule."""
+    """One use of a rule that the user wrote. Uses with the same name and location are of one rule.
+
+    location: its backward function.
+    inputs: the names of the inputs that pass a gradient on to a parameter. Only these are judged.
+    """
 
     name: str
     location: Location | None
-    """Its backward function."""
     applied: Location | None
     inputs: tuple[str, ...]
-    """The names of the inputs that pass a gradient on to a parameter. Only these are judged."""
 
 
 def users_definition(function: Any, locator: Locator) -> Location | None:
@@ -57,16 +59,16 @@ class Application(ABC):
 
     Both methods compute as precisely as the arrays that they are given, and widen the rule's other inputs to
     match. They may raise if the rule does not allow that. A complex gradient is dL/dRe + i dL/dIm.
+
+    values: one array for each of `CustomRule.inputs`. Those of half precision come as float32. If getting
+        them runs the user's code, make this a property: it is first read inside `isolated`.
+    is_half: whether any input had half precision.
+    holders: the rule's functions, its class and its plain arguments. Python state in their reach is restored.
     """
 
     values: Sequence[Any]
-    """One array for each of `CustomRule.inputs`. Those of half precision come as float32.
-
-    If getting them runs the user's code, make this a property: it is first read inside `isolated`."""
     is_half: bool = False
-    """Whether any input had half precision."""
     holders: Sequence[object] = ()
-    """The rule's functions, its class and its plain arguments. Python state in their reach is restored."""
 
     @abstractmethod
     def forward(self, values: Sequence[Any]) -> Sequence[Any]:
@@ -82,10 +84,12 @@ class Application(ABC):
 
 
 class Verifier(ABC):
-    """Takes the rules that a loss passes through. It runs them, if at all, when the step has ended."""
+    """Takes the rules that a loss passes through. It runs them, if at all, when the step has ended.
+
+    enabled: whether the user allows rules to be run again. If not, they are only counted.
+    """
 
     enabled: bool
-    """Whether the user allows rules to be run again. If not, they are only counted."""
 
     @abstractmethod
     def wants(self, rule: CustomRule) -> bool:

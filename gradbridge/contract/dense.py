@@ -13,12 +13,14 @@ from gradbridge.toolkit.nesting import join_name
 
 @dataclass(frozen=True)
 class DenseRequest:
-    """What a densifier needs to know about the gradient in hand."""
+    """What a densifier needs to know about the gradient in hand.
+
+    name: the parameter's name, or the gradient's path in the nesting. Empty if it has neither.
+    like: the parameter, or None if it was not given.
+    """
 
     name: str
-    """The parameter's name, or the gradient's path in the nesting. Empty if it has neither."""
     like: Any
-    """The parameter, or None if it was not given."""
     max_bytes: float | None
     _to_numpy: bool
     _fill: bool

@@ -17,7 +17,13 @@ ShapeOf = Callable[[Any], "Sequence[int | None] | None"]
 
 @dataclass(frozen=True)
 class Problem:
-    """What the user passed. `loss` is a callable, or else a symbolic or already computed value."""
+    """What the user passed. `loss` is a callable, or else a symbolic or already computed value.
+
+    bare: the loss is a closure that takes no arguments.
+    rewind: puts Python's and NumPy's generators back as the experiment found them.
+    scale: for `differentiate`: the loss scale, which `scaled` applies.
+    create_graph: for `differentiate`: the loss and the gradients must be differentiable in turn.
+    """
 
     loss: Any
     params: Any
@@ -26,13 +32,9 @@ class Problem:
     session: Any = None
     has_aux: bool = False
     bare: bool = False
-    """The loss is a closure that takes no arguments."""
     rewind: Callable[[], None] = lambda: None
-    """Puts Python's and NumPy's generators back as the experiment found them."""
     scale: Any = None
-    """For `differentiate`: the loss scale, which `scaled` applies."""
     create_graph: bool = False
-    """For `differentiate`: the loss and the gradients must be differentiable in turn."""
 
     @classmethod
     def checked(

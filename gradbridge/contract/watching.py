@@ -28,30 +28,34 @@ class Replayable(ABC):
     """One call of a compiled function that holds gradient calls. It answers; the core decides when to ask.
 
     No method may change what the script computes. One that raises costs only that look, with a caveat.
+
+    function: equal for all calls of one compiled function. Its first calls are always measured.
+    steps: how many gradient calls it makes, those in loops included. It may be corrected after the call.
+    updates: how many updates it makes.
+    size: how many bytes `save` would copy or keep alive.
+    size_once_stored: how many of them stay in memory after `store`.
+    was_skipped: set after the call if it has left the weights as they were, as a guard against NaN does.
+    is_guarded: it tests its loss or gradients for NaN, so its results may be finite though those are not.
+    unfelt: the parameters that its pulse leaves out.
+    is_uncounted: a loop in it counts as one step. Once its pulse is not finite, `measure` gives the first
+        such round.
+    keeps_inputs: the call leaves its inputs intact, so `measure` and `pulses` work with None until its block
+        ends.
+    runs_behind: it runs on the host while the script goes on, and `save` copies nothing. Its pulse is then
+        lazy.
     """
 
     function: Hashable
-    """Equal for all calls of one compiled function. Its first calls are always measured."""
     steps: int = 1
-    """How many gradient calls it makes, those in loops included. It may be corrected after the call."""
     updates: int = 0
-    """How many updates it makes."""
     size: int = 0
-    """How many bytes `save` would copy or keep alive."""
     size_once_stored: int = 0
-    """How many of them stay in memory after `store`."""
     was_skipped: bool = False
-    """Set after the call if it has left the weights as they were, as a guard against NaN does."""
     is_guarded: bool = False
-    """It tests its loss or gradients for NaN, so its results may be finite though those are not."""
     unfelt: Collection[str] = ()
-    """The parameters that its pulse leaves out."""
     is_uncounted: bool = False
-    """A loop in it counts as one step. Once its pulse is not finite, `measure` gives the first such round."""
     keeps_inputs: bool = False
-    """The call leaves its inputs intact, so `measure` and `pulses` work with None until its block ends."""
     runs_behind: bool = False
-    """It runs on the host while the script goes on, and `save` copies nothing. Its pulse is then lazy."""
 
     @abstractmethod
     def save(self) -> object | None:
@@ -102,18 +106,19 @@ class Monitor(ABC):
     throughout the run, and differ between models.
 
     `observe` and `step` are enough to learn whether the gradient arrives. The summary tells the rest.
+
+    steps: how many steps have ended.
+    eager: whether the user asks for compilation to be switched off, so that every finding has a line.
+    verify: whether the user allows hand-written rules to be run again.
+    verifier: takes the hand-written rules that the loss passes through, with or without `verify`.
+    silent: set it on every rank but the one that should print and save.
     """
 
     steps: int
-    """How many steps have ended."""
     eager: bool
-    """Whether the user asks for compilation to be switched off, so that every finding has a line."""
     verify: bool
-    """Whether the user allows hand-written rules to be run again."""
     verifier: Verifier
-    """Takes the hand-written rules that the loss passes through, with or without `verify`."""
     silent: bool
-    """Set it on every rank but the one that should print and save."""
 
     @property
     @abstractmethod

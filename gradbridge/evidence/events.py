@@ -12,40 +12,46 @@ from gradbridge.evidence.vocabulary import Form
 
 
 class Pulse(NamedTuple):
-    """The cheap look that every step gets. Give the optional facts wherever they are at hand."""
+    """The cheap look that every step gets. Give the optional facts wherever they are at hand.
+
+    finite: whether the loss and the gradients are. For a compiled step: the loss and the weights that it
+        wrote.
+    norms: of each gradient that the step gave. They date a zero and an explosion to the step.
+    scale: the factor by which a loss scaler has multiplied `loss` and `norms`.
+    level: of a compiled step: a sum or a norm of the weights that it wrote. While it surges, each is sampled.
+    imprints: of a compiled step, by parameter: a norm or squared norm of a moment in which its optimizer
+        averages the gradient, or else a sum or norm of its new values. They date a zero where there are no
+        `norms`.
+    """
 
     finite: bool
-    """Whether the loss and the gradients are. For a compiled step: the loss and the weights that it wrote."""
     loss: float | None = None
     norms: Mapping[str, float] | None = None
-    """Of each gradient that the step gave. They date a zero and an explosion to the step."""
     scale: float | None = None
-    """The factor by which a loss scaler has multiplied `loss` and `norms`."""
     level: float | None = None
-    """Of a compiled step: a sum or a norm of the weights that it wrote. While it surges, each is sampled."""
     imprints: Mapping[str, float] | None = None
-    """Of a compiled step, by parameter: a norm or squared norm of a moment in which its optimizer averages
-    the gradient, or else a sum or norm of its new values. They date a zero where there are no `norms`."""
 
 
 class Update(NamedTuple):
-    """One step of an optimizer, or one update written by hand. Whatever is not known is None or empty."""
+    """One step of an optimizer, or one update written by hand. Whatever is not known is None or empty.
+
+    parameters: those that it is meant to change.
+    rates: the learning rate, by name.
+    without_gradient: those for which it is handed None or only zeros.
+    reused: those whose stored gradient still holds what this optimizer's previous update used.
+    sources: for a name, the parameter whose gradient it is handed.
+    with_gradient: those for which it is seen to be handed something other than zeros.
+    norms: of the gradients that it is handed.
+    """
 
     parameters: Sequence[Parameter]
-    """Those that it is meant to change."""
     location: Location | None = None
     rates: Mapping[str, float] = MappingProxyType({})
-    """The learning rate, by name."""
     without_gradient: Collection[str] = ()
-    """Those for which it is handed None or only zeros."""
     reused: Collection[str] = ()
-    """Those whose stored gradient still holds what this optimizer's previous update used."""
     sources: Mapping[str, str] = MappingProxyType({})
-    """For a name, the parameter whose gradient it is handed."""
     with_gradient: Collection[str] = ()
-    """Those for which it is seen to be handed something other than zeros."""
     norms: Mapping[str, float] = MappingProxyType({})
-    """Of the gradients that it is handed."""
 
 
 Action = Literal[
@@ -69,32 +75,35 @@ Action = Literal[
     "copied_from_parameter",
     "left_out",
 ]
-"""What a line of the script does with some parameters or their gradients.
-
-optimizer_made: makes an optimizer for them, or one that has not yet been shown any parameter.
-cleared: clears their gradient after a gradient call and before their update.
-unused: lets all that one gradient call gave go, and only an update may have read it. No line is needed.
-read: uses their gradient for something else than an update, such as a statistic or a saliency map.
-dropped: computes their new values, which nothing stores or returns.
-overwritten: gives them values from elsewhere, as loading does, once training has begun.
-left_uncalled: compiles their update into a function that is never called, while the same loss comes back.
-masked: tells the optimizer to leave them alone.
-spared: runs a library's module that holds them itself, and that trains its other parameters without them.
-clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.
-clipped_repeats: clips by a norm taken over repeated rows. `amount` is the result's norm over the right one.
-read_repeats: reads the stored values of their sparse gradient, or their norm, with the repeats left in.
-unreduced: runs a forward pass whose gradients are not reduced, and the ranks' weights have come to differ.
-made_after_optimizer: makes them, or puts them into the model, when the optimizer already exists.
-replaced: takes them out of the model, or drops their model, while an optimizer holds them.
-kept_in_plain_container: makes them for a list or dict that the model does not register.
-made_in_forward: makes them anew in a forward pass.
-copied_from_parameter: leaves the model a converted copy of them, in place of the parameter itself.
-left_out: asks for the gradients of other parameters, though the loss reaches these too.
-"""
+"""What a line of the script does with some parameters or their gradients. `Handling` describes each."""
 
 
 class Handling(NamedTuple):
-    """The script has done something that may explain a fault. It is only a fact; the core judges it."""
+    """The script has done something that may explain a fault. It is only a fact; the core judges it.
+
+    The values of `Action`:
+    optimizer_made: makes an optimizer for them, or one that has not yet been shown any parameter.
+    cleared: clears their gradient after a gradient call and before their update.
+    unused: lets all that one gradient call gave go, and only an update may have read it. No line is needed.
+    read: uses their gradient for something else than an update, such as a statistic or a saliency map.
+    dropped: computes their new values, which nothing stores or returns.
+    overwritten: gives them values from elsewhere, as loading does, once training has begun.
+    left_uncalled: compiles their update into a function that is never called, while the same loss comes back.
+    masked: tells the optimizer to leave them alone.
+    spared: runs a library's module that holds them itself, and that trains its other parameters without them.
+    clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.
+    clipped_repeats: clips by a norm taken over repeated rows. `amount` is the result's norm over the right
+        one.
+    read_repeats: reads the stored values of their sparse gradient, or their norm, with the repeats left in.
+    unreduced: runs a forward pass whose gradients are not reduced, and the ranks' weights have come to
+        differ.
+    made_after_optimizer: makes them, or puts them into the model, when the optimizer already exists.
+    replaced: takes them out of the model, or drops their model, while an optimizer holds them.
+    kept_in_plain_container: makes them for a list or dict that the model does not register.
+    made_in_forward: makes them anew in a forward pass.
+    copied_from_parameter: leaves the model a converted copy of them, in place of the parameter itself.
+    left_out: asks for the gradients of other parameters, though the loss reaches these too.
+    """
 
     action: Action
     names: Collection[str]
@@ -103,12 +112,14 @@ class Handling(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """The script has raised because some code does not take a value of this form. It may be no gradient."""
+    """The script has raised because some code does not take a value of this form. It may be no gradient.
+
+    location: the script's line that raised.
+    shapes: of the values in that form which the line names, if it names any.
+    message: the exception's type and cause, where the first line of its text does not give them.
+    """
 
     form: Form
     location: Location | None
-    """The script's line that raised."""
     shapes: Collection[tuple[int | None, ...]] = ()
-    """Of the values in that form which the line names, if it names any."""
     message: str | None = None
-    """The exception's type and cause, where the first line of its text does not give them."""

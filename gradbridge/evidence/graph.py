@@ -27,38 +27,26 @@ Role = Literal[
     "lookup",
     "shares",
 ]
-"""What an operation does, as far as the analysis cares. Most operations have no role.
-
-sum: adds or subtracts its inputs.
-stack: stacks its inputs along a new axis.
-scale: is linear in each input (multiply, negate, cast, reshape, copy).
-quotient: divides its first input by the others.
-reduce: takes a sum or a mean over axes.
-input: is data that came from outside, as opposed to a constant written in the code.
-broadcast: repeats its input along axes.
-affine: applies a weight and adds a bias in one operation, as a fused dense or normalising layer does.
-activation: is an elementwise function with a flat part, such as a ReLU, a clip or a sigmoid.
-derivative: is the result of a gradient call inside the forward pass.
-lookup: reads some rows of its input, and may give that a sparse gradient.
-shares: gives values that sum to one, in one operation, as a softmax does.
-"""
+"""What an operation does, as far as the analysis cares. `Graph` describes each."""
 
 
 class Cut(NamedTuple):
-    """An edge along which the value passes and the gradient does not."""
+    """An edge along which the value passes and the gradient does not.
+
+    internal: it is a detail of a framework function, such as the held maximum in a softmax.
+    scope: where recording was switched off. Cuts with one scope are one fault.
+    detail: a sentence that replaces the catalogue's explanation.
+    raises: the backward pass always raises here, so other paths are of no use.
+    """
 
     source: int
     target: int
     cause: CutCause
     internal: bool = False
-    """It is a detail of a framework function, such as the held maximum in a softmax."""
     scope: Location | None = None
-    """Where recording was switched off. Cuts with one scope are one fault."""
     detail: str | None = None
-    """A sentence that replaces the catalogue's explanation."""
     hint: str | None = None
     raises: bool = False
-    """The backward pass always raises here, so other paths are of no use."""
 
 
 class Reason(NamedTuple):
@@ -76,23 +64,38 @@ class Graph:
 
     Cut only the edge on which the gradient is lost. Edges out of an integer or an already detached value
     are ordinary ones. An operation that reads only a shape or a dtype gets no edge at all.
+
+    inputs: for each node, the nodes to which it passes gradient.
+    cuts: the cut edges, by target.
+    escapes: the nodes at which a value left the framework, in order.
+    terms: the named loss terms, or the lone loss as "total".
+    blind: a sentence saying why operations may be missing. A parameter with no path is then `unknown`.
+
+    Most operations have no role. The values of `Role`:
+    sum: adds or subtracts its inputs.
+    stack: stacks its inputs along a new axis.
+    scale: is linear in each input (multiply, negate, cast, reshape, copy).
+    quotient: divides its first input by the others.
+    reduce: takes a sum or a mean over axes.
+    input: is data that came from outside, as opposed to a constant written in the code.
+    broadcast: repeats its input along axes.
+    affine: applies a weight and adds a bias in one operation, as a fused dense or normalising layer does.
+    activation: is an elementwise function with a flat part, such as a ReLU, a clip or a sigmoid.
+    derivative: is the result of a gradient call inside the forward pass.
+    lookup: reads some rows of its input, and may give that a sparse gradient.
+    shares: gives values that sum to one, in one operation, as a softmax does.
     """
 
     def __init__(self) -> None:
         self.ops: list[str] = []
         self.locations: list[Location | None] = []
         self.inputs: list[Sequence[int]] = []
-        """For each node, the nodes to which it passes gradient."""
         self.cuts: dict[int, list[Cut]] = {}
-        """The cut edges, by target."""
         self.roles: dict[int, Role] = {}
         self.escapes: list[int] = []
-        """The nodes at which a value left the framework, in order."""
         self.parameters: dict[str, int] = {}
         self.terms: dict[str, int] = {}
-        """The named loss terms, or the lone loss as "total"."""
         self.blind: str | None = None
-        """A sentence saying why operations may be missing. A parameter with no path is then `unknown`."""
         self.limit = _operation_limit()
 
     def __len__(self) -> int:

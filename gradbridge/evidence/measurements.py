@@ -17,17 +17,20 @@ _SMALLEST_TRUSTED_NORM = 1e-15
 
 
 class Parameter(NamedTuple):
-    """One variable of the model. Its name is unique, and a size that varies is None."""
+    """One variable of the model. Its name is unique, and a size that varies is None.
+
+    dtype: as NumPy spells it: "float32".
+    location: where it was made, or where it was frozen, if that is known.
+    nature: set it only where the script's own gradient call names it. Getting none is then blamed on that
+        call.
+    """
 
     name: str
     shape: tuple[int | None, ...]
     dtype: str
-    """As NumPy spells it: "float32"."""
     frozen: FrozenCause | None = None
     location: Location | None = None
-    """Where it was made, or where it was frozen, if that is known."""
     nature: Nature | None = None
-    """Set it only where the script's own gradient call names it. Getting none is then blamed on that call."""
 
 
 def frozen_cause(dtype: str, is_trainable: bool) -> FrozenCause | None:
@@ -50,13 +53,15 @@ class Gradient(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """The framework raised when it was asked for a parameter's gradient."""
+    """The framework raised when it was asked for a parameter's gradient.
+
+    cause: the last two are for a check that has met NaN or Inf in that pass.
+    location: the forward operation concerned.
+    """
 
     cause: CutCause | Literal["backward_failed", "forward", "backward"]
-    """The last two are for a check that has met NaN or Inf in that pass."""
     op: str | None
     location: Location | None
-    """The forward operation concerned."""
     detail: str | None = None
     hint: str | None = None
 
@@ -66,11 +71,13 @@ Gradients = Mapping[str, "Gradient | Failure | None"]
 
 
 class Health(enum.IntFlag):
-    """What a tensor holds."""
+    """What a tensor holds.
+
+    ZERO: nothing but zeros.
+    """
 
     FINE = 0
     ZERO = 1
-    """Nothing but zeros."""
     NAN = 2
     POSITIVE_INF = 4
     NEGATIVE_INF = 8

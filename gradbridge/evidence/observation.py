@@ -14,11 +14,13 @@ from gradbridge.evidence.weights import Silence, Weight
 
 
 class Size(NamedTuple):
-    """How large the gradient at one node is."""
+    """How large the gradient at one node is.
+
+    zeros: the share of its values that are exactly 0. NaN if they were not counted.
+    """
 
     norm: float
     zeros: float
-    """The share of its values that are exactly 0. NaN if they were not counted."""
 
     @classmethod
     def of(cls, values: Any) -> Size:
@@ -35,21 +37,23 @@ class Flow:
 
     The graph may be a fresh one, with loops unrolled. It should hold operations on data too, data as nodes
     with the role "input", and infinite literals as nodes without inputs. The mappings may be lazy.
+
+    values: the forward value of a node, parameters included. One that is left out counts as fine.
+    cotangents: the whole gradient that arrives at a node. One that is left out got none, or was not observed.
+    contributions: what a node sends to one input, keyed by (node, input). The default is that input's
+        cotangent.
+    sizes: of the whole gradient that arrives at a node, parameters included. They place a gradient that
+        vanishes or explodes, and dead units. Where they cost extra, give them only while `Monitor.sizing`.
+    hooks: for the nodes whose gradient passes through a user's function between `contributions` and
+        `cotangents`, where that is written.
     """
 
     graph: Graph
     values: Mapping[int, Health]
-    """The forward value of a node, parameters included. One that is left out counts as fine."""
     cotangents: Mapping[int, Health]
-    """The whole gradient that arrives at a node. One that is left out got none, or was not observed."""
     contributions: Mapping[tuple[int, int], Health]
-    """What a node sends to one input, keyed by (node, input). The default is that input's cotangent."""
     sizes: Mapping[int, Size] = field(default_factory=dict)
-    """Of the whole gradient that arrives at a node, parameters included. They place a gradient that
-    vanishes or explodes, and dead units. Where they cost extra, give them only while `Monitor.sizing`."""
     hooks: Mapping[int, Location | None] = field(default_factory=dict)
-    """For the nodes whose gradient passes through a user's function between `contributions` and
-    `cotangents`, where that is written."""
 
     def excerpt(self, graph: Graph, numbers: Mapping[int, int]) -> Flow:
         """The part of this flow that lies in what `Graph.excerpt` gave."""
@@ -114,28 +118,30 @@ class FlowBuilder:
 
 @dataclass(frozen=True)
 class Observation:
-    """All that is known about one gradient computation. Whatever was not measured is None."""
+    """All that is known about one gradient computation. Whatever was not measured is None.
+
+    losses: by term, named as in the graph.
+    flow: called at most once, and only if there is something to explain. It may be given without `graph`.
+    caveats: sentences for the reader on what limited the precision of this observation.
+    weights: the trainable parameters as this gradient call read them.
+    silence: for the dense gradients that have an axis.
+    scale: the factor by which a loss scaler has multiplied `losses` and `gradients`. The core divides by it.
+    location: the gradient call.
+    index: which gradient call of a `Replayable` this is, from 0.
+    needs_verify: it has no values, since measuring them would run the user's code a second time.
+    stored_norms: of the gradients that repeat rows: the norm of their values before those are summed.
+    """
 
     parameters: Sequence[Parameter]
     graph: Graph | None = None
     losses: Mapping[str, float] | None = None
-    """By term, named as in the graph."""
     gradients: Gradients | None = None
     flow: Callable[[], Flow | None] | None = None
-    """Called at most once, and only if there is something to explain. It may be given without `graph`."""
     caveats: Sequence[str] = ()
-    """Sentences for the reader on what limited the precision of this observation."""
     weights: Mapping[str, Weight] | None = None
-    """The trainable parameters as this gradient call read them."""
     silence: Mapping[str, Silence] | None = None
-    """For the dense gradients that have an axis."""
     scale: float | None = None
-    """The factor by which a loss scaler has multiplied `losses` and `gradients`. The core divides by it."""
     location: Location | None = None
-    """The gradient call."""
     index: int = 0
-    """Which gradient call of a `Replayable` this is, from 0."""
     needs_verify: bool = False
-    """It has no values, since measuring them would run the user's code a second time."""
     stored_norms: Mapping[str, float] | None = None
-    """Of the gradients that repeat rows: the norm of their values before those are summed."""

@@ -11,14 +11,17 @@ _GLIMPSE_SIZE = 256
 
 
 class Weight(NamedTuple):
-    """A fingerprint of a parameter's values. The core compares two of them to see what an update did."""
+    """A fingerprint of a parameter's values. The core compares two of them to see what an update did.
+
+    norm: NaN or Inf if some value is.
+    checksum: any number that changes when one value changes in its last bit, such as the sum of the bit
+        patterns.
+    glimpse: the values at `glimpse_indices` of the flattened parameter, as a NumPy array of real floats.
+    """
 
     norm: float
-    """NaN or Inf if some value is."""
     checksum: float
-    """Any number that changes when one value changes in its last bit, such as the sum of the bit patterns."""
     glimpse: Any
-    """The values at `glimpse_indices` of the flattened parameter, as a NumPy array of real floats."""
 
     @classmethod
     def of(cls, values: Any) -> Weight:

@@ -11,7 +11,6 @@ from gradbridge.publishing import checked_excuses, checked_texts
 from gradbridge.report import Report
 from gradbridge.testing.blocks import Blocks, Mistake, Route, Training
 from gradbridge.testing.conformance import Check, conformance_checks
-from gradbridge.toolkit.documenting import document_exports
 
 __all__ = ["Blocks", "Check", "Mistake", "Route", "Training", "assert_gradients_flow", "conformance_checks"]
 
@@ -49,6 +48,3 @@ def _unmet(pattern: str, report: Report, excuses: Excuses) -> Iterator[str]:
         ):
             why = f"{verdict.status} ({verdict.cause})" if verdict.name not in unheld else "in no optimizer"
             yield f"{verdict.name} is required to train, but is {why}."
-
-
-document_exports(__name__, ["gradbridge.testing.blocks"])

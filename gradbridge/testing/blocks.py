@@ -15,33 +15,36 @@ Operation = Callable[[Any], Any]
 Mistake = Literal[
     "never_steps", "no_gradient_call", "cleared", "dropped", "never_cleared", "swapped", "wasted"
 ]
-"""A way to get a training loop wrong.
-
-never_steps: the optimizer is made and the gradients are computed, but it is never called.
-no_gradient_call: the optimizer is called, but no gradient is computed.
-cleared: the gradient is cleared between its computation and the update.
-dropped: the new weights are computed and not kept.
-never_cleared: the stored gradient is not cleared between updates.
-swapped: the gradients are handed to the optimizer in reverse order.
-wasted: only every fourth batch has an update, and the gradients of the others are cleared or dropped.
-"""
+"""A way to get a training loop wrong. `Training` describes each."""
 
 
 @dataclass(frozen=True)
 class Training:
-    """A run of plain gradient descent, with one update for each batch."""
+    """A run of plain gradient descent, with one update for each batch.
+
+    weights: the starting values, as float32 NumPy arrays. A parameter's name in the report must end in its
+        key.
+    loss: takes the parameters by key and one batch, as values of the framework.
+    batches: float32 NumPy arrays of one shape, with at least two axes.
+    dtype: convert the weights and the batches to it.
+    unheld: these get a gradient, and are left out of the optimizer.
+
+    The values of `Mistake`:
+    never_steps: the optimizer is made and the gradients are computed, but it is never called.
+    no_gradient_call: the optimizer is called, but no gradient is computed.
+    cleared: the gradient is cleared between its computation and the update.
+    dropped: the new weights are computed and not kept.
+    never_cleared: the stored gradient is not cleared between updates.
+    swapped: the gradients are handed to the optimizer in reverse order.
+    wasted: only every fourth batch has an update, and the gradients of the others are cleared or dropped.
+    """
 
     weights: Mapping[str, Any]
-    """The starting values, as float32 NumPy arrays. A parameter's name in the report must end in its key."""
     loss: Callable[[Mapping[str, Any], Any], Any]
-    """Takes the parameters by key and one batch, as values of the framework."""
     batches: Sequence[Any]
-    """Float32 NumPy arrays of one shape, with at least two axes."""
     rate: float = 0.01
     dtype: str = "float32"
-    """Convert the weights and the batches to it."""
     unheld: Collection[str] = ()
-    """These get a gradient, and are left out of the optimizer."""
     mistake: Mistake | None = None
 
 
@@ -51,21 +54,23 @@ class Route:
 
     End the line of `train` that makes the update in the comment `# update`, and the line that each mistake
     should be blamed on in a comment with the mistake's name, such as `# cleared`.
+
+    train: runs it from scratch, and gives the final weights by key, as NumPy arrays.
+    mistakes: those that can be made on this route.
+    half: claims updates lost to rounding: the name of a 16-bit dtype that `train` takes.
+    holds: claims `not_in_optimizer`: `train` heeds `unheld`.
+    sees_weights: claims the findings about updates and magnitudes, for which a backend must give each
+        `Weight`.
+    needs_eager: lines are known only under `eager=True`.
     """
 
     name: str
     train: Callable[[Training], Mapping[str, Any]]
-    """Runs it from scratch, and gives the final weights by key, as NumPy arrays."""
     mistakes: Collection[Mistake] = ()
-    """Those that can be made on this route."""
     half: str | None = None
-    """Claims updates lost to rounding: the name of a 16-bit dtype that `train` takes."""
     holds: bool = False
-    """Claims `not_in_optimizer`: `train` heeds `unheld`."""
     sees_weights: bool = True
-    """Claims the findings about updates and magnitudes, for which a backend must give each `Weight`."""
     needs_eager: bool = False
-    """Lines are known only under `eager=True`."""
 
 
 @dataclass(frozen=True)
@@ -74,52 +79,56 @@ class Blocks:
 
     Write each operation as a function or lambda in your test file: the kit checks that a fault is blamed
     on a line of that function. An optional block is a claim, and the kit checks each claim that is made.
+
+    parameter: makes a trainable parameter from a float32 NumPy array.
+    value: gives a parameter's current value as a NumPy array.
+    gradients: the framework's own gradients of `loss(params)`, by name, as NumPy arrays or None.
+    cuts: for each cause, an operation that keeps its input's shape and dtype and cuts the gradient that way.
+        Its result must depend on its input, and be at least 1 where that is.
+    relu: claims `zero`, and its place.
+    sqrt: claims `nonfinite/backward`, and its place.
+    log: claims `nonfinite/forward` and `nonfinite_loss`, and their place.
+    failing: claims `error`: an operation whose backward pass raises.
+    frozen_parameter: claims `frozen/not_trainable`.
+    integer_parameter: claims `frozen/integer_dtype`. It is given an int32 array.
+    stateful: makes (params, loss, read): `loss(params)` changes some state, and `read()` gives that as an
+        array.
+    sparse_rows: claims densifying: makes a sparse gradient from row numbers, which may repeat, the rows and a
+        shape.
+    trains: claims `value_and_grad`.
+    wrap: applied to every loss, to compile it for example.
+    options: keyword arguments for every call, such as `feed`.
+    known_gaps: the names of checks that are expected to fail, with the reasons. One that passes is then a
+        failure.
+    custom_rule: claims `wrong_gradient`. Makes an operation of two values from `forward(x, y)` and from
+        `backward(upstream, x, y)`, which gives their two gradients. Define the rule inside this function.
+    routes: claims `watch`: each story of a training run is told on each route.
+    sigmoid: claims `vanishing`, and its place.
+    derivative: takes a function with a scalar result, and a value. Gives its differentiable gradient there.
+    matmul: for the stories, where values do not support `@`.
     """
 
     backend: str
     parameter: Operation
-    """Makes a trainable parameter from a float32 NumPy array."""
     value: Operation
-    """Gives a parameter's current value as a NumPy array."""
     sum: Operation
     tanh: Operation
     gradients: Callable[[Callable[[Any], Any], dict[str, Any]], Mapping[str, Any]]
-    """The framework's own gradients of `loss(params)`, by name, as NumPy arrays or None."""
     cuts: Mapping[CutCause, Operation] = field(default_factory=dict)
-    """For each cause, an operation that keeps its input's shape and dtype and cuts the gradient that way.
-    Its result must depend on its input, and be at least 1 where that is."""
     relu: Operation | None = None
-    """Claims `zero`, and its place."""
     sqrt: Operation | None = None
-    """Claims `nonfinite/backward`, and its place."""
     log: Operation | None = None
-    """Claims `nonfinite/forward` and `nonfinite_loss`, and their place."""
     failing: Operation | None = None
-    """Claims `error`: an operation whose backward pass raises."""
     frozen_parameter: Operation | None = None
-    """Claims `frozen/not_trainable`."""
     integer_parameter: Operation | None = None
-    """Claims `frozen/integer_dtype`. It is given an int32 array."""
     stateful: Callable[[], tuple[Any, Callable[[Any], Any], Callable[[], Any]]] | None = None
-    """Makes (params, loss, read): `loss(params)` changes some state, and `read()` gives that as an array."""
     sparse_rows: Callable[[Any, Any, tuple[int, int]], Any] | None = None
-    """Claims densifying: makes a sparse gradient from row numbers, which may repeat, the rows and a shape."""
     trains: bool = False
-    """Claims `value_and_grad`."""
     wrap: Callable[[Callable[[Any], Any]], Any] = lambda loss: loss
-    """Applied to every loss, to compile it for example."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Keyword arguments for every call, such as `feed`."""
     known_gaps: Mapping[str, str] = field(default_factory=dict)
-    """The names of checks that are expected to fail, with the reasons. One that passes is then a failure."""
     custom_rule: Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]] | None = None
-    """Claims `wrong_gradient`. Makes an operation of two values from `forward(x, y)` and from
-    `backward(upstream, x, y)`, which gives their two gradients. Define the rule inside this function."""
     routes: Sequence[Route] = ()
-    """Claims `watch`: each story of a training run is told on each route."""
     sigmoid: Operation | None = None
-    """Claims `vanishing`, and its place."""
     derivative: Callable[[Operation, Any], Any] | None = None
-    """Takes a function with a scalar result, and a value. Gives its differentiable gradient there."""
     matmul: Callable[[Any, Any], Any] = operator.matmul
-    """For the stories, where values do not support `@`."""

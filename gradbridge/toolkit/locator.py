@@ -68,8 +68,8 @@ class Locator:
     def __init__(self, *packages: str) -> None:
         self._hidden = tuple(path for name in ("gradbridge", *packages) for path in _package_paths(name))
         self._kinds: dict[str, int] = {}
+        # By instruction. The code objects are kept, so that no others take their identities.
         self._seen: dict[tuple[object, ...], tuple[Location, CodeType, CodeType]] = {}
-        """By instruction. The code objects are kept, so that no others take their identities."""
         _locators.add(self)
 
     def here(self, inside: ModuleCall | None = None) -> Location | None:

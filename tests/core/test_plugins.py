@@ -1,10 +1,8 @@
 import ast
 import inspect
-import pydoc
 import threading
 import types
 from functools import partial
-from typing import Literal, get_origin
 
 import pluggy
 import pytest
@@ -226,18 +224,13 @@ def test_a_plugin_describes_its_kinds_and_its_findings_show_their_parameters(plu
         assert main(arguments) == 0 and "A gradient is above 1000." in capsys.readouterr().out
 
 
-def test_help_shows_the_whole_contract():
-    for owner in (gradbridge.plugin, gradbridge.testing):
-        for name in owner.__all__:
-            value = getattr(owner, name)
-            if getattr(value, "__name__", None) != name:
-                assert f"{name}:" in owner.__doc__, name
-                if get_origin(value) is Literal:
-                    assert f"{name} = Literal" in pydoc.render_doc(value), name
-                continue
-            shown = " ".join(pydoc.render_doc(value, renderer=pydoc.plaintext).replace("|", " ").split())
+@pytest.mark.parametrize("owner", [gradbridge.plugin, gradbridge.testing])
+def test_help_shows_the_whole_contract(owner):
+    """Python drops a text beneath a field, so a class describes its fields in its own docstring."""
+    for name in owner.__all__:
+        value = getattr(owner, name)
+        if getattr(value, "__name__", None) == name:
             tree = ast.parse(inspect.getsource(value)).body[0]
             assert ast.get_docstring(tree), name
-            for statement in tree.body if inspect.isclass(value) else ():
-                if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
-                    assert " ".join(statement.value.value.split()) in shown, name
+            if inspect.isclass(value):
+                assert not any(isinstance(statement, ast.Expr) for statement in tree.body[1:]), name
