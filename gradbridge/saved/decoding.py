@@ -5,20 +5,19 @@ The annotations of `Report` and its parts say what each key holds, so a new fiel
 
 from __future__ import annotations
 
-import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from gradbridge.errors import ReportFormatError
 from gradbridge.evidence.vocabulary import TOTAL
 from gradbridge.report import Report
-from gradbridge.saved.encoding import SCHEMA_VERSION
+from gradbridge.saved.encoding import SCHEMA_VERSION, fields_of
 
 _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
-_NONFINITE = ("NaN", "Infinity", "-Infinity", "Inf", "-Inf")
+_NONFINITE = ("NaN", "Infinity", "-Infinity")
 _UNFINISHED_TOKEN = re.compile(r"[-+.\w]*\s*")
 # These have defaults in Python, but a file that has lost its findings must not read as healthy.
 _ALWAYS_SAVED = ("findings", "parameters", "form")
@@ -139,23 +138,13 @@ def _reader(annotation: Any) -> Reader:
     return _number if annotation is float else lambda value: _record(annotation, value)
 
 
-@cache
-def _fields(record: type) -> list[tuple[str, Reader, bool]]:
-    """Each field's name and reader, and whether a file may leave it out."""
-    annotations = get_type_hints(record)
-    return [
-        (name, _reader(annotations[name]), field.default is not field.empty and name not in _ALWAYS_SAVED)
-        for name, field in inspect.signature(record).parameters.items()
-    ]
-
-
 def _record(record: type, value: Any) -> Any:
     data = _exactly(dict, value)
     return record(
         **{
-            name: _at(name, read, data.get(name))
-            for name, read, optional in _fields(record)
-            if not optional or data.get(name) is not None
+            name: _at(name, _reader(annotation), data.get(name))
+            for name, annotation, has_default in fields_of(record)
+            if not has_default or name in _ALWAYS_SAVED or data.get(name) is not None
         }
     )
 

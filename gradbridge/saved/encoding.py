@@ -1,16 +1,18 @@
-"""A report as strict JSON data. Keys may be added here, and never changed."""
+"""A report as strict JSON data. Each field of `Report` and its parts is a key, written as it is annotated."""
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from gradbridge.evidence.location import Location
-from gradbridge.evidence.measurements import Gradient
-from gradbridge.report import Finding, Report, Sample, Step, Verdict
+from gradbridge.report import Report
 
 SCHEMA_VERSION = 1
+# These keys are left out while they are None or false.
+_ONLY_IF_SET = {"function", "library", "module", "source", "duplicate_indices"}
 
 
 def encode_run(reports: Sequence[Report]) -> dict[str, Any]:
@@ -18,18 +20,41 @@ def encode_run(reports: Sequence[Report]) -> dict[str, Any]:
 
 
 def encode_report(report: Report) -> dict[str, Any]:
+    return {"schema": SCHEMA_VERSION, "ok": report.ok, **_writer(Report)(report)}
+
+
+@cache
+def fields_of(record: type) -> list[tuple[str, Any, bool]]:
+    """Each field's name and annotation, and whether it has a default."""
+    annotations = get_type_hints(record)
+    return [
+        (name, annotations[name], field.default is not field.empty)
+        for name, field in inspect.signature(record).parameters.items()
+    ]
+
+
+@cache
+def _writer(annotation: Any) -> Callable[[Any], Any]:
+    """The function that turns a value with this annotation into JSON data."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return str
+    if origin is tuple:
+        return lambda members: list(map(_writer(arguments[0]), members))
+    if origin is Mapping:
+        write = _writer(arguments[1])
+        return lambda entries: {key: write(value) for key, value in entries.items()}
+    if type(None) in arguments:
+        return lambda value: None if value is None else _writer(arguments[0])(value)
+    if annotation in (str, int, bool):  # A backend may have given one of NumPy's scalars.
+        return lambda value: None if value is None else annotation(value)
+    return _number if annotation is float else lambda value: _record(annotation, value)
+
+
+def _record(record: type, value: Any) -> dict[str, Any]:
+    data = {name: _writer(annotation)(getattr(value, name)) for name, annotation, _ in fields_of(record)}
     return {
-        "schema": SCHEMA_VERSION,
-        "backend": report.backend,
-        "framework_version": report.framework_version,
-        "ok": report.ok,
-        "structural": report.structural,
-        "loss": _numbers(report.loss),
-        "parameters": [_verdict(verdict) for verdict in report.parameters],
-        "connectivity": {term: dict(row) for term, row in report.connectivity.items()},
-        "findings": [_finding(finding) for finding in report.findings],
-        "caveats": list(report.caveats),
-        "history": [_sample(sample) for sample in report.history],
+        name: each for name, each in data.items() if name not in _ONLY_IF_SET or each not in (None, False)
     }
 
 
@@ -37,54 +62,3 @@ def _number(value: float) -> float | str:
     if math.isfinite(value):
         return float(value)
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-
-
-def _numbers(values: Mapping[str, float]) -> dict[str, float | str]:
-    return {name: _number(value) for name, value in values.items()}
-
-
-def _sample(sample: Sample) -> dict[str, Any]:
-    return {
-        "step": sample.step,
-        "loss": None if sample.loss is None else _number(sample.loss),
-        "gradient_norms": _numbers(sample.gradient_norms),
-        "weight_norms": _numbers(sample.weight_norms),
-        "update_sizes": _numbers(sample.update_sizes),
-    }
-
-
-def _location(location: Location | None) -> dict[str, Any] | None:
-    if location is None:
-        return None
-    fields = {**location._asdict(), "library": _location(location.library)}
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _gradient(gradient: Gradient | None) -> dict[str, Any] | None:
-    if gradient is None:
-        return None
-    repeats = {"duplicate_indices": True} if gradient.duplicate_indices else {}
-    return {"form": gradient.form, "norm": _number(gradient.norm), **repeats}
-
-
-def _verdict(verdict: Verdict) -> dict[str, Any]:
-    return {
-        **verdict._asdict(),
-        "shape": [None if size is None else int(size) for size in verdict.shape],
-        "location": _location(verdict.location),
-        "gradient": _gradient(verdict.gradient),
-    }
-
-
-def _step(step: Step) -> dict[str, Any]:
-    return {**step._asdict(), "location": _location(step.location)}
-
-
-def _finding(finding: Finding) -> dict[str, Any]:
-    return {
-        **vars(finding),
-        "location": _location(finding.location),
-        "parameters": list(finding.parameters),
-        "related": [_step(step) for step in finding.related],
-        "path": [_step(step) for step in finding.path],
-    }

@@ -26,7 +26,7 @@ def load_reports(path: str | os.PathLike[str]) -> list[Report]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Leave either the old file or the whole new one, whatever interrupts the writing."""
+    """Leave either the old file or the whole new one. One that cannot be replaced is overwritten."""
     if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
         path.write_text(text, encoding="utf-8")
         return
@@ -39,6 +39,9 @@ def write_atomically(path: Path, text: str) -> None:
             os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, draft)
-        os.replace(draft, path)
+        try:
+            os.replace(draft, path)
+        except OSError:  # Windows replaces no file that is open elsewhere, nor a container a mounted one.
+            shutil.copyfile(draft, path)
     finally:
         draft.unlink(missing_ok=True)

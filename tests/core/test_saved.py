@@ -1,9 +1,11 @@
 import inspect
 import json
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,6 +98,17 @@ def test_the_total_stays_first_when_keys_are_sorted():
     assert list(report.loss) == list(report.connectivity) == ["total", "count", "fit"]
 
 
+def test_numpys_scalars_are_saved_as_plain_values_and_unset_keys_are_left_out():
+    gradient = Gradient(np.float32(0.5), duplicate_indices=np.False_)
+    verdict = Verdict("w", (np.int64(2), None), "float32", "ok", None, None, Location("a.py", 1), gradient)
+    (saved,) = json.loads(Report("sketch", "1", (verdict,)).to_json())["parameters"]
+    assert (saved["shape"], saved["cause"]) == ([2, None], None)
+    assert (saved["location"], saved["gradient"]) == (
+        {"file": "a.py", "line": 1},
+        {"norm": 0.5, "form": "dense"},
+    )
+
+
 def test_nan_and_inf_are_strings():
     report = healthy("a", "b").measures(-math.inf, a=math.nan, b=math.inf).report()
     assert_valid_json(report)
@@ -149,3 +162,16 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(UnicodeEncodeError):
         files.write_atomically(path, "\ud800")
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_that_cannot_be_replaced_is_overwritten(tmp_path, monkeypatch):
+    """As on Windows, while another program has it open."""
+
+    def refuse(draft, path):
+        raise PermissionError(13, "Access is denied")
+
+    path = tmp_path / "r.json"
+    path.write_text("old and longer")
+    monkeypatch.setattr(os, "replace", refuse)
+    files.write_atomically(path, "new")
+    assert path.read_text() == "new" and list(tmp_path.iterdir()) == [path]
