@@ -7,7 +7,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import sysconfig
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +26,8 @@ ModuleCall = tuple[str | None, FrameType, FrameType | None, FrameType | None]
 _USER, _LIBRARY, _HIDDEN = range(3)
 _MAX_PLACES = 2**16
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+# Asked of a module, since sys.prefix may name another folder than the one that Python imports from.
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.path.realpath(inspect.__file__)), "")
 
 
 def call_user_code(function: Callable[..., Any], *args: Any) -> Any:
@@ -158,17 +158,20 @@ class Locator:
 
     def _classify(self, file: str) -> int:
         if file not in self._kinds:
-            if file.startswith((*self._hidden, "<frozen ", "<__array_function__")):
-                self._kinds[file] = _HIDDEN
-            elif _sources and (os.path.realpath(file) + os.sep).startswith(
-                tuple(os.path.join(path, "") for path in _sources)
-            ):
-                self._kinds[file] = _USER
-            elif _INSTALL_FOLDERS.intersection(file.split(os.sep)):
-                self._kinds[file] = _LIBRARY
-            else:
-                self._kinds[file] = _HIDDEN if file.startswith(_STANDARD_LIBRARY) else _USER
+            self._kinds[file] = _kind_of(file, self._hidden)
         return self._kinds[file]
+
+
+def _kind_of(file: str, hidden: tuple[str, ...]) -> int:
+    if file.startswith((*hidden, "<frozen ", "<__array_function__")):
+        return _HIDDEN
+    # Package managers reach one file by several paths, through links to it or to a folder above it.
+    real = os.path.realpath(file)
+    if (real + os.sep).startswith(tuple(os.path.join(path, "") for path in _sources)):
+        return _USER
+    if _INSTALL_FOLDERS.intersection([*file.split(os.sep), *real.split(os.sep)]):
+        return _LIBRARY
+    return _HIDDEN if real.startswith(_STANDARD_LIBRARY) else _USER
 
 
 @functools.lru_cache(_MAX_PLACES)  # One object for each line keeps a graph of a million operations small.

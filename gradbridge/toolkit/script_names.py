@@ -91,10 +91,13 @@ def _loop_variables(code: CodeType) -> frozenset[str]:
     names: set[str] = set()
     is_target = False
     for instruction in dis.get_instructions(code):
-        if is_target and instruction.opname.startswith("STORE_"):
+        if is_target and instruction.opname == "STORE_FAST_LOAD_FAST":  # Two in one, from Python 3.13.
+            names.add(instruction.argval[0])
+            is_target = False
+        elif is_target and instruction.opname.startswith("STORE_"):
             stored = instruction.argval
             names.update(stored if isinstance(stored, tuple) else [stored])
-        elif instruction.opname not in ("UNPACK_SEQUENCE", "EXTENDED_ARG"):
+        elif instruction.opname not in ("UNPACK_SEQUENCE", "UNPACK_EX", "EXTENDED_ARG"):
             is_target = instruction.opname == "FOR_ITER"
     return frozenset(names)
 

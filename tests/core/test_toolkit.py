@@ -1,11 +1,13 @@
 """The helpers that all backends share."""
 
+import contextlib
 import functools
 import gc
 import math
 import sys
 import threading
 from collections import namedtuple
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -28,6 +30,7 @@ from gradbridge.plugin import (
     intercept,
     script_variables,
 )
+from tests.support import python
 
 
 class Variable:
@@ -52,6 +55,50 @@ def test_an_attribute_beats_an_index_and_both_beat_a_loop_variable():
         found = search()
         assert name_in(found, stray) == "stray"
     assert [name_in(found, value) for value in params] == ["layers.0.w", "layers.1.w", "params.2"]
+
+
+def test_a_variable_that_a_loop_reads_first_is_no_loop_variable():
+    weight, items = Variable(), [(1, 2)]
+    model = SimpleNamespace(w=weight)
+    assert [weight for _ in items] == [
+        model.w
+    ]  # Python 3.13 stores `_` and loads `weight` in one instruction.
+    assert name_in(search(), weight) == "weight"
+
+
+def test_a_starred_target_is_a_loop_variable():
+    layers = [(SimpleNamespace(w=Variable()), 0)]
+    for layer, *_ in layers:
+        assert name_in(search(), layer.w) == "layers.0.0.w"
+
+
+def test_pythons_own_files_are_known_when_the_prefix_is_a_link(tmp_path):
+    """Homebrew points the prefix at opt/, while the modules keep their names under Cellar/."""
+    (tmp_path / "opt").symlink_to(sys.base_prefix)
+    program = f"""import contextlib, sys
+sys.base_prefix = sys.base_exec_prefix = {str(tmp_path / "opt")!r}
+sys.modules.pop("sysconfig", None)
+from gradbridge.plugin import Locator
+print(Locator().in_frames([(contextlib.__file__, 137, "__enter__"), ("train.py", 3, "main")]))
+"""
+    assert python("-c", program).stdout == "train.py:3\n"
+
+
+def test_a_file_is_pythons_or_a_librarys_by_whichever_link_it_is_reached(tmp_path):
+    for folder in ("env/site-packages", "store/zoo"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "lib").symlink_to(Path(contextlib.__file__).parent)
+    (tmp_path / "contextlib.py").symlink_to(contextlib.__file__)
+    (tmp_path / "packages").symlink_to(tmp_path / "env/site-packages")
+    (tmp_path / "env/site-packages/zoo").symlink_to(tmp_path / "store/zoo")
+    files = [
+        "lib/contextlib.py",
+        "contextlib.py",
+        "packages/net.py",
+        "env/site-packages/zoo/net.py",
+        "train.py",
+    ]
+    assert [file for file in files if Locator().is_user_file(str(tmp_path / file))] == ["train.py"]
 
 
 def test_the_search_runs_no_code_of_the_script_and_survives_cycles():
