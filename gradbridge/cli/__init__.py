@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -24,14 +25,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser, with_values = parser_and_options()
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    own, program = _split(arguments, with_values)
-    options = parser.parse_args(own)
+    options = command_line().parse_args(arguments)
     try:
         if options.command == "run":
             options.command = arguments[1:]
-            return run.run(program, **vars(options))
+            return run.run(**vars(options))
         if options.command == "show":
             return lookup.show(options.file, options.html)
         if options.command == "explain":
@@ -40,23 +39,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except GradbridgeError as error:
         terminal.write(text.wrapped(f"gradbridge: {error}", "error"), sys.stderr)
         return WRONG_USAGE
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
-def _split(arguments: list[str], with_values: Collection[str]) -> tuple[list[str], list[str]]:
-    """Part our arguments from the script's, which argparse would reorder or take for ours."""
-    if arguments[:1] != ["run"]:
-        return arguments, []
-    index = 1
-    while index < len(arguments) and arguments[index].startswith("-") and arguments[index] != "-m":
-        if arguments[index] == "--":
-            return arguments[:index], arguments[index + 1 :]
-        index += 2 if arguments[index] in with_values else 1
-    return arguments[:index], arguments[index:]
-
-
-def parser_and_options() -> tuple[argparse.ArgumentParser, list[str]]:
-    """The parser, and those options of `run` that take a value."""
-    parser = _Parser(prog="gradbridge", description="Find out why a model does not train, and on which line.")
+def command_line() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="gradbridge",
+        description="Find out why a model does not train, and on which line.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"gradbridge {gradbridge.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -70,29 +63,25 @@ def parser_and_options() -> tuple[argparse.ArgumentParser, list[str]]:
     )
     option = watch.add_argument
     repeated = partial(option, action="append", default=[])
-    options = [
-        option(
-            "--steps",
-            type=int,
-            default=DEFAULT_STEPS,
-            metavar="N",
-            help="how many gradient calls to trace in full (default: %(default)s)",
-        ),
-        option("--stop", action="store_true", help="end the script after the traced steps"),
-        option(
-            "--eager", action="store_true", help="switch compilation off, so that every finding has a line"
-        ),
-        repeated("--trace-at", type=int, metavar="N", help="also trace this step in full"),
-        option(
-            "--verify", action="store_true", help="check hand-written gradient rules by running them again"
-        ),
-        repeated("--ignore", metavar="PATTERN", help="make notes of the findings for these parameters"),
-        repeated("--allow", metavar="KIND", help="make notes of the findings of this kind"),
-        repeated("--source", metavar="PATH", help="count this installed file or folder as your own code"),
-        option("--json", dest="json_file", type=Path, metavar="FILE", help="save the reports"),
-        option("--html", dest="html_file", type=Path, metavar="FILE", help="save the reports as a page"),
-        option("--tensorboard", type=Path, metavar="DIR", help="log the sampled steps for TensorBoard"),
-    ]
+    option(
+        "--steps",
+        type=int,
+        default=DEFAULT_STEPS,
+        metavar="N",
+        help="how many gradient calls to trace in full (default: %(default)s)",
+    )
+    option("--stop", action="store_true", help="end the script after the traced steps")
+    option("--eager", action="store_true", help="switch compilation off, so that every finding has a line")
+    repeated("--trace-at", type=int, metavar="N", help="also trace this step in full")
+    option("--verify", action="store_true", help="check hand-written gradient rules by running them again")
+    repeated("--ignore", metavar="PATTERN", help="make notes of the findings for these parameters")
+    repeated("--allow", metavar="KIND", help="make notes of the findings of this kind")
+    repeated("--source", metavar="PATH", help="count this installed file or folder as your own code")
+    option("--json", dest="json_file", type=Path, metavar="FILE", help="save the reports")
+    option("--html", dest="html_file", type=Path, metavar="FILE", help="save the reports as a page")
+    option("--tensorboard", type=Path, metavar="DIR", help="log the sampled steps for TensorBoard")
+    option("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    option("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     show = commands.add_parser("show", help="print a saved report")
     show.add_argument("file", type=Path, metavar="FILE")
@@ -103,4 +92,4 @@ def parser_and_options() -> tuple[argparse.ArgumentParser, list[str]]:
     explain.add_argument("--backend", metavar="NAME", help="the framework of the examples")
 
     commands.add_parser("backends", help="list the backends, their frameworks' versions and load errors")
-    return parser, [each.option_strings[0] for each in options if each.nargs != 0]
+    return parser

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import ast
 import importlib
-import shlex
+import re
 import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from gradbridge.cli import parser_and_options
-from gradbridge.evidence.location import cell_of
+from gradbridge.cli import command_line
+from gradbridge.evidence.location import cell_of, magic_cells
 from gradbridge.render.html import fragment
 from gradbridge.report import Report
 from gradbridge.watching.options import Options
 from gradbridge.watching.watcher import Watcher
+
+_QUOTED = re.compile(r"""^(--[\w-]+=)?(['"])(.*)\2$""")
 
 
 def install(shell: Any) -> None:
@@ -41,8 +43,13 @@ def install(shell: Any) -> None:
 
 def _options(line: str) -> Options:
     refusal = importlib.import_module("IPython.core.error").UsageError  # It is shown without a traceback.
+    split = importlib.import_module("IPython.utils.process").arg_split
     try:
-        options = vars(parser_and_options()[0].parse_args(["run", *shlex.split(line)]))
+        # IPython keeps the backslashes of a Windows path, and with them the quotes around a value.
+        words = [_QUOTED.sub(r"\1\3", word) for word in split(line)]
+        options = vars(command_line().parse_args(["run", *words]))
+        if options.pop("script") or options.pop("is_module"):
+            raise refusal("%%gradbridge runs the cell beneath it, and takes only options.")
         if options.pop("json_file") or options.pop("html_file"):
             raise refusal("%%gradbridge saves no files. Use gradbridge.watch(), and save its reports.")
         options["command"] = None
@@ -57,7 +64,9 @@ def _compiled(shell: Any, cell: str) -> tuple[Any, Any]:
     """The cell's statements, and the expression that ends it if one does."""
     numbers = (cell_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
     source = shell.transform_cell(f"pass\n{cell}")  # The editor counts the magic as line 1.
-    file = shell.compile.cache(source, next(filter(None, numbers), 0))
+    number = next(filter(None, numbers), 0)
+    file = shell.compile.cache(source, number)
+    magic_cells[file] = number
     module = shell.compile.ast_parse(source, file)
     last = None
     if isinstance(module.body[-1], ast.Expr) and not source.rstrip().endswith(";"):

@@ -22,8 +22,14 @@ from gradbridge.watching.options import Options
 from gradbridge.watching.watcher import Watcher
 
 
-def run(script: Sequence[str], json_file: Path | None, html_file: Path | None, **options: Any) -> int:
-    """`options` are those of `watch`, and the whole `command`."""
+def run(
+    script: list[str], is_module: bool, json_file: Path | None, html_file: Path | None, **options: Any
+) -> int:
+    """`script` includes its arguments. `options` are those of `watch`, and the whole `command`."""
+    if script[:1] == ["--"]:  # argparse leaves the end of our options in the remainder.
+        script = script[1:]
+    if is_module:
+        script = ["-m", *script]
     start = program.prepare(script)
     inputs = [Path(script[0])] if script[0] != "-m" else []
     json_file = json_file and checked_output(json_file, inputs)

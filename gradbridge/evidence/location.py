@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import linecache
-import re
 import sys
 from typing import NamedTuple
+
+magic_cells: dict[str, int] = {}
+"""The numbers of the cells that `%%gradbridge` has compiled itself, by file name."""
 
 
 class Location(NamedTuple):
@@ -42,11 +44,16 @@ class Location(NamedTuple):
 
 
 def cell_of(file: str) -> int | None:
-    """The number of the cell that the running IPython has compiled under this name."""
+    """The number of the cell that the running IPython has compiled under this name.
+
+    It is found by its text in the history, since every kernel names its cells in another way.
+    """
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    label = shell and shell.compile.format_code_name(file)
-    number = label and re.search(r"\d+", label[1])
-    return int(number[0]) if number else None
+    if shell is None or file in magic_cells:
+        return magic_cells.get(file)
+    text = "".join(linecache.getlines(file)).rstrip("\n")
+    history = shell.history_manager.input_hist_parsed
+    return max((number for number, cell in enumerate(history) if cell and cell == text), default=None)
 
 
 def site_of(location: Location | None) -> tuple[object, ...] | None:

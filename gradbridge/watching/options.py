@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import shlex
+import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -64,7 +66,8 @@ class Options:
         if self.command is None:
             return f"gradbridge.watch(trace_at={step}{''.join(f', {name}=True' for name in given + added)})"
         options = [f"--{name}" for name in added] + ["--trace-at", str(step)] * (step not in self.trace_at)
-        return shlex.join(["gradbridge", "run", *options, *self.command])
+        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+        return join(["gradbridge", "run", *options, *self.command])
 
 
 def _step_number(argument: str, value: int) -> int:

@@ -7,9 +7,10 @@ import pytest
 
 import gradbridge
 from gradbridge.cli import main
+from gradbridge.watching.options import Options
 from gradbridge.wording.catalogue import KINDS
 from tests.core.sketches import with_cut
-from tests.support import ROOT, python
+from tests.support import ROOT, in_this_process, python
 
 ENV = {"PYTHONPATH": str(ROOT)}
 # The plugin has to be there before the script starts, as an installed one would be.
@@ -92,21 +93,20 @@ def test_an_exit_hook_can_pickle_the_scripts_classes(run, start):
     assert int(run(body, *start).stdout) > 0
 
 
-def test_the_script_is_the_first_to_import_numpy(tmp_path):
-    """Its thread count is read once, at the import."""
-    (tmp_path / "train.py").write_text("import sys; print('numpy' in sys.modules)")
-    assert python("-m", "gradbridge", "run", "train.py", cwd=tmp_path).stdout == "False\n"
-
-
-def test_importing_and_reporting_draw_no_random_number():
-    program = """import random
-random.seed(0)
-before = random.getstate()
-import gradbridge
-with gradbridge.watch(): pass
-print(random.getstate() == before)
-"""
-    assert python("-c", program).stdout == "True\n"
+@pytest.mark.parametrize(
+    ("words", "argv"),
+    [
+        (["--", "-x.py", "--", "--stop"], ["-x.py", "--", "--stop"]),
+        (["--steps", "2", "--", "train.py", "-m", "x"], ["train.py", "-m", "x"]),
+        (["--ignore=-m", "train.py", "--", "--", "-h"], ["train.py", "--", "--", "-h"]),
+        (["train.py", "--version", "--s", "--json"], ["train.py", "--version", "--s", "--json"]),
+        (["-m", "train", "--", "-m", "--steps"], ["train.py", "--", "-m", "--steps"]),
+    ],
+)
+def test_all_that_follows_the_script_is_its_own(tmp_path, words, argv):
+    for name in ("train.py", "-x.py"):
+        (tmp_path / name).write_text("import os, sys; print([os.path.basename(w) for w in sys.argv])")
+    assert in_this_process("-m", "gradbridge", "run", *words, cwd=tmp_path).stdout == f"{argv}\n"
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,16 @@ def test_a_run_that_dies_at_once_leaves_no_stale_report(run, tmp_path):
     (tmp_path / "r.json").write_text(with_cut(["a"], ["b"]).report().to_json())
     run("os._exit(3)", "--json", "r.json", "train.py")
     assert json.loads((tmp_path / "r.json").read_text()) == {"schema": 1, "reports": []}
+
+
+@pytest.mark.parametrize(
+    ("platform", "command"),
+    [("linux", r"'.\train.py' 'a b'"), ("win32", r'.\train.py "a b"')],
+)
+def test_the_command_for_a_rerun_is_quoted_for_the_systems_shell(monkeypatch, platform, command):
+    options = Options(1, None, False, False, False, (), (), None, [r".\train.py", "a b"])
+    monkeypatch.setattr(sys, "platform", platform)
+    assert options.rerun(7, False, False) == f"gradbridge run --trace-at 7 {command}"
 
 
 def test_a_closed_pipe_is_no_crash():

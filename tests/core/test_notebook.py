@@ -1,4 +1,4 @@
-"""The cell magic, in a real kernel."""
+"""Reports and the cell magic, in a real kernel. The environment `colab` runs these on Colab's versions."""
 
 import os
 import textwrap
@@ -83,11 +83,45 @@ def test_an_exception_reaches_the_user_with_the_page(run):
     assert "note[non_differentiable]" in outputs["display_data"][0]["data"]["text/plain"]
 
 
-def test_diagnose_names_cells_too(run):
-    assert "cell 2, line 4" in printed(run("import gradbridge; print(gradbridge.diagnose(loss, params))")[1])
+def test_a_report_names_the_cell_in_print_and_as_a_page(run):
+    assert "error" not in run("import gradbridge; report = gradbridge.diagnose(loss, params)")[1]
+    assert "cell 2, line 4" in printed(run("print(report)")[1])
+    page = run("report")[1]["execute_result"][0]["data"]["text/html"]
+    assert "cell 2, line 4" in page and "np.round" in page
 
 
-@pytest.mark.parametrize("options", ["--steps 0", "--unknown", "--json report.json", "'"])
+def test_a_watch_sees_all_its_steps_and_names_the_cell(run):
+    cell = """
+    import gradbridge
+    with gradbridge.watch() as watcher:
+        for step in range(12):
+            autograd.grad(lambda p: np.sum(np.floor(p["first"]) * p["second"]))(params)
+    """
+    number, outputs = run(cell)
+    assert "error" not in outputs and "GradbridgeWarning" not in printed(outputs)
+    told = printed(run("print(watcher.reports[0])")[1])
+    assert f"cell {number}, line 4" in told and "12 steps" in told
+
+
+def test_a_cell_that_is_run_again_has_its_new_number(run):
+    cell = "%env SEED=0\ndef floored(p):\n    return np.sum(np.floor(p['first']) * p['second'])"
+    number = [run(cell)[0] for _ in range(2)][-1]
+    told = printed(run("import gradbridge; print(gradbridge.diagnose(floored, params))")[1])
+    assert f"cell {number}, line 3" in told
+
+
+@pytest.mark.parametrize("options", ["--ignore 'fir*'", '--ignore "fir*" --ignore "a b"', "--ignore='fir*'"])
+def test_a_value_may_be_quoted(run, options):
+    _, outputs = run(TRAINING.format(options=options, loss="loss", last=""))
+    assert "note[non_differentiable]" in outputs["display_data"][0]["data"]["text/plain"]
+
+
+def test_a_windows_path_keeps_its_backslashes(run):
+    path = r"C:\Users\me\proj"
+    assert f"The source {path!r} does not exist" in printed(run(f"%%gradbridge --source {path}\npass")[1])
+
+
+@pytest.mark.parametrize("options", ["--steps 0", "--unknown", "--json report.json", "'", "train.py"])
 def test_wrong_options_are_refused_before_the_cell_runs(run, options):
     output = printed(run(f"%%gradbridge {options}\nprint('has run')")[1])
     assert "UsageError" in output and "has run" not in output
