@@ -1,6 +1,7 @@
 """One answer about gradients in every framework: which parameters the loss reaches, and why not."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from gradbridge.contract.hookspecs import hookimpl
 from gradbridge.contract.registry import register, unregister
@@ -71,6 +72,15 @@ def load_ipython_extension(shell: Any) -> None:
     from gradbridge.cli.notebook import install
 
     install(shell)
+
+
+if not TYPE_CHECKING:  # A type checker would take this as leave to accept any name.
+
+    def __getattr__(name: str) -> Any:
+        """`gradbridge.testing` and `gradbridge.plugin` are imported when they are first used."""
+        if name in ("plugin", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 # A tracer that rewrites Python source calls a function with this mark as it is. No backend could set it:

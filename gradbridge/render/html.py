@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
@@ -94,7 +95,7 @@ def _place(location: Location) -> str:
 
 
 def _step(step: Step) -> str:
-    place = tag("small", text.short_place(step.location).rpartition("/")[2]) if step.location else ""
+    place = tag("small", re.split(r"[/\\]", text.short_place(step.location))[-1]) if step.location else ""
     if step.cause:
         return f'<li class="cut">{tag("span", f"✕ {step.op} (cut)")}{place}</li>'
     return f"<li>{tag('span', step.op)}{place}</li>"

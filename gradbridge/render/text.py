@@ -189,7 +189,7 @@ def short_place(location: Location) -> str:
     """The path below the working directory or the folder of installed packages, and the line."""
     if cell_of(location.file):
         return str(location)
-    file = location.file.rpartition(f"-packages{os.sep}")[2]
+    file = re.split(r"-packages[/\\]", location.file)[-1]  # The report may come from another system.
     try:
         file = file.removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else file
     except OSError:  # The script has removed its working directory.

@@ -9,8 +9,7 @@ from gradbridge.analysis.excuses import Excuses
 from gradbridge.diagnosis.examination import diagnose
 from gradbridge.publishing import checked_excuses, checked_texts
 from gradbridge.report import Report
-from gradbridge.testing.blocks import Blocks, Mistake, Route, Training
-from gradbridge.testing.conformance import Check, conformance_checks
+from gradbridge.testing.blocks import Blocks, Check, Mistake, Route, Training
 
 __all__ = ["Blocks", "Check", "Mistake", "Route", "Training", "assert_gradients_flow", "conformance_checks"]
 
@@ -32,6 +31,13 @@ def assert_gradients_flow(
     if unmet or not report.ok:
         raise AssertionError("\n".join(["gradients do not flow", *unmet, "", str(report)]))
     return report
+
+
+def conformance_checks(blocks: Blocks) -> list[Check]:
+    """The checks for everything that `blocks` claims, the basic contract first."""
+    from gradbridge.testing.conformance import checks_of  # Late, since it loads NumPy.
+
+    return checks_of(blocks)
 
 
 def _unmet(pattern: str, report: Report, excuses: Excuses) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The pieces of a framework from which the conformance kit builds its programs."""
+"""The pieces of a framework from which the conformance kit builds its programs, and what it gives."""
 
 from __future__ import annotations
 
@@ -132,3 +132,25 @@ class Blocks:
     sigmoid: Operation | None = None
     derivative: Callable[[Operation, Any], Any] | None = None
     matmul: Callable[[Any, Any], Any] = operator.matmul
+
+
+@dataclass(frozen=True)
+class Check:
+    """One part of the contract. Calling it raises `AssertionError` if the backend breaks that part."""
+
+    name: str
+    run: Callable[[], None]
+    known_gap: str | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __call__(self) -> None:
+        if self.known_gap is None:
+            self.run()
+            return
+        try:
+            self.run()
+        except AssertionError:
+            return
+        raise AssertionError(f"{self.name} passes, but is listed as a known gap: {self.known_gap}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import gradbridge
 from gradbridge.evidence.vocabulary import CutCause
 from gradbridge.report import Report
-from gradbridge.testing.blocks import Blocks, Operation
+from gradbridge.testing.blocks import Blocks, Check, Operation
 from gradbridge.testing.expecting import is_blamed_on, raises, require
 from gradbridge.testing.stories import stories
 
@@ -20,30 +19,7 @@ _START = {"a": [1.25, 1.75, 2.25], "b": [0.5, 0.25, 0.75], "c": [0.125, 0.375, 0
 Loss = Callable[[Any], Any]
 
 
-@dataclass(frozen=True)
-class Check:
-    """One part of the contract. Calling it raises `AssertionError` if the backend breaks that part."""
-
-    name: str
-    run: Callable[[], None]
-    known_gap: str | None = None
-
-    def __str__(self) -> str:
-        return self.name
-
-    def __call__(self) -> None:
-        if self.known_gap is None:
-            self.run()
-            return
-        try:
-            self.run()
-        except AssertionError:
-            return
-        raise AssertionError(f"{self.name} passes, but is listed as a known gap: {self.known_gap}")
-
-
-def conformance_checks(blocks: Blocks) -> list[Check]:
-    """The checks for everything that `blocks` claims, the basic contract first."""
+def checks_of(blocks: Blocks) -> list[Check]:
     checks = dict([*_Suite(blocks).checks(), *stories(blocks)])
     if unknown := set(blocks.known_gaps) - set(checks):
         raise gradbridge.UsageError(f"known_gaps names {sorted(unknown)}, but the checks are {list(checks)}.")

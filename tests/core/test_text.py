@@ -1,8 +1,11 @@
 import fnmatch
 import io
 import math
+import os
 import re
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -165,13 +168,38 @@ def test_a_console_that_is_not_utf8(hostile):
     assert rb"<b>\xe9" in console.buffer.getvalue()
 
 
-@pytest.mark.parametrize(("no_color", "styled"), [("", True), ("1", False)])
-def test_colour_on_a_terminal_unless_it_is_declined(hostile, monkeypatch, no_color, styled):
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("NO_COLOR", no_color)
-    terminal = Terminal()
-    hostile.show(terminal)
-    assert ("\x1b" in terminal.getvalue()) == styled and "\x1b[2J" not in terminal.getvalue()
+@pytest.mark.parametrize(
+    ("stream", "platform", "environment", "styled"),
+    [
+        (Terminal, "linux", {}, True),
+        (Terminal, "linux", {"NO_COLOR": ""}, True),
+        (Terminal, "linux", {"NO_COLOR": "1", "FORCE_COLOR": "1"}, False),
+        (Terminal, "linux", {"TERM": "dumb"}, False),
+        (io.StringIO, "linux", {"FORCE_COLOR": "1"}, True),
+        (Terminal, "win32", {}, False),
+        (Terminal, "win32", {"WT_SESSION": "1"}, True),
+    ],
+)
+def test_colour_where_it_is_shown_and_wanted(hostile, monkeypatch, stream, platform, environment, styled):
+    file = stream()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", environment)
+        patch.setattr(sys, "platform", platform)
+        hostile.show(file)
+    assert ("\x1b[1;31merror[" in file.getvalue()) == styled
+    assert re.sub(r"\x1b\[[\d;]+m", "", file.getvalue()) == f"{hostile}\n"
+
+
+def test_a_scripts_own_logger_needs_only_to_write_and_flush(hostile):
+    written = []
+    hostile.show(SimpleNamespace(write=written.append, flush=lambda: None))
+    assert "".join(written) == f"{hostile}\n"
+
+
+def test_a_windows_path_is_shortened_like_any_other():
+    library = Location(r"C:\env\Lib\site-packages\zoo\net.py", 88)
+    report = with_cut(["a"], ["b"], Location(r"C:\Users\me\train.py", 3, library=library)).report()
+    assert r"inside zoo\net.py:88" in str(report) and "<small>train.py:3</small>" in report.to_html()
 
 
 def test_a_command_stays_on_one_line_so_that_it_can_be_copied():
