@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,11 @@ import gradbridge
 
 SHAPE = (5, 3)
 LIMIT = 0.5
+
+
+class Two(NamedTuple):
+    weight: object
+    bias: object
 
 
 class Entries(NamedTuple):
@@ -88,8 +94,72 @@ def check_form(make, *, dtype="float32", run=tools, stored=None, form=type, exam
         if stored:
             assert np.count_nonzero(stored(summed["table"])) == np.count_nonzero(dense[0])
 
-    seeded = settings(max_examples=examples, derandomize=True, database=None, deadline=None)
-    seeded(given(entries(dtype), entries(dtype))(check))()
+    seeded(examples)(given(entries(dtype), entries(dtype))(check))()
+
+
+def seeded(examples):
+    return settings(max_examples=examples, derandomize=True, database=None, deadline=None)
+
+
+def check_many_repeats(make, run=tools):
+    """`make(entries)` gives a gradient in half precision, where a running sum of ones would stall."""
+    count = 5000
+
+    @seeded(3)
+    @given(st.integers(0, 2**16))
+    def check(seed):
+        rng = np.random.default_rng(seed)
+        repeats = Entries(
+            rng.choice([1, 1, 1, 3], count), rng.integers(1, 4, (count, SHAPE[1])).astype("float32")
+        )
+        gradient, exact = make(repeats), repeats.dense()
+        summed, clipped, norm, alone, is_finite = run(gradient)
+        assert summed.dtype == clipped.dtype == gradbridge.densify(gradient).dtype == gradient.dtype
+        assert is_finite and [float(norm), float(alone)] == pytest.approx(
+            [np.linalg.norm(exact)] * 2, rel=2**-8
+        )
+        for result, factor in ((gradient, 1), (summed, 1), (clipped, LIMIT / np.linalg.norm(exact))):
+            found = gradbridge.densify(result, to="numpy").astype("float32")
+            np.testing.assert_allclose(found, exact * factor, rtol=2**-6)
+
+    check()
+
+
+def check_limit(make, make_limit, clip=gradbridge.clip_by_global_norm):
+    """`make_limit(number)` gives a limit of one kind. Unlike a Python number, it may be 0."""
+
+    @seeded(25)
+    @given(st.sampled_from([0, 2.0**-10, 1, 2.0**30]), st.sampled_from([0.0, 0.5, 8.0, 2.0**15, np.inf]))
+    def check(size, limit):
+        values = np.array([3, -4], "float32") * np.float32(size)
+        (clipped,), norm = clip([make(values)], make_limit(limit))
+        found = gradbridge.densify(clipped, to="numpy")
+        assert found.dtype == values.dtype and float(norm) == pytest.approx(5 * size)
+        np.testing.assert_allclose(found, values * (limit / (5 * size) if 5 * size > limit else 1), rtol=1e-6)
+
+    check()
+
+
+def check_numbers_as_limits(make):
+    """NumPy's scalars, and numbers beyond the range of the gradient's dtype."""
+    for kind in (np.float16, np.float32, np.array):
+        check_limit(make, lambda number, kind=kind: kind(number) if number else np.array(number))
+    (clipped,), _ = gradbridge.clip_by_global_norm([make(np.ones(2, "float32"))], 1e300)
+    assert gradbridge.densify(clipped, to="numpy").tolist() == [1, 1]
+
+
+def check_tuples(variable, tensor, value=lambda result: result):
+    """Variables that hold gradients count in any container, and the variable of a pair in none."""
+    three, four, zero, spoiled = (variable(np.array([n], "float32")) for n in (3, 4, 0, np.nan))
+    for holding in (lambda *two: two, Two, lambda *two: [two], lambda a, b: ((zero, a), b)):
+        assert value(gradbridge.global_norm(holding(three, four))) == 5
+        assert not value(gradbridge.all_finite(holding(three, spoiled)))
+    clipped, _ = gradbridge.clip_by_global_norm((three, four), 2.5)
+    assert [float(value(each)[0]) for each in clipped] == [1.5, 2]
+    pairs = [(tensor(np.array([5], "float32")), spoiled), (None, four)]
+    clipped, norm = gradbridge.clip_by_global_norm(pairs, 2.5)
+    assert value(norm) == 5 and value(gradbridge.all_finite(pairs))
+    assert clipped[0][1] is spoiled and clipped[1][1] is four
 
 
 def check_huge_table(make, run=tools):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from gradbridge.plugin import Arithmetic
 from gradbridge_jax import recognition
+from gradbridge_jax.dense import widened_for_sums, with_values
 
 _SMALLEST_TRUSTED_NORM = 1e-15
 
@@ -23,7 +24,7 @@ class JaxArithmetic(Arithmetic):
         return _norm(_unwrapped(coalesced))
 
     def clipped(self, coalesced: Sequence[Any], norm: Any, limit: Any) -> list[Any]:
-        return list(_clipped(_unwrapped(coalesced), norm, limit))
+        return list(_clipped(_unwrapped(coalesced), norm, *_unwrapped([limit])))
 
     def all_finite(self, gradients: Sequence[Any]) -> Any:
         return _all_finite(_unwrapped(gradients))
@@ -53,7 +54,8 @@ def _may_repeat(gradient: Any) -> bool:
 @jax.jit
 def _summed(matrix: Any) -> Any:
     """A shape cannot depend on values, so the entries that become spare stay as padding."""
-    return matrix.sum_duplicates(nse=matrix.nse, remove_zeros=False)
+    summed = widened_for_sums(matrix).sum_duplicates(nse=matrix.nse, remove_zeros=False)
+    return with_values(summed, summed.data.astype(matrix.dtype))
 
 
 def _values(matrix: Any) -> Any:
@@ -116,11 +118,12 @@ def _clipped(gradients: Sequence[Any], norm: Any, limit: Any) -> list[Any]:
             return gradient
         if not recognition.is_sparse(gradient):
             return (_widened(gradient) * factor).astype(gradient.dtype)
-        (values, *indices), structure = jax.tree.flatten(gradient)
-        return structure.unflatten([scaled(values), *indices])
+        return with_values(gradient, scaled(gradient.data))
 
     with jax.numpy_dtype_promotion("standard"):
-        factor = limit / jnp.where(norm > limit, norm, limit)  # A NaN would spoil the padding.
+        limit = _widened(jnp.asarray(limit)).reshape(())
+        is_above = norm > limit  # Not for a NaN, which would spoil the padding.
+        factor = jnp.where(is_above, limit, 1) / jnp.where(is_above, norm, 1)
         return list(map(scaled, gradients))
 
 

@@ -39,7 +39,18 @@ def zeros_like(value: Any) -> Any:
 
 @jax.jit
 def _to_dense(matrix: Any) -> Any:
-    return matrix.todense()
+    return widened_for_sums(matrix).todense().astype(matrix.dtype)
+
+
+def widened_for_sums(matrix: Any) -> Any:
+    """In single precision at least. A running sum of ones stalls at 256 in bfloat16."""
+    is_narrow = matrix.dtype.itemsize < 4 and jnp.issubdtype(matrix.dtype, jnp.floating)
+    return with_values(matrix, matrix.data.astype(jnp.float32)) if is_narrow else matrix
+
+
+def with_values(matrix: Any, values: Any) -> Any:
+    (_, *indices), structure = jax.tree.flatten(matrix)
+    return structure.unflatten([values, *indices])
 
 
 def _check_indices(matrix: Any, request: DenseRequest) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge.plugin import Arithmetic, is_trusted_norm
-from gradbridge_tensorflow.dense import flat_slices
+from gradbridge_tensorflow.dense import flat_slices, segment_sums
 
 _SMALLEST_TRUSTED_NORM = 1e-15
 _WIDE = (tf.float32, tf.float64)
@@ -55,7 +55,7 @@ def _coalesced(gradient: Any) -> Any:
         values, indices = flat_slices(gradient)
         with tf.device(values.device):
             rows, positions = tf.unique(indices)
-            summed = tf.math.unsorted_segment_sum(values, positions, tf.shape(rows)[0])
+            summed = segment_sums(values, positions, tf.shape(rows)[0])
         return tf.IndexedSlices(summed, rows, gradient.dense_shape)
     if isinstance(gradient, tf.SparseTensor):
         ordered = tf.sparse.reorder(gradient)
@@ -63,7 +63,7 @@ def _coalesced(gradient: Any) -> Any:
         differs = tf.reduce_any(indices[1:] != indices[:-1], axis=1)
         is_first = tf.concat([[True], differs], 0)[: tf.shape(indices)[0]]
         positions, kept = tf.cumsum(tf.cast(is_first, tf.int32)) - 1, tf.boolean_mask(indices, is_first)
-        summed = tf.math.unsorted_segment_sum(ordered.values, positions, tf.shape(kept)[0])
+        summed = segment_sums(ordered.values, positions, tf.shape(kept)[0])
         return tf.SparseTensor(kept, summed, gradient.dense_shape)
     return _on_each_replica(_coalesced, gradient) if _is_per_replica(gradient) else gradient
 
@@ -122,8 +122,12 @@ def _norm(arrays: Sequence[Any]) -> Any:
 
 def _factor(norm: Any, limit: Any) -> Any:
     norm = tf.convert_to_tensor(norm, dtype_hint=tf.float64)
-    limit = tf.cast(tf.convert_to_tensor(limit, dtype_hint=norm.dtype), norm.dtype)
-    return limit / tf.where(norm > limit, norm, limit)
+    if isinstance(limit, float):
+        limit = tf.constant(min(limit, float(norm.dtype.max)), norm.dtype)
+    else:
+        limit = tf.reshape(tf.cast(tf.convert_to_tensor(limit), norm.dtype), ())
+    is_above = norm > limit
+    return tf.where(is_above, limit / tf.where(is_above, norm, 1), 1)
 
 
 def _scaled(gradient: Any, factor: Any) -> Any:

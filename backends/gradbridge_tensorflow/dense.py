@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,20 @@ def flat_slices(gradient: Any) -> tuple[Any, Any]:
     return tf.convert_to_tensor(values), tf.convert_to_tensor(indices)
 
 
+def segment_sums(values: Any, segments: Any, count: Any) -> Any:
+    return _summed_widely(
+        lambda wide: tf.raw_ops.UnsortedSegmentSum(data=wide, segment_ids=segments, num_segments=count),
+        values,
+    )
+
+
+def _summed_widely(add_up: Callable[[Any], Any], values: Any) -> Any:
+    """`add_up(values)` in single precision at least. A running sum of ones stalls at 256 in bfloat16."""
+    if values.dtype.is_floating and values.dtype.size < 4:
+        return tf.cast(add_up(tf.cast(values, tf.float32)), values.dtype)
+    return add_up(values)
+
+
 def _from_slices(gradient: Any, request: DenseRequest) -> Any:
     values, indices = flat_slices(gradient)
     declared = tf.TensorShape(request.like.shape).as_list() if hasattr(request.like, "shape") else None
@@ -82,9 +96,7 @@ def _from_slices(gradient: Any, request: DenseRequest) -> Any:
     rows = shape[0] if shape and shape[0] is not None else gradient.dense_shape[0]
     # A segment sum would drop a negative index without a word.
     indices = _checked(indices, rows, request)
-    return _on_device_of(
-        values, lambda: tf.raw_ops.UnsortedSegmentSum(data=values, segment_ids=indices, num_segments=rows)
-    )
+    return _on_device_of(values, lambda: segment_sums(values, indices, rows))
 
 
 def _from_sparse(gradient: Any, request: DenseRequest) -> Any:
@@ -92,12 +104,14 @@ def _from_sparse(gradient: Any, request: DenseRequest) -> Any:
     _reserve(request, shape, gradient.dtype)
     indices = _checked(gradient.indices, gradient.dense_shape, request)
     if shape == []:
-        return tf.reduce_sum(gradient.values)
+        return _summed_widely(tf.reduce_sum, gradient.values)
     if shape and 0 in shape:
         return tf.zeros(gradient.dense_shape, gradient.dtype)
-    return _on_device_of(
-        gradient.values, lambda: tf.scatter_nd(indices, gradient.values, gradient.dense_shape)
-    )
+
+    def add_up(values: Any) -> Any:
+        return tf.scatter_nd(indices, values, gradient.dense_shape)
+
+    return _on_device_of(gradient.values, lambda: _summed_widely(add_up, gradient.values))
 
 
 def _from_ragged(gradient: Any, request: DenseRequest) -> Any:

@@ -34,8 +34,9 @@ class SymbolicArithmetic(Arithmetic):
         return root if is_double else tensor.cast(root, "float32")
 
     def clipped(self, coalesced: Sequence[Any], norm: Any, limit: Any) -> list[Any]:
-        limit = self._tensor.as_tensor_variable(limit)
-        factor = limit / self._tensor.switch(self._tensor.gt(norm, limit), norm, limit)
+        tensor, limit = self._tensor, self._tensor.as_tensor_variable(limit)
+        is_above = tensor.gt(norm, limit)
+        factor = tensor.switch(is_above, limit / tensor.switch(is_above, norm, 1), 1)
         return [self._scaled(gradient, factor) for gradient in coalesced]
 
     def all_finite(self, gradients: Sequence[Any]) -> Any:

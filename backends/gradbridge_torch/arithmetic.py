@@ -9,7 +9,7 @@ import torch
 
 from gradbridge.plugin import Arithmetic, is_trusted_norm
 from gradbridge_torch import internals
-from gradbridge_torch.measuring import is_dtensor, stored_values
+from gradbridge_torch.measuring import is_dtensor, stored_values, summed_repeats
 from gradbridge_torch.parameters import tensor_of
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -29,7 +29,9 @@ class TorchArithmetic(Arithmetic):
 
     def clipped(self, coalesced: Sequence[Any], norm: Any, limit: Any) -> list[Any]:
         norm = norm if torch.is_tensor(norm) else torch.tensor(norm, dtype=torch.float64)
-        factor = limit / torch.where(norm > limit, norm, limit)
+        limit = limit if isinstance(limit, float) else tensor_of(limit).reshape(()).to(norm.dtype)
+        is_above = norm > limit
+        factor = torch.where(is_above, limit / torch.where(is_above, norm, 1), 1)
         if all(_is_plain(g) and g.dtype == factor.dtype and g.device == factor.device for g in coalesced):
             return internals.products(list(coalesced), factor)
         return [_scaled(tensor_of(gradient), factor) for gradient in coalesced]
@@ -73,7 +75,7 @@ def _coalesced(gradient: Any) -> Any:
         return gradient.redistribute(
             placements=[Replicate() if each.is_partial() else each for each in gradient.placements]
         )
-    return gradient.coalesce() if getattr(gradient, "is_sparse", False) else gradient
+    return summed_repeats(gradient) if getattr(gradient, "is_sparse", False) else gradient
 
 
 def _parted(coalesced: Sequence[Any]) -> tuple[list[Any], list[_Shards]]:

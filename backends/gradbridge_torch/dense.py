@@ -10,7 +10,7 @@ import torch
 from gradbridge import UsageError
 from gradbridge.plugin import DenseRequest
 from gradbridge_torch import internals
-from gradbridge_torch.measuring import is_dtensor
+from gradbridge_torch.measuring import is_dtensor, summed_repeats
 
 
 def to_dense(tensor: Any, request: DenseRequest) -> Any:
@@ -26,6 +26,9 @@ def to_dense(tensor: Any, request: DenseRequest) -> Any:
     if tensor.layout == torch.sparse_coo:
         indices, values = internals.stored_entries(tensor)
         _check_indices(indices, tensor.shape, request)
+        if tensor.itemsize < 4 or tensor.dtype == torch.complex32:
+            tensor = summed_repeats(tensor)
+            indices, values = internals.stored_entries(tensor)
         if len(indices) == 1 and values.ndim > 1 and not tensor.requires_grad:  # An embedding's gradient.
             return values.new_zeros(tensor.shape).index_add_(0, indices[0], values)
     elif not tensor.is_mkldnn:

@@ -44,9 +44,17 @@ def stored_values(tensor: Any) -> tuple[Any, Form, bool]:
     if tensor.layout == torch.strided:
         return tensor.to_local() if is_dtensor(tensor) else tensor, "dense", False
     if tensor.layout == torch.sparse_coo:
-        summed = tensor.coalesce()
+        summed = summed_repeats(tensor)
         return summed.values(), "sparse", internals.stored_count(summed) < internals.stored_count(tensor)
     return (tensor.to_dense(), "dense", False) if tensor.is_mkldnn else (tensor.values(), "sparse", False)
+
+
+def summed_repeats(coo: Any) -> Any:
+    """Coalesced in single precision at least. A running sum of ones stalls at 256 in bfloat16."""
+    wide = torch.complex64 if coo.is_complex() else torch.float32 if coo.is_floating_point() else coo.dtype
+    if coo.itemsize >= wide.itemsize or coo.is_coalesced():
+        return coo.coalesce()
+    return coo.to(wide).coalesce().to(coo.dtype)
 
 
 def _flat_rows(nested: Any) -> Any:

@@ -24,7 +24,10 @@ class Arithmetic(ABC):
 
     @abstractmethod
     def clipped(self, coalesced: Sequence[Any], norm: Any, limit: Any) -> Sequence[Any]:
-        """Each gradient, times `limit / norm` if the norm is above the limit. Both may be Python numbers."""
+        """Each gradient, times `limit / norm` if the norm is above the limit.
+
+        Both may be Python numbers. A tensor or variable as the limit may have any dtype, and be 0 or Inf.
+        """
 
     @abstractmethod
     def all_finite(self, gradients: Sequence[Any]) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from gradbridge.contract.backend import Backend
 from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.registry import registry
 from gradbridge.errors import DensifyError, GradbridgeError, UsageError, describe_error, describe_type
@@ -139,12 +140,28 @@ def _own_name(variable: Any) -> str:
 
 
 def is_pair(value: Any) -> bool:
+    """Whether it is a gradient with its variable, as opposed to two gradients."""
     if isinstance(value, Pair):
         return True
     if not isinstance(value, tuple) or len(value) != 2:
         return False
-    backend = registry().owner(value[1])
-    return backend is not None and backend.is_variable(value[1])
+    first, second = value
+    backend = registry().owner(second)
+    if backend is None or not backend.is_variable(second) or container_items(first) is not None:
+        return False
+    return not (backend.owns(first) and backend.is_variable(first)) or _accumulates(first, second, backend)
+
+
+def _accumulates(first: Any, second: Any, backend: Backend) -> bool:
+    """Whether a variable holds another's gradient: it has the shape of one that trains, but not its kind."""
+    if not _trains(second) or (_trains(first) and type(first) is type(second)):
+        return False
+    own, other = backend.static_shape(first), backend.static_shape(second)
+    return len(own) == len(other) and all(a == b or None in (a, b) for a, b in zip(own, other, strict=True))
+
+
+def _trains(variable: Any) -> bool:
+    return bool(getattr(variable, "trainable", getattr(variable, "requires_grad", True)))
 
 
 def _dense_container(container: Any, request: DenseRequest) -> Any:

@@ -13,6 +13,7 @@ from gradbridge.contract.registry import registry
 from gradbridge.errors import UsageError, describe_type
 from gradbridge.gradients.dense import DEFAULT_MAX_BYTES, is_pair
 from gradbridge.toolkit.nesting import container_items, rebuilt
+from gradbridge.toolkit.recognition import is_instance
 
 Groups = Mapping[Arithmetic, Sequence[Any]]
 
@@ -38,16 +39,18 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     """Scale all gradients alike, so that their `global_norm` is at most `max_norm`.
 
     Returns the coalesced and clipped gradients, in their structure, form, dtype and device, and the norm
-    that they had before. Gradients that are not all finite stay so.
+    that they had before. Gradients that are not all finite stay so. `max_norm` is a positive number, or a
+    scalar tensor or variable. Inf switches clipping off.
     """
     is_number = isinstance(max_norm, Real)
     if not (float(max_norm) > 0 if is_number else hasattr(max_norm, "dtype")):
         raise UsageError(f"max_norm={max_norm!r} is no limit. Pass a positive number, or a scalar tensor.")
-    nesting = _Nesting(grads)
+    is_number = is_number or is_instance(max_norm, "numpy", "ndarray", "generic")
+    limit = float(max_norm) if is_number else max_norm
+    nesting = _Nesting(grads, None if is_number else limit)
     groups = _coalesced(nesting.groups)
     norm = _norm(groups)
-    if not is_number or max_norm < math.inf:
-        limit = float(max_norm) if is_number else max_norm
+    if not is_number or limit < math.inf:
         groups = {arithmetic: arithmetic.clipped(group, norm, limit) for arithmetic, group in groups.items()}
     return nesting.holding(groups), norm
 
@@ -72,7 +75,7 @@ def _norm(groups: Groups) -> Any:
 class _Nesting:
     """The gradients in whatever `densify` takes, grouped by the arithmetic that knows them."""
 
-    def __init__(self, grads: Any) -> None:
+    def __init__(self, grads: Any, limit: Any = None) -> None:
         # Not at the top: a watched script may still set NumPy's thread count.
         from numpy import ndarray
 
@@ -83,7 +86,7 @@ class _Nesting:
         self._by_type: dict[type, Arithmetic] = {}
         self.groups: dict[Arithmetic, list[Any]] = {}
         self._visit_all(self._collect)
-        if HOST in self.groups and (symbolic := self._symbolic()):
+        if HOST in self.groups and (symbolic := self._symbolic(limit)):
             self._by_type = {kind: symbolic if a is HOST else a for kind, a in self._by_type.items()}
             self.groups = {}
             self._visit_all(self._collect)
@@ -97,7 +100,10 @@ class _Nesting:
         self.groups.setdefault(arithmetic, []).append(gradient)
         return gradient
 
-    def _symbolic(self) -> Arithmetic | None:
+    def _symbolic(self, limit: Any) -> Arithmetic | None:
+        """The arithmetic of a value that is not known yet, with which NumPy cannot compute."""
+        if limit is not None and (own := self._arithmetic_of(limit)) and own.is_symbolic(limit):
+            return own
         return next((a for a, group in self.groups.items() if any(map(a.is_symbolic, group))), None)
 
     def _visit_all(self, visit: Callable[[Any, Arithmetic], Any]) -> Any:

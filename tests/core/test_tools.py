@@ -8,7 +8,7 @@ import pytest
 import gradbridge
 from gradbridge import all_finite, clip_by_global_norm, coalesce, global_norm
 from gradbridge.plugin import Arithmetic
-from tests.forms import Entries, check_form
+from tests.forms import Entries, check_form, check_numbers_as_limits
 
 Layer = collections.namedtuple("Layer", "weight bias")
 
@@ -16,6 +16,10 @@ Layer = collections.namedtuple("Layer", "weight bias")
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
 def test_numpy_arrays(dtype):
     check_form(Entries.dense, dtype=dtype)
+
+
+def test_numbers_as_limits():
+    check_numbers_as_limits(np.asarray)
 
 
 def test_structure_numbers_and_nothing():

@@ -1,3 +1,5 @@
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,16 @@ from flax import nnx
 from jax.experimental import sparse
 
 import gradbridge
-from tests.forms import SHAPE, check_form, check_huge_table, check_overflowing_repeats, tools
+from tests.forms import (
+    SHAPE,
+    check_form,
+    check_huge_table,
+    check_limit,
+    check_many_repeats,
+    check_numbers_as_limits,
+    check_overflowing_repeats,
+    tools,
+)
 
 both_ways = pytest.mark.parametrize("run", [tools, jax.jit(tools)], ids=["eager", "jit"])
 
@@ -47,6 +58,30 @@ def bcsr(entries):
 def test_every_form(make, dtype, is_jitted):
     stored = None if make is dense else lambda matrix: matrix.data
     check_form(make, dtype=dtype, run=jax.jit(tools) if is_jitted else tools, stored=stored)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "run"),
+    [(rows, "bfloat16", tools), (elements, "float16", jax.jit(tools)), (bcsr, "bfloat16", jax.jit(tools))],
+)
+def test_half_precision_repeats_are_summed_in_single_precision(make, dtype, run):
+    check_many_repeats(lambda entries: make(entries._replace(values=entries.values.astype(dtype))), run)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_an_array_as_the_limit(dtype):
+    check_limit(jnp.asarray, lambda number: jnp.asarray(number, dtype))
+
+
+def test_a_traced_limit():
+    check_limit(jnp.asarray, float, jax.jit(gradbridge.clip_by_global_norm))
+    check_limit(
+        np.asarray, float, lambda g, limit: jax.jit(partial(gradbridge.clip_by_global_norm, g))(limit)
+    )
+
+
+def test_numbers_as_limits():
+    check_numbers_as_limits(jnp.asarray)
 
 
 @both_ways

@@ -1,9 +1,20 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import gradbridge
-from tests.forms import SHAPE, check_form, check_huge_table, check_overflowing_repeats, tools
+from tests.forms import (
+    SHAPE,
+    check_form,
+    check_huge_table,
+    check_limit,
+    check_many_repeats,
+    check_numbers_as_limits,
+    check_overflowing_repeats,
+    check_tuples,
+    tools,
+)
 
 both_ways = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 
@@ -39,6 +50,41 @@ def test_every_form(make, wrap):
 @pytest.mark.parametrize("dtype", ["float16", "float64", "complex64"])
 def test_other_dtypes(dtype):
     check_form(slices, dtype=dtype)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+@pytest.mark.parametrize("make", [slices, elements])
+def test_half_precision_repeats_are_summed_in_single_precision(make, dtype, wrap):
+    def narrow(entries):
+        return make(entries._replace(values=entries.values.astype(dtype.as_numpy_dtype)))
+
+    check_many_repeats(narrow, wrap(tools))
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [tf.float64, tf.float16, tf.bfloat16])
+def test_a_tensor_as_the_limit(dtype, wrap):
+    check_limit(tf.constant, lambda number: tf.constant(number, dtype), wrap(gradbridge.clip_by_global_norm))
+
+
+@pytest.mark.parametrize("variable", [tf.Variable, keras.Variable])
+def test_variables_as_limits_and_in_tuples(variable):
+    check_limit(tf.constant, variable)
+    check_tuples(variable, tf.constant)
+
+
+def test_numbers_as_limits():
+    check_numbers_as_limits(tf.constant)
+
+
+def test_an_accumulator_is_paired_with_its_variable():
+    frozen = tf.Variable([3.0], trainable=False)
+    for accumulator, weight in [(frozen, tf.Variable([4.0])), (tf.Variable([3.0]), keras.Variable([4.0]))]:
+        ((_, same),), norm = gradbridge.clip_by_global_norm([(accumulator, weight)], 1.0)
+        assert norm == 3 and same is weight
+    assert gradbridge.global_norm((frozen, tf.Variable([4.0, 0.0]))) == 5
+    assert all(type(each) is np.ndarray for each in gradbridge.densify((frozen, frozen), to="numpy"))
 
 
 @both_ways

@@ -4,7 +4,7 @@ import scipy.sparse
 
 import gradbridge
 from tests.backends.theano.installed import gradient, library, sparse, tt
-from tests.forms import SHAPE, Entries, check_form, tools
+from tests.forms import SHAPE, Entries, check_form, check_limit, check_tuples, tools
 
 
 def coo(entries):
@@ -35,6 +35,29 @@ def test_symbolic_gradients(symbol, make):
         return *nestings, *results[4:]
 
     check_form(make, run=run, stored=(lambda matrix: matrix.data) if make is csr else None)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_symbolic_limit(dtype):
+    values, limit = tt.vector(dtype="float32"), tt.scalar(dtype=dtype)
+    (clipped,), norm = gradbridge.clip_by_global_norm([values], limit)
+    compiled = library.function([values, limit], [clipped, norm])
+
+    def clip(grads, number):
+        clipped, norm = compiled(*grads, number)
+        return [clipped], norm
+
+    check_limit(np.asarray, np.dtype(dtype).type, clip)
+
+
+def test_a_shared_limit_for_numpy_arrays():
+    (clipped,), _ = gradbridge.clip_by_global_norm([np.array([3.0, 4.0])], library.shared(2.5))
+    assert clipped.eval().tolist() == [1.5, 2]
+
+
+def test_tuples_of_shared_variables():
+    check_tuples(library.shared, tt.constant, lambda result: result.eval())
 
 
 def test_disconnected_undefined_and_numeric_gradients_beside_symbolic_ones():

@@ -2,7 +2,16 @@ import pytest
 import torch
 
 import gradbridge
-from tests.forms import SHAPE, check_form, check_huge_table, check_overflowing_repeats
+from tests.forms import (
+    SHAPE,
+    check_form,
+    check_huge_table,
+    check_limit,
+    check_many_repeats,
+    check_numbers_as_limits,
+    check_overflowing_repeats,
+    check_tuples,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant).*:UserWarning")
 
@@ -44,6 +53,40 @@ def test_every_form(form):
 @pytest.mark.parametrize("make", [dense, rows])
 def test_other_dtypes(make, dtype):
     check_form(make, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("make", [rows, elements])
+def test_half_precision_repeats_are_summed_in_single_precision(make, dtype):
+    check_many_repeats(lambda entries: make(entries).to(dtype))
+
+
+def test_half_precision_sums_stay_differentiable():
+    values = torch.ones(3, 2, dtype=torch.bfloat16, requires_grad=True)
+    gradient = torch.sparse_coo_tensor([[1, 1, 0]], values, (4, 2))
+    (gradbridge.densify(gradient).sum() + gradbridge.coalesce(gradient).values().sum()).backward()
+    assert (values.grad == 2).all()
+
+
+@pytest.mark.parametrize(
+    "make_limit",
+    [
+        torch.tensor,
+        lambda number: torch.tensor(number, dtype=torch.float64),
+        lambda number: torch.tensor([number], dtype=torch.float16),
+        lambda number: torch.nn.Parameter(torch.tensor(number, dtype=torch.bfloat16)),
+    ],
+)
+def test_a_tensor_as_the_limit(make_limit):
+    check_limit(torch.from_numpy, make_limit)
+
+
+def test_numbers_as_limits():
+    check_numbers_as_limits(torch.from_numpy)
+
+
+def test_tuples_of_parameters():
+    check_tuples(lambda values: torch.nn.Parameter(torch.from_numpy(values), False), torch.from_numpy)
 
 
 def test_a_table_is_never_made_dense():
