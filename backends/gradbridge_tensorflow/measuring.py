@@ -23,6 +23,7 @@ from gradbridge.plugin import (
     is_trusted_norm,
 )
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.dense import segment_sums
 
 _GROUP = 256
 _NUMBERS = {
@@ -227,7 +228,7 @@ def _distinct_values(gradient: Any) -> Any:
         return gradient.flat_values
     if isinstance(gradient, tf.IndexedSlices):
         distinct, positions = tf.unique(gradient.indices)
-        return tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(distinct))
+        return segment_sums(gradient.values, positions, tf.size(distinct))
     return gradient.values if isinstance(gradient, tf.SparseTensor) else gradient
 
 
