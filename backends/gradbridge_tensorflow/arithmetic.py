@@ -126,8 +126,8 @@ def _factor(norm: Any, limit: Any) -> Any:
         limit = tf.constant(min(limit, float(norm.dtype.max)), norm.dtype)
     else:
         limit = tf.reshape(tf.cast(tf.convert_to_tensor(limit), norm.dtype), ())
-    is_above = norm > limit
-    return tf.where(is_above, limit / tf.where(is_above, norm, 1), 1)
+    is_above = tf.greater(norm, limit)
+    return tf.where(is_above, tf.realdiv(limit, tf.where(is_above, norm, 1)), 1)
 
 
 def _scaled(gradient: Any, factor: Any) -> Any:

@@ -31,7 +31,7 @@ class TorchArithmetic(Arithmetic):
         norm = norm if torch.is_tensor(norm) else torch.tensor(norm, dtype=torch.float64)
         limit = limit if isinstance(limit, float) else tensor_of(limit).reshape(()).to(norm.dtype)
         is_above = norm > limit
-        factor = torch.where(is_above, limit / torch.where(is_above, norm, 1), 1)
+        factor = torch.where(is_above, torch.div(limit, torch.where(is_above, norm, 1)), 1)
         if all(_is_plain(g) and g.dtype == factor.dtype and g.device == factor.device for g in coalesced):
             return internals.products(list(coalesced), factor)
         return [_scaled(tensor_of(gradient), factor) for gradient in coalesced]

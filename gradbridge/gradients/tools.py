@@ -45,7 +45,8 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     is_number = isinstance(max_norm, Real)
     if not (float(max_norm) > 0 if is_number else hasattr(max_norm, "dtype")):
         raise UsageError(f"max_norm={max_norm!r} is no limit. Pass a positive number, or a scalar tensor.")
-    is_number = is_number or is_instance(max_norm, "numpy", "ndarray", "generic")
+    if is_instance(max_norm, "numpy", "ndarray", "generic"):
+        is_number, max_norm = True, max_norm.item()
     limit = float(max_norm) if is_number else max_norm
     nesting = _Nesting(grads, None if is_number else limit)
     groups = _coalesced(nesting.groups)
