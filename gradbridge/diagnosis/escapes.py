@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gradbridge.analysis.links import Escapes, trainable_nodes
 from gradbridge.analysis.reach import Reach
 from gradbridge.contract.backend import Nudge, Run
 from gradbridge.debug import log_fallback
+from gradbridge.diagnosis.baseline import ROUNDING, Baseline, Readings
 from gradbridge.evidence.graph import Graph, ancestors
 from gradbridge.evidence.location import site_of
 from gradbridge.evidence.measurements import Gradient, Gradients, Parameter
@@ -22,6 +24,8 @@ MAX_SPLIT_PER_LINE = 8
 GENTLE = 0.0625
 # Far enough in both directions to move an int() or cross a threshold.
 STRENGTHS = (GENTLE, 1.5, -1.5)
+LOUD = 100.0
+"""Takes over where a gentle nudge is lost in noise. Like that, it leaves booleans and index arrays alone."""
 
 
 def nudged(value: Any, strength: float) -> Any:
@@ -33,11 +37,12 @@ def nudged(value: Any, strength: float) -> Any:
     array = np.asarray(value)
     # Uneven, so that standardising or taking differences does not undo it.
     pattern = 0.5 + 0.5 * np.cos(np.arange(array.size) ** 2.0).reshape(array.shape)
+    is_careful = strength in (GENTLE, LOUD)
     if array.dtype.kind == "b":
-        result = array if strength == GENTLE else ~array
+        result = array if is_careful else ~array
     elif array.dtype.kind in "iu":
         towards_zero = np.where(array > 0, array - 1, array + 1)
-        result = array if strength == GENTLE and array.ndim else np.where(pattern > 0.5, towards_zero, array)
+        result = array if is_careful and array.ndim else np.where(pattern > 0.5, towards_zero, array)
     elif strength == GENTLE:
         result = np.where(array == 0, strength * pattern, array * (1 - strength * pattern))
     else:
@@ -69,7 +74,9 @@ class EscapeCheck:
         self.trainable = trainable_nodes(graph, parameters)
         self.result = Escapes()
         self.reruns = 0
-        self.is_steady: bool | None = None
+        self.baseline = Baseline(losses, partial(self._losses, (), GENTLE))
+        self.telling_strengths: dict[int, float] = {}
+        """For each escape, the strength of the nudge that changed the loss."""
 
     def escapes(self) -> Escapes:
         graph = self.graph
@@ -113,7 +120,7 @@ class EscapeCheck:
             if len(parts) == 1 and len(group) <= MAX_SPLIT_PER_LINE:
                 parts = [[index] for index in group]
             nodes = [self.graph.escapes[index] for index in group]
-            if len(parts) > 1 and self.is_steady is not False and self.reruns + len(parts) < MAX_RERUNS:
+            if len(parts) > 1 and self.baseline.is_steady and self.reruns + len(parts) < MAX_RERUNS:
                 groups += parts
             elif changed and len(self._by_line(group)) == 1:
                 self.result.confirmed.update(dict.fromkeys(nodes, changed))
@@ -124,15 +131,18 @@ class EscapeCheck:
         """The terms that a nudge changes, or None if that cannot be told."""
         raised = 0
         for strength in strengths:
-            if self.reruns >= MAX_RERUNS or self.is_steady is False:
+            if self.reruns >= MAX_RERUNS or not self.baseline.is_steady:
                 return None
             losses = self._losses(indices, strength)
             if losses is None:
                 raised += 1
-            elif changed := [term for term, value in self.losses.items() if losses.get(term) != value]:
-                if self.is_steady is None:
-                    self.is_steady = self._losses((), strength) == self.losses
-                return changed if self.is_steady else None
+                continue
+            changed, telling = _effect(self.baseline, losses, partial(self._losses, indices), strength)
+            if not self.baseline.is_steady:
+                return None
+            if changed:
+                self.telling_strengths.update(dict.fromkeys(indices, telling))
+                return changed
         # One value that trips a guard when pushed far, and changes nothing otherwise, is only being checked.
         return None if raised == len(strengths) or (raised and len(indices) > 1) else []
 
@@ -150,17 +160,39 @@ class EscapeCheck:
 
     def _find_summands(self, indices: Sequence[int]) -> None:
         norms = _norms(self.gradients)
+        baseline = Baseline(norms, partial(self._gradient_norms, (), GENTLE))
         for group in self._by_line(indices):
             if self.reruns >= MAX_RERUNS or not any(norms.values()):
                 return
+            strengths = {self.telling_strengths[index] for index in group} & {GENTLE, LOUD}
             try:
-                run = self._run(group, GENTLE)
-                additive = _norms(run.gradients()) == norms and run.losses() != self.losses
+                if strengths and self._keeps_gradients(group, max(strengths), baseline):
+                    self.result.additive += [self.graph.escapes[index] for index in group]
             except (Exception, SystemExit):
                 log_fallback("the loss raised on a made-up value")
-                continue
-            if additive:
-                self.result.additive += [self.graph.escapes[index] for index in group]
+
+    def _keeps_gradients(self, indices: Collection[int], strength: float, baseline: Baseline) -> bool:
+        norms, found = _norms(self.gradients), self._gradient_norms(indices, strength)
+        room = ROUNDING * max(norms.values())
+        if found.keys() != norms.keys() or not all(abs(found[name] - norms[name]) <= room for name in norms):
+            return False
+        return not _effect(baseline, found, partial(self._gradient_norms, indices), strength)[0]
+
+    def _gradient_norms(self, indices: Collection[int], strength: float) -> dict[str, float]:
+        return _norms(self._run(indices, strength).gradients())
+
+
+def _effect(
+    baseline: Baseline, readings: Readings, read: Callable[[float], Readings | None], strength: float
+) -> tuple[list[str], float]:
+    """What a nudge changed in `readings`, and the strength that showed it. `read` nudges again."""
+    may_be_noise = strength in (GENTLE, LOUD) and baseline.is_faint(readings)
+    changed = [] if may_be_noise else baseline.changed(readings, partial(read, strength))
+    if changed or strength != GENTLE or baseline.is_exactly(readings):
+        return changed, strength
+    if loud := read(LOUD):
+        return _effect(baseline, loud, read, LOUD)
+    return baseline.changed(readings, partial(read, strength)), strength
 
 
 def _norms(gradients: Gradients | None) -> dict[str, float]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gradbridge.contract.backend import Run
 from gradbridge.debug import log_fallback
+from gradbridge.diagnosis.baseline import Baseline
 from gradbridge.evidence.graph import Graph, ancestors
 
 HIDDEN_USE = (
@@ -30,8 +31,10 @@ def has_hidden_use(
         return run.losses() if run else None
 
     unused = _without_path(graph, list(without_gradient))
+    baseline = Baseline(losses, lambda: losses_with(()))
     try:
-        return bool(unused) and losses_with(unused) != losses and losses_with(()) == losses
+        shifted = losses_with(unused) if unused else None
+        return bool(shifted and baseline.changed(shifted, lambda: losses_with(unused)) and baseline.is_steady)
     except (Exception, SystemExit):
         log_fallback("the loss raised on made-up parameters")
         return False

@@ -58,6 +58,41 @@ def test_a_loss_that_never_repeats_leaves_the_cause_likely():
     assert finding.likely and "likely" in finding.message
 
 
+def jitter(seed, size, share):
+    """Multiplies by 1 and a few times `size`, in a `share` of the calls. No rerun repeats its draws."""
+    draws = random.Random(seed)
+    return lambda value: float(
+        np.float32(value * (1 + size * draws.choice([-2, -1, 1, 2]) * (draws.random() < share)))
+    )
+
+
+@pytest.mark.parametrize(("size", "share"), [(1e-7, 0.2), (1e-7, 1), (1e-6, 0.8), (1e-4, 0.5), (1e-4, 1)])
+def test_noise_in_the_last_bits_changes_no_verdict(size, share):
+    for seed in range(20):
+        noisy = jitter(seed, size, share)
+
+        def kinds(combine, escaping, gradient=lambda value: 1.0, noisy=noisy):
+            report = diagnose(lambda v: noisy(combine(v)), [escaping], lambda v: noisy(gradient(v)))
+            return [finding.kind for finding in report.findings]
+
+        assert kinds(lambda logged: 1.1, "head") == []
+        assert kinds(lambda logged: 1.1, "probe") == ["discarded"]
+        assert kinds(lambda penalty: 1.1 + 0.01 * penalty, "head") == ["dead_term"]
+        assert kinds(lambda factor: 1.1 + 1e-3 * factor, "head", lambda f: 1 + 1e-3 * f) == ["partial_cut"]
+
+
+def test_a_summand_as_small_as_the_noise_is_a_dead_term():
+    noise = itertools.cycle([0, 2, -1, 1, -2])
+    report = diagnose(lambda penalty: float(np.float32(3e5 + penalty + next(noise) / 8)), ["head"])
+    assert summary(report) == [("error", "dead_term", 1, ("head",))]
+
+
+def test_logging_costs_two_more_runs_where_the_loss_is_noisy():
+    calls = itertools.count()
+    assert diagnose(lambda logged: float(np.float32(1.1 + 2e-7 * next(calls))), ["head"]).findings == ()
+    assert next(calls) == 3
+
+
 def test_random_draws_repeat_between_runs_and_are_undone():
     random.seed(1)
     np.random.seed(1)
