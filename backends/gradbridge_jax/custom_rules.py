@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -155,8 +155,10 @@ class _Application(Application):
         arguments = [*values, *(each.conj() for each in upstream)]
         return [each.conj() for each in self._run(self._backward, arguments, [*self._avals, *self._results])]
 
-    def isolated(self) -> AbstractContextManager[object]:
-        return unguarded()
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        with unguarded(), jax.default_matmul_precision("highest"):
+            yield
 
     def _forward(self, *values: Any) -> list[Any]:
         """In a shard_map, the rule is judged as a function of the first device's values."""
@@ -206,6 +208,8 @@ def _run_widened(closed: Any, arguments: Sequence[Any], least: Any) -> list[Any]
             raise TypeError(f"{eqn.primitive} has a fixed precision.")
         else:
             params = {k: _wider(v, least) if isinstance(v, np.dtype) else v for k, v in eqn.params.items()}
+            if "precision" in params:  # A product keeps the one that it was traced with.
+                params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
             results = bind(eqn.replace(params=params), operands)
         env.update(zip(eqn.outvars, results, strict=True))
     return [_widened(result, least) for result in read(env, jaxpr.outvars)]

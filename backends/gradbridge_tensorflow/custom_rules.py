@@ -223,6 +223,11 @@ class _Application(Application):
             stack.enter_context(saved.under(tf.distribute.get_strategy()))
             stack.enter_context(state.Randomness().repeated())
             stack.enter_context(state.FreshFunctions().substituted(eagerly=True))
+            switches = tf.config.experimental
+            stack.callback(
+                switches.enable_tensor_float_32_execution, switches.tensor_float_32_execution_enabled()
+            )
+            switches.enable_tensor_float_32_execution(False)
             yield
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -172,9 +172,44 @@ class _Application(Application):
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autocast(tensors[0].device.type, enabled=False))
+            stack.enter_context(_full_precision())
             stack.enter_context(intercept(torch.autograd, "backward", guard.inner_backward))
             stack.enter_context(guard)
             yield
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """No float32 operand is rounded to TF32 or bfloat16.
+
+    PyTorch has two sets of switches for that. Reading the older raises while the newer contradicts it.
+    """
+    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    kernels = [
+        getattr(each, name, None) for each in (cuda, cudnn, mkldnn) for name in ("matmul", "conv", "rnn")
+    ]
+    switches: list[Any] = [kernel for kernel in kernels if hasattr(kernel, "fp32_precision")]
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.callback(_restore_precision, switch, switch.fp32_precision)
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                stack.callback(torch.set_float32_matmul_precision, precision)
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                stack.callback(setattr, cudnn, "allow_tf32", True)
+        for switch in switches:
+            if switch.fp32_precision != "none":
+                switch.fp32_precision = "ieee"
+        yield
+
+
+def _restore_precision(switch: Any, precision: str) -> None:
+    switch.fp32_precision = "none"  # It then follows its parent, as it may have done before.
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
 
 
 def _is_half(tensor: Any) -> bool:

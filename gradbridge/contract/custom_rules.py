@@ -79,7 +79,10 @@ class Application(ABC):
         """What the rule gives each input, for one upstream gradient for each result of `forward`."""
 
     def isolated(self) -> AbstractContextManager[object]:
-        """Surrounds all calls. On exit the framework's own state, random or not, is as it was."""
+        """Surrounds all calls, and has matrix products keep the full precision of their operands.
+
+        On exit the framework's own state, random or not, is as it was.
+        """
         return nullcontext()
 
 

@@ -52,7 +52,9 @@ class Comparison:
         self._covered = 0.0
         self.sloped = 0
         """The most results that were seen to have a slope."""
-        steps = ladder(2, 3) if quick else ladder(0, 9 if probe.eps >= SINGLE else 13)
+        eps = max(probe.eps, probe.noise)
+        # Steps below the function's own rounding would find it flat.
+        steps = ladder(2, 3) if quick else ladder(0, 5 if probe.noise else 9 if eps >= SINGLE else 13)
         kinds = [(True, gradients), (False, None), (False, gradients), (True, None)]
         for number, (relative, along) in enumerate(kinds[:2] if quick else kinds):
             # An infinite derivative, as of a root at 0, is no disagreement.
@@ -60,7 +62,7 @@ class Comparison:
                 index: change * np.isfinite(gradients[index])
                 for index, change in probe.direction(group, relative, along).items()
             }
-            slopes = slopes_along(probe.line(direction), probe.base, steps, probe.eps)
+            slopes = slopes_along(probe.line(direction), probe.base, steps, eps)
             self.sloped = max(self.sloped, int((slopes.trusted & ~slopes.flat).sum()))
             self._covered = max(self._covered, slopes.trusted.sum() / np.isfinite(probe.base).sum())
             first, second, third = (
@@ -78,7 +80,7 @@ class Comparison:
                     * abs(measured)
                     / (abs(weights) @ abs(slopes.value) or 1)
                 )
-                error += np.linalg.norm(weights * slopes.error) + 4 * probe.eps * np.linalg.norm(terms)
+                error += np.linalg.norm(weights * slopes.error) + 4 * eps * np.linalg.norm(terms)
                 self._trials.append(
                     _Trial(number, terms.sum(), measured, size, error, slopes.finer @ weights)
                 )

@@ -56,7 +56,7 @@ def slopes_along(line: Line, base: Any, steps: Any, eps: float) -> Slopes:
     still = np.cumprod(((ahead == 0) & (behind == 0))[::-1], axis=0).sum(0)
     flat = ~usable & (still >= 2)
     # A slope may hide below the rounding of the largest result, also where a float64 came from a float32.
-    hidden = SINGLE * abs(base[np.isfinite(base)]).max(initial=0) / steps[-np.maximum(still, 1), 0]
+    hidden = max(SINGLE, eps) * _greatest(base) / steps[-np.maximum(still, 1), 0]
     finer = quotients[1 + int(np.median(best[trusted])) :] if trusted.any() else quotients[:0]
     return Slopes(
         np.where(trusted, value, 0),
@@ -67,8 +67,11 @@ def slopes_along(line: Line, base: Any, steps: Any, eps: float) -> Slopes:
     )
 
 
-def has_jump(line: Line) -> bool:
-    """Whether the function is discontinuous nearby: its greatest change does not shrink with the interval."""
+def has_jump(line: Line, noise: float) -> bool:
+    """Whether the function is discontinuous nearby: its greatest change does not shrink with the interval.
+
+    A step that a relative error of `noise` explains is no jump.
+    """
     low, high = -2.1, 1.9
     left, right = line(low), line(high)
     changes = []
@@ -81,8 +84,10 @@ def has_jump(line: Line) -> bool:
         else:
             low, left = centre, middle
         changes.append(max(before, after))
+    slope = 8 * changes[4]  # That interval is an eighth long.
+    least = max(100 * SINGLE * _greatest(left), 30 * noise * max(_greatest(left), slope))
     # Over four halvings a smooth function's change falls to a sixteenth, and that at a pole grows.
-    return bool(changes[-1] > 100 * SINGLE * _greatest(left) and 0.3 < changes[-1] / changes[-5] < 3)
+    return bool(changes[-1] > least and 0.3 < changes[-1] / changes[-5] < 3)
 
 
 def _greatest(values: Any) -> Any:

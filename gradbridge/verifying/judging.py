@@ -15,11 +15,13 @@ from gradbridge.verifying import intent
 from gradbridge.verifying.comparison import Comparison
 from gradbridge.verifying.differences import SINGLE, has_jump
 from gradbridge.verifying.probe import Probe, is_close
+from gradbridge.verifying.rounding import rounding_noise
 from gradbridge.verifying.surroundings import undisturbed
 
 MAX_GROUPS = 8
 """A rule with more inputs has them judged in groups, which bounds the number of calls."""
-_TINY = 1e-9
+_TINY = 2.0**-30
+"""A power of 2, so that scaling by it changes no rounding."""
 _UNSTEADY = "its {} function is random or keeps state"
 _SPOILED = "its gradient is NaN or Inf on these inputs"
 _UNCLEAR = "differences of its forward function are too noisy on these inputs"
@@ -54,6 +56,7 @@ class _Judge:
         self._check_forward()
         self.weights = probe.draw(probe.base.shape) * np.isfinite(probe.base)
         self.gradients = probe.pull_back(self.weights)
+        self._is_stepped: dict[Probe, bool] = {}
         filled = [index for index, value in enumerate(probe.values) if value.size]
         self.groups = [part.tolist() for part in np.array_split(filled, MAX_GROUPS) if part.size]
 
@@ -78,18 +81,28 @@ class _Judge:
         right = Outcome("unverified", group, _SPOILED) if has_nan else Outcome("right", group)
         if Comparison(probe, group, self.gradients, quick=True).agrees:
             return right
-        comparison = Comparison(probe, group, self.gradients, quick=False)
+        comparison = self._compared(probe, group)
         if not comparison.agrees and self._widened is not None:
             with swallowed("comparing in float64"):
-                wide = Comparison(self._widened, group, self.gradients, quick=False)
+                wide = self._compared(self._widened, group)
                 comparison = wide if wide.agrees or wide.disagrees else comparison
         if comparison.agrees:
             return right
         if comparison.disagrees:
             return self._explained(comparison)
-        if self._jumps([group]):
+        if _jumps(probe, [group]):
             return Outcome("intended", group, intent.STRAIGHT_THROUGH)
         return Outcome("unverified", group, _UNCLEAR)
+
+    def _compared(self, probe: Probe, group: list[int]) -> Comparison:
+        """If the rule does not agree at once, allow for a kernel that rounds its operands."""
+        comparison = Comparison(probe, group, self.gradients, quick=False)
+        if comparison.agrees or probe in self._is_stepped:
+            return comparison
+        is_stepped = _jumps(probe, self.groups)
+        probe.noise = rounding_noise(probe) if is_stepped else 0.0
+        self._is_stepped[probe] = _jumps(probe, self.groups) if probe.noise else is_stepped
+        return Comparison(probe, group, self.gradients, quick=False) if probe.noise else comparison
 
     def _explained(self, comparison: Comparison) -> Outcome:
         probe, group, factor = self.probe, comparison.group, comparison.factor
@@ -98,7 +111,7 @@ class _Judge:
         if not comparison.sloped:
             if len(group) == 1 and intent.opposes_steps(probe, group[0]):
                 return Outcome("wrong", group, "has the wrong sign")
-            purpose = intent.STRAIGHT_THROUGH if self._jumps([group]) else "a surrogate for a flat function"
+            purpose = intent.STRAIGHT_THROUGH if _jumps(probe, [group]) else "a surrogate for a flat function"
             return Outcome("intended", group, purpose)
         is_left_out = not any(self.gradients[index].any() for index in group)
         if not is_left_out and self._gives(-3 * self.weights, self.gradients, group):
@@ -111,7 +124,7 @@ class _Judge:
         # With a single result and a single input value, any error looks like a factor.
         is_scaled = factor and (comparison.sloped > 1 or probe.values[group[0]].size > 1)
         # A quantiser's surrogate also changes the gradient of its scale and of what it is multiplied with.
-        if not is_scaled and self._is_stepped:
+        if not is_scaled and self._is_stepped[comparison.probe]:
             return Outcome("intended", group, intent.STRAIGHT_THROUGH)
         if is_left_out:
             return Outcome("wrong", group, "is left out, though the result depends on that input")
@@ -124,13 +137,6 @@ class _Judge:
         found = self.probe.pull_back(weights)
         return all(is_close(found[index], expected[index], 1e-4) for index in group)
 
-    def _jumps(self, groups: Sequence[Sequence[int]]) -> bool:
-        return any(has_jump(self.probe.line(self.probe.direction(group, relative=False))) for group in groups)
-
-    @cached_property
-    def _is_stepped(self) -> bool:
-        return self._jumps(self.groups)
-
     @cached_property
     def _widened(self) -> Probe | None:
         """The same in float64, if the rule allows that and computes the same there."""
@@ -139,3 +145,9 @@ class _Judge:
                 wide = Probe(self.probe.application, widened=True)
                 return wide if is_close(wide.base, self.probe.base, 1e-2) else None
         return None
+
+
+def _jumps(probe: Probe, groups: Sequence[Sequence[int]]) -> bool:
+    """Along a few directions, since a search on a slope may lose a jump."""
+    lines = (probe.line(probe.direction(group, relative=False)) for _ in range(3) for group in groups)
+    return any(has_jump(line, probe.noise) for line in lines)

@@ -28,6 +28,8 @@ class Probe:
         if any(result.dtype == np.float16 for result in self.results):
             raise UnverifiableError.half_precision()
         self.eps = max(float(np.finfo(each.dtype).eps) for each in (*self.values, *self.results))
+        self.noise = 0.0
+        """The relative error of a function that was found to round more coarsely than its dtype."""
         sizes = [_reals(result).size for result in self.results]
         self._sample = [
             np.arange(size) if size <= _MAX_RESULTS else self.random.choice(size, _MAX_RESULTS, replace=False)

@@ -89,7 +89,19 @@ class _Saver:
             return [value.__func__, getattr(value, "__self__", None)]
         elif kind is partial:
             return [value.func, value.args, value.keywords]
-        elif kind is np.ndarray and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
+        elif issubclass(kind, type) and self._is_users_class(value):
+            self._on_exit(_restore_class, value, dict(vars(value)))
+            return [*vars(value).values(), *value.__bases__]
+        elif kind is SimpleNamespace or self._is_users_module(value) or self._is_users_class(kind):
+            return [getattr(value, "__dict__", None), kind]
+        else:
+            self._save_numbers(value)
+        return ()
+
+    def _save_numbers(self, value: Any) -> None:
+        """Arrays and random generators, which refer to nothing else."""
+        kind = type(value)
+        if kind is np.ndarray and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
             self._on_exit(np.copyto, value, value.copy())
         elif kind is np.random.Generator:
             self._on_exit(setattr, value.bit_generator, "state", value.bit_generator.state)
@@ -97,12 +109,6 @@ class _Saver:
             self._on_exit(value.set_state, value.get_state(legacy=False))
         elif kind is random.Random:
             self._on_exit(value.setstate, value.getstate())
-        elif issubclass(kind, type) and self._is_users_class(value):
-            self._on_exit(_restore_class, value, dict(vars(value)))
-            return [*vars(value).values(), *value.__bases__]
-        elif kind is SimpleNamespace or self._is_users_module(value) or self._is_users_class(kind):
-            return [getattr(value, "__dict__", None), kind]
-        return ()
 
     def _save_function(self, function: Any) -> list[object]:
         held = list(function.__closure__ or ())  # A library's wrapper holds the user's function there.

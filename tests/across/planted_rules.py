@@ -67,3 +67,29 @@ def check_planted_errors(blocks, seed):
         assert [finding.kind for finding in problems] == ["wrong_gradient"], (name, report)
         assert problems[0].detail.count("The gradient for") == 1, (name, report)
         assert words in problems[0].detail, (name, report)
+
+
+def rounded(values, bits=10):
+    """With this many bits of mantissa. TF32 has 10, and bfloat16 has 7."""
+    mantissas, exponents = np.frexp(values)
+    return np.ldexp(np.round(np.ldexp(mantissas, bits + 1)), exponents - bits - 1).astype(values.dtype)
+
+
+def check_rounding_kernel(blocks, dot):
+    """`dot(a, b, transposed)` multiplies matrices that it rounds to TF32. `transposed` is 0, 1 or None."""
+    rng = np.random.default_rng(0)
+    values = {"x": rng.normal(size=(16, 8)), "w": rng.normal(size=(8, 4)) / 3}
+    params = {name: blocks.parameter(value.astype(np.float32)) for name, value in values.items()}
+
+    def diagnosed(slope):
+        def backward(g, x, w):
+            g = g * slope(blocks.tanh(dot(x, w, None)))
+            return dot(g, w, 1), dot(x, g, 0)
+
+        rule = blocks.custom_rule(lambda x, w: blocks.tanh(dot(x, w, None)), backward)
+        return gradbridge.diagnose(lambda p: blocks.sum(rule(p["x"], p["w"])), params, verify=True)
+
+    assert wrong(diagnosed(lambda y: 1 - y))
+    report = diagnosed(lambda y: 1 - y * y)
+    assert not report.findings, report
+    return report

@@ -8,6 +8,7 @@ import pytest
 from gradbridge.plugin import Application, CustomRule, Location, UnverifiableError
 from gradbridge.verifying.judging import judge
 from gradbridge.verifying.verifier import MAX_CHECKS, Verifier
+from tests.across.planted_rules import rounded
 
 
 class Rule(Application):
@@ -185,6 +186,68 @@ def test_a_rule_that_differs_on_purpose_is_taken_for_what_it_is(forward, backwar
         ((kind, said),) = verdicts(forward, backward, normal(*shape), widens=widens)
         assert kind == "intended"
         assert words in said
+
+
+PRODUCTS = [(4, 4, 4), (8, 5, 3), (64, 32, 8), (16, 256, 16)]
+# What follows a product, its right rule and a wrong one.
+ENDINGS = {
+    "scalar": (lambda y: np.cos(y).sum(), lambda g, y: -g * np.sin(y), lambda g, y: -g * y),
+    "tanh": (np.tanh, lambda g, y: g * (1 - np.tanh(y) ** 2), lambda g, y: g * (1 - np.tanh(y))),
+    "relu": (lambda y: np.maximum(y, 0), lambda g, y: g * (y > 0), lambda g, y: g),
+    "softmax": (
+        softmax,
+        lambda g, y: softmax(y) * (g - (g * softmax(y)).sum(-1, keepdims=True)),
+        lambda g, y: softmax(y) * g,
+    ),
+}
+
+
+def fused_kinds(ending, rule, bits=10, before=lambda x: x, widens=False):
+    """For each size, the verdicts on `ending(before(x) @ w)` in a kernel that rounds its operands."""
+
+    def dot(a, b):
+        return rounded(a, bits) @ rounded(b, bits)
+
+    def backward(g, x, w):
+        g = rule(g, dot(before(x), w))
+        return dot(g, w.T), dot(before(x).T, g)
+
+    for seed, (rows, inner, columns) in enumerate(PRODUCTS):
+        x, w = normal(rows, inner, seed=seed), normal(inner, columns, seed=seed + 9) / inner**0.5
+        found = verdicts(lambda x, w: ending(dot(before(x), w)), backward, x, w, widens=widens)
+        yield {kind for kind, _ in found}
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "widens"),
+    [*((name, 10, False) for name in ENDINGS), ("tanh", 10, True), ("tanh", 7, False), ("relu", 7, False)],
+)
+def test_rounded_operands_neither_excuse_a_wrong_rule_nor_accuse_a_right_one(name, bits, widens):
+    ending, right, wrong = ENDINGS[name]
+    assert all(kinds <= {"right", "unverified"} for kinds in fused_kinds(ending, right, bits, widens=widens))
+    assert all("wrong" in kinds for kinds in fused_kinds(ending, wrong, bits, widens=widens))
+
+
+@pytest.mark.parametrize(
+    "quantiser",
+    [
+        np.sign,
+        quantised,
+        lambda x: quantised(x, 7),
+        lambda x: rounded(x, 3),
+        lambda x: np.round(x.clip(-1, 1) * 127) / 127,
+        lambda x: x * (x > 0.3),
+    ],
+)
+def test_a_quantiser_in_a_kernel_that_rounds_is_still_one(quantiser):
+    before = fused_kinds(lambda y: y, lambda g, y: g, before=quantiser)
+    for kinds in (*before, *fused_kinds(quantiser, lambda g, y: g)):
+        assert "intended" in kinds and "wrong" not in kinds
+
+
+def test_a_fixed_grid_as_fine_as_tf32_is_a_quantiser():
+    found = fused_kinds(lambda y: np.round(y.clip(-1, 1) * 2047) / 2047, lambda g, y: g)
+    assert all(kinds == {"intended"} for kinds in found)
 
 
 def test_a_learned_step_size_belongs_to_its_quantiser():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradbridge
-from tests.across.planted_rules import SEEDS, check_planted_errors, passes, wrong
+from tests.across.planted_rules import SEEDS, check_planted_errors, check_rounding_kernel, passes, wrong
 from tests.backends.jax.blocks import BLOCKS
 
 
@@ -114,3 +114,30 @@ def test_an_input_may_be_left_out_only_if_no_parameter_is_behind_it():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_planted_errors_are_found_and_the_originals_pass(seed):
     check_planted_errors(BLOCKS, seed)
+
+
+def test_a_kernel_that_rounds_its_operands():
+    def dot(a, b, transposed):
+        a, b = (each.T if index == transposed else each for index, each in enumerate((a, b)))
+        return jax.lax.reduce_precision(a, 8, 10) @ jax.lax.reduce_precision(b, 8, 10)
+
+    check_rounding_kernel(BLOCKS, dot)
+
+
+def test_products_have_full_precision_while_verifying():
+    def backward(x, g):
+        return (g * jnp.cos(x) * (1 if jax.config.jax_default_matmul_precision == "highest" else 2),)
+
+    sine = jax.custom_vjp(lambda x: jnp.sin(x))
+    sine.defvjp(lambda x: (sine(x), x), backward)
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert passes(verified(sine))
+        assert jax.config.jax_default_matmul_precision == "tensorfloat32"
+
+
+def test_a_product_that_was_traced_with_less_precision():
+    def dot(a, b, transposed):
+        a, b = (each.T if index == transposed else each for index, each in enumerate((a, b)))
+        return jnp.dot(a, b, precision="BF16_BF16_F32")
+
+    assert passes(check_rounding_kernel(BLOCKS, dot))

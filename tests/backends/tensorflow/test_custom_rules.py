@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from tests.across.planted_rules import SEEDS, check_planted_errors, passes, wrong
+from tests.across.planted_rules import SEEDS, check_planted_errors, check_rounding_kernel, passes, wrong
 from tests.backends.tensorflow.blocks import BLOCKS
 
 DATA = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
@@ -99,3 +99,24 @@ def test_the_hint_for_a_broken_rule_is_to_mend_it(backward):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_planted_errors_are_found_and_the_originals_pass(seed):
     check_planted_errors(BLOCKS, seed)
+
+
+def tf32_dot(is_on):
+    def rounded(tensor):
+        bits = tf.bitcast(tf.cast(tensor, tf.float32), tf.int32)
+        return tf.cast(tf.bitcast((bits + 0x1000) & ~0x1FFF, tf.float32), tensor.dtype)
+
+    def dot(a, b, transposed):
+        a, b = (rounded(a), rounded(b)) if is_on() else (a, b)
+        return tf.matmul(a, b, transpose_a=transposed == 0, transpose_b=transposed == 1)
+
+    return dot
+
+
+def test_a_kernel_that_rounds_its_operands():
+    check_rounding_kernel(BLOCKS, tf32_dot(lambda: True))
+
+
+def test_tf32_is_off_while_verifying():
+    is_on = tf.config.experimental.tensor_float_32_execution_enabled
+    assert is_on() and passes(check_rounding_kernel(BLOCKS, tf32_dot(is_on))) and is_on()

@@ -2,6 +2,7 @@
 
 import copy
 import typing
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge
-from tests.across.planted_rules import SEEDS, check_planted_errors, passes, wrong
+from tests.across.planted_rules import SEEDS, check_planted_errors, check_rounding_kernel, passes, wrong
 from tests.backends.torch.blocks import BLOCKS
 
 
@@ -213,3 +214,52 @@ def test_the_hint_for_a_broken_rule_is_to_mend_it(backward):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_planted_errors_are_found_and_the_originals_pass(seed):
     check_planted_errors(BLOCKS, seed)
+
+
+def tf32_dot(is_on):
+    def rounded(tensor):
+        return ((tensor.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+    def dot(a, b, transposed):
+        if a.dtype != torch.float32:
+            raise TypeError("This kernel takes float32.")
+        a, b = (each.T if index == transposed else each for index, each in enumerate((a, b)))
+        return rounded(a) @ rounded(b) if is_on() else a @ b
+
+    return dot
+
+
+def precisions():
+    backends = torch.backends
+    kernels = (
+        backends.cuda.matmul,
+        getattr(backends.cudnn, "conv", None),
+        getattr(backends.mkldnn, "matmul", None),
+    )
+    return [getattr(kernel, "fp32_precision", None) for kernel in kernels]
+
+
+@pytest.mark.swallows
+def test_a_kernel_that_rounds_its_operands():
+    check_rounding_kernel(BLOCKS, tf32_dot(lambda: True))
+
+
+@pytest.mark.parametrize(
+    "switches", [torch.backends.cuda.matmul, torch.backends.cudnn], ids=["matmul", "cudnn"]
+)
+def test_tf32_is_off_while_verifying(switches, request):
+    request.addfinalizer(partial(setattr, switches, "allow_tf32", switches.allow_tf32))
+    switches.allow_tf32 = True
+    before = precisions()
+    assert passes(check_rounding_kernel(BLOCKS, tf32_dot(lambda: switches.allow_tf32)))
+    assert switches.allow_tf32 and precisions() == before
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs the newer switches")
+def test_the_newer_switches_are_off_too_and_still_follow_their_parent():
+    matmul = torch.backends.cuda.matmul
+    matmul.fp32_precision = "none"
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert passes(check_rounding_kernel(BLOCKS, tf32_dot(lambda: matmul.fp32_precision == "tf32")))
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision == "none"
