@@ -121,8 +121,7 @@ def weights_of(tensors: Mapping[str, Any]) -> dict[str, Weight]:
     sums, glimpses = [], []
     for values in stored.values():
         real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-        bits = _BITS[real.element_size()]
-        sums.append(real.view(bits).sum(dtype=bits))  # It wraps round, where a wider sum would copy.
+        sums.append(_checksum(real))
         glimpse = values.reshape(-1)[glimpse_indices(values.numel())].real
         glimpses.append(
             glimpse.to(torch.float64 if real.dtype == torch.float64 else torch.float32, copy=True)
@@ -131,6 +130,16 @@ def weights_of(tensors: Mapping[str, Any]) -> dict[str, Weight]:
         name: Weight(norm, int(total[0]), glimpse.astype(float))
         for name, norm, total, glimpse in zip(stored, norms, to_host(sums), to_host(glimpses), strict=True)
     }
+
+
+def _checksum(real: Any) -> Any:
+    """The sum of the bit patterns, which wraps round."""
+    bits = real.view(_BITS[real.element_size()])
+    if real.element_size() >= 4:
+        return bits.sum(dtype=bits.dtype)
+    # MPS clamps a narrower sum instead.
+    pieces = _widened_pieces(bits, torch.int32)
+    return torch.stack([piece.sum(dtype=torch.int32) for piece in pieces]).sum(dtype=torch.int32)
 
 
 def silence_of(gradients: Mapping[str, Any]) -> dict[str, Silence]:
@@ -193,9 +202,9 @@ def _pieces(tensor: Any) -> list[Any]:
     return [piece for part in tensor.split(rows, axis) for piece in _pieces(part)]
 
 
-def _widened_pieces(tensor: Any) -> Iterator[Any]:
-    """Copies in single precision at least. They share one buffer, since many would fragment the heap."""
-    narrow = torch.complex64 if tensor.is_complex() else torch.float32
+def _widened_pieces(tensor: Any, real: Any = torch.float32) -> Iterator[Any]:
+    """Copies with 32 bits at least. They share one buffer, since many would fragment the heap."""
+    narrow = torch.complex64 if tensor.is_complex() else real
     buffer = tensor.new_empty(
         min(tensor.numel(), _PIECE), dtype=tensor.dtype if tensor.dtype in _WIDE else narrow
     )

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import gradbridge
+from gradbridge_torch.measuring import weights_of
 from tests.backends.torch.test_watch import batch, mlp, train
 from tests.support import blamed, problems
 
@@ -516,3 +517,19 @@ def test_diagnose_names_the_step_that_overwrites_a_weight():
     assert (finding.kind, finding.op) == ("backward_failed", "SGD.step") and blamed(finding).endswith(
         "# culprit"
     )
+
+
+def test_half_precision_weights_are_seen_to_move_where_narrow_sums_saturate():
+    """On the CPU an int16 sum wraps round. PyTorch's MPS backend has clamped it instead."""
+
+    class Saturating(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.sum and (kwargs or {}).get("dtype") is torch.int16:
+                return args[0].sum().clamp(-(2**15), 2**15 - 1).short()
+            return function(*args, **kwargs or {})
+
+    weight = torch.ones(64, 256, dtype=torch.bfloat16)
+    with Saturating():
+        before = weights_of({"w": weight})["w"]
+        weight[5, 7] += 0.5
+        assert weights_of({"w": weight})["w"].checksum != before.checksum
