@@ -101,17 +101,19 @@ class Inventory:
         self.tensors = {name: tensor_of(variable) for name, variable in self.variables.items()}
 
     def check(self) -> Inventory:
-        """Refuse parameters that hold no values yet."""
+        """Refuse parameters that hold no values yet. A frozen one may only be offloaded."""
+        is_empty = all(tensor.is_meta for tensor in self.tensors.values())
         for name, tensor in self.tensors.items():
             if torch.nn.parameter.is_lazy(tensor):
                 raise UsageError(
                     f"The parameter {name!r} belongs to a lazy module and has no shape yet. "
                     "Call the model once before."
                 )
-            if tensor.is_meta:
+            if tensor.is_meta and (tensor.requires_grad or is_empty):
                 raise UsageError(
-                    f"The parameter {name!r} is on the meta device and holds no values. Materialise the "
-                    "model first, with to_empty() and an initialiser or a checkpoint."
+                    f"The parameter {name!r} is on the meta device and holds no values. If it is offloaded, "
+                    "freeze it or keep it in memory. If the model was made there, materialise it first, with "
+                    "to_empty() and an initialiser or a checkpoint."
                 )
         return self
 

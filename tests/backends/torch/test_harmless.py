@@ -238,3 +238,13 @@ def test_training_inside_a_device_block_leaves_the_block_its_end():
             optimizer.step()
         model(torch.ones(2)).sum().backward()
     assert watcher.ok and not torch.overrides.has_torch_function([torch.ones(1)])
+
+
+def test_diagnose_leaves_a_frozen_base_offloaded():
+    accelerate = pytest.importorskip("accelerate")
+    base = accelerate.cpu_offload(mlp(4).requires_grad_(False), torch.device("cpu"))
+    model, x = nn.Sequential(nn.Linear(4, 4), base, nn.Linear(4, 1)), batch()
+    before = model(x)
+    report = gradbridge.diagnose(lambda model: model(x).square().mean(), model)
+    assert report.ok and report["0.weight"].status == "ok" and report["1.0.weight"].status == "frozen"
+    assert base[0].weight.is_meta and torch.equal(model(x), before)
