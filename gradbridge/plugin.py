@@ -36,6 +36,7 @@ from gradbridge.evidence.observation import Flow, FlowBuilder, Observation, Size
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause, Nature
 from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
+from gradbridge.toolkit.hooks import Guard, as_from_caller, guarded
 from gradbridge.toolkit.locator import Frame, Locator
 from gradbridge.toolkit.nesting import (
     container_items,
@@ -75,6 +76,7 @@ __all__ = [
     "Gradient",
     "Gradients",
     "Graph",
+    "Guard",
     "Handling",
     "Health",
     "LazyPulse",
@@ -101,6 +103,7 @@ __all__ = [
     "Verifier",
     "Weight",
     "ancestors",
+    "as_from_caller",
     "below_decorators",
     "call_from",
     "container_items",
@@ -110,6 +113,7 @@ __all__ = [
     "exact_norm",
     "frozen_cause",
     "glimpse_indices",
+    "guarded",
     "hide_frames",
     "hookimpl",
     "host_norm",

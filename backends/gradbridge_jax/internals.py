@@ -20,13 +20,13 @@ import numpy as np
 from jax.extend import core, linear_util, source_info_util
 
 import gradbridge
-from gradbridge.plugin import intercept
+from gradbridge.plugin import Guard, guarded, intercept
 
 _DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_need_to_rebuild_with_fdo", "_infer_params")
 _CACHES = ("_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes")
 _GRAD_FRAME = "value_and_grad_f"
 _WITH_BODIES = ("scan", "while", "cond")
-_MAX_HOOK_FRAMES = 8
+_MAX_HOOK_FRAMES = 10
 _OURS = ("gradbridge.", "gradbridge_jax.")
 _PACKAGE = os.path.join(os.path.dirname(__file__), "")
 
@@ -183,9 +183,13 @@ def _intercept_api(name: str, around: Callable[..., Any]) -> Iterator[None]:
 
 @cache
 def _inside(name: str) -> tuple[Any, SimpleNamespace]:
-    wrapper = getattr(sys.modules["jax._src.api"], name)
-    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("fun")]
+    cell = _cell_inside(getattr(sys.modules["jax._src.api"], name))
     return cell, SimpleNamespace(function=cell.cell_contents)
+
+
+def _cell_inside(wrapper: Any) -> Any:
+    """Where the wrapper with which JAX filters tracebacks keeps its function."""
+    return wrapper.__closure__[wrapper.__code__.co_freevars.index("fun")]
 
 
 def intercept_vjp(around: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -317,7 +321,7 @@ def intercept_dispatch(call: Callable[..., Any], execute: Callable[..., Any]) ->
 
 
 @contextmanager
-def intercept_ahead_of_time(call: Callable[..., Any]) -> Iterator[None]:
+def intercept_ahead_of_time(call: Callable[..., Any], guard: Guard) -> Iterator[None]:
     """Route what `lower().compile()` gives through `call(run, jaxpr, inputs, donates)`."""
     stages = jax.stages
     origins: weakref.WeakKeyDictionary[Any, tuple[Any, Sequence[Any], bool]] = weakref.WeakKeyDictionary()
@@ -342,9 +346,9 @@ def intercept_ahead_of_time(call: Callable[..., Any]) -> Iterator[None]:
         return call(run, jaxpr, [*constants, *jax.tree.leaves((args, kwargs))], donates)
 
     with (
-        intercept(stages.Traced, "lower", lower, all_threads=True),
-        intercept(stages.Lowered, "compile", compile_, all_threads=True),
-        intercept(stages.Compiled, "__call__", execute, all_threads=True),
+        intercept(stages.Traced, "lower", guarded(lower, guard), all_threads=True),
+        intercept(stages.Lowered, "compile", guarded(compile_, guard), all_threads=True),
+        intercept(stages.Compiled, "__call__", guarded(execute, guard), all_threads=True),
     ):
         yield
 
@@ -470,15 +474,22 @@ class _Evictions:
         self._config.no_tracing = self
 
     def withdraw(self) -> None:
-        """It outlasts a watch while a function lives that may still be uncached."""
-        if not self._functions:
-            self._config.no_tracing = self._setting
+        """Put the setting back. Each function that may still be uncached takes its excuse with it."""
+        self._config.no_tracing = self._setting
+        for jitted in _jitted_functions() if self._functions else ():
+            if id(jitted._fun) in self._functions:
+                cell = _cell_inside(jitted._cache_miss)
+                if not isinstance(cell.cell_contents, partial):
+                    cell.cell_contents = partial(
+                        _excused_miss, cell.cell_contents, jitted._fun, jitted._jit_info
+                    )
+        self._functions.clear()
 
     @property
     def value(self) -> bool:
         frame = sys._getframe(1)
         if self._setting.value and frame.f_code.co_name == "cache_miss":
-            return id(frame.f_locals["fun"]) not in self._functions
+            return id(frame.f_locals.get("fun")) not in self._functions
         return bool(self._setting.value)
 
     def __getattr__(self, name: str) -> Any:
@@ -491,6 +502,14 @@ class _Evictions:
 evictions = _Evictions()
 
 
+def _excused_miss(miss: Callable[..., Any], function: Any, info: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not jax.no_tracing.value:
+        return miss(*args, **kwargs)
+    sys.modules["jax._src.pjit"]._infer_params(function, info, args, kwargs)  # It raises if it has to trace.
+    with jax.no_tracing(False):
+        return miss(*args, **kwargs)
+
+
 def take_slow_path(jitted: Any) -> None:
     """Empty a jitted function's C++ cache. It is neither traced nor compiled again for that."""
     evictions.add(jitted._fun)
@@ -501,11 +520,13 @@ def compiled_functions() -> list[Any]:
     """The jitted functions that have been called, other than JAX's and ours."""
     if not any(getattr(sys.modules["jax._src.pjit"], name).size() for name in _CACHES):
         return []
+    called = (jitted for jitted in _jitted_functions() if jitted._cache_size())
+    return [each for each in called if not _module_of(each._fun).startswith(("jax._src.", *_OURS))]
+
+
+def _jitted_functions() -> list[Any]:
     kind = type(jax.jit(len))
-    jitted = (o for o in gc.get_objects() if type(o) is kind and function_behind(o) and o._cache_size())
-    return [
-        each for each in jitted if not _module_of(function_behind(each)).startswith(("jax._src.", *_OURS))
-    ]
+    return [each for each in gc.get_objects() if type(each) is kind and function_behind(each)]
 
 
 def is_operation(function: Any) -> bool:

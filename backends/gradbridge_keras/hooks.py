@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import FrameType
 from typing import Any
 
-from gradbridge.plugin import Handling, Locator, Monitor, intercept
+from gradbridge.plugin import Handling, Locator, Monitor, as_from_caller, guarded, intercept
 from gradbridge_keras.optimizers import loss_scale, optimizer_variables
 from gradbridge_keras.places import placed_definitions
 
@@ -44,7 +44,8 @@ def hooked(
             if hasattr(keras, "Layer"):
                 stack.enter_context(placed_definitions(engine, locator))
             for owner, name, around in hooks.targets(keras):
-                stack.enter_context(intercept(owner, name, around, all_threads=True))
+                hook = as_from_caller(guarded(around, monitor.guard, lists=name.startswith("apply")))
+                stack.enter_context(intercept(owner, name, hook, all_threads=True))
         yield
 
 
@@ -93,8 +94,6 @@ class _Hooks:
         return scaled
 
     def _apply(self, original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        if isinstance(trainable_variables, Iterator):
-            trainable_variables = list(trainable_variables)
         variables = optimizer_variables(optimizer) if trainable_variables is None else trainable_variables
         with self._updating(optimizer, grads, variables):
             return original(optimizer, grads, trainable_variables)
@@ -102,9 +101,8 @@ class _Hooks:
     def _apply_pairs(
         self, original: Original, optimizer: Any, grads_and_vars: Any, *rest: Any, **more: Any
     ) -> Any:
-        pairs = list(grads_and_vars) if isinstance(grads_and_vars, Iterator) else grads_and_vars
-        with self._updating(optimizer, *split_pairs(pairs)):
-            return original(optimizer, pairs, *rest, **more)
+        with self._updating(optimizer, *split_pairs(grads_and_vars)):
+            return original(optimizer, grads_and_vars, *rest, **more)
 
     @contextmanager
     def _updating(self, optimizer: Any, gradients: Any, variables: Any) -> Iterator[None]:

@@ -16,6 +16,7 @@ import tensorflow as tf
 from gradbridge.plugin import (
     Application,
     CustomRule,
+    Guard,
     Location,
     UnverifiableError,
     Verifier,
@@ -55,10 +56,10 @@ class Listener:
         """By the name under which the gradient is registered, with the number of the rule's results."""
 
     @contextmanager
-    def hooked(self) -> Iterator[None]:
+    def hooked(self, guard: Guard | None = None) -> Iterator[None]:
         with (
-            internals.hook("custom gradients", self._around, all_threads=True),
-            internals.hook("symbolic custom gradients", self._around, all_threads=True),
+            internals.hook("custom gradients", self._around, guard, all_threads=True),
+            internals.hook("symbolic custom gradients", self._around, guard, all_threads=True),
         ):
             yield
 

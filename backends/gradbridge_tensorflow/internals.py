@@ -28,7 +28,7 @@ from tensorflow.python.framework import (
 from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, script_ops
 from tensorflow.python.util import tf_stack
 
-from gradbridge.plugin import Frame, intercept, log_fallback
+from gradbridge.plugin import Frame, Guard, guarded, intercept, log_fallback
 
 _FUNCTIONS = "eager.polymorphic_function"
 # A variable that is created while tracing is no ResourceVariable, which has these methods of its own.
@@ -93,9 +93,9 @@ operation_definition: Callable[[str], Any] = op_def_registry.get
 
 
 def hook(
-    what: str, around: Callable[..., Any], *, all_threads: bool = False
+    what: str, around: Callable[..., Any], guard: Guard | None = None, *, all_threads: bool = False
 ) -> AbstractContextManager[object]:
-    """Intercept one of `_TARGETS`."""
+    """Intercept one of `_TARGETS`. A watch gives its `guard`."""
     module, _, path = _TARGETS[what].partition(":")
     *parents, name = path.split(".")
     try:
@@ -107,7 +107,7 @@ def hook(
         log_fallback(f"{what} are not hooked")
         _missing.add(what)
         return nullcontext()
-    return intercept(owner, name, around, all_threads=all_threads)
+    return intercept(owner, name, guarded(around, guard) if guard else around, all_threads=all_threads)
 
 
 def caveats() -> list[str]:

@@ -61,11 +61,10 @@ class Library:
         self.SharedTensor = self._import("tensor.sharedvar").TensorSharedVariable
         self.Function = self._import("compile").Function
         self.locator = Locator(name, "gradbridge_theano")
-        self._grad = inspect.unwrap(self._import("gradient").grad)
 
     def grad(self, cost: Any, wrt: Sequence[Any], *, watched: bool = False, **options: Any) -> list[Any]:
         """Gradients, with those that are disconnected or undefined returned as such."""
-        grad = self.module.grad if watched else self._grad
+        grad = self.module.grad if watched else inspect.unwrap(self.module.grad)
         spelling = "Disconnected" if self.is_theano else "disconnected"
         options |= {"disconnected_inputs": "ignore", "return_disconnected": spelling}
         # The user builds on watched gradients, and may need their test values for that.

@@ -19,6 +19,7 @@ from gradbridge.plugin import (
     Location,
     UnverifiableError,
     Verifier,
+    as_from_caller,
     intercept,
     swallowed,
     users_definition,
@@ -35,16 +36,21 @@ MAX_SIGHTINGS = 500
 _COMPILED = "Hand-written rules inside compiled code are neither counted nor verified. With --eager they are."
 
 
-def listening(verifier: Verifier) -> AbstractContextManager[object]:
-    """Hooks the context that each application makes, since `apply` may have been bound to a name already."""
-    hook = _Listener(verifier).new_context
+def listening(
+    verifier: Verifier, is_compiled: Callable[[], bool] = lambda: False
+) -> AbstractContextManager[object]:
+    """Hooks the context that each application makes, since `apply` may have been bound to a name already.
+
+    `is_compiled` tells whether compiled code is running, whose compiler must not meet a hook.
+    """
+    hook = _Listener(verifier, is_compiled).new_context
     internals.hide_from_compiler(hook)
-    return intercept(BackwardCFunction, "__init__", hook, all_threads=True)
+    return internals.route(BackwardCFunction, "__init__", hook, all_threads=True)
 
 
 class _Listener:
-    def __init__(self, verifier: Verifier) -> None:
-        self._verifier = verifier
+    def __init__(self, verifier: Verifier, is_compiled: Callable[[], bool]) -> None:
+        self._verifier, self._is_compiled = verifier, is_compiled
         self._sightings: Counter[str] = Counter()
 
     def new_context(self, original: Original, context: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -56,7 +62,7 @@ class _Listener:
 
     def _await_forward(self, context: Any) -> None:
         function = internals.function_of(context)
-        if function.__name__ == "CompiledFunction":
+        if function.__name__ == "CompiledFunction" or self._is_compiled():
             if any(map(_definition, torch.autograd.Function.__subclasses__())):
                 self._verifier.overlooked(_COMPILED)
         elif (_definition(function) or _is_keras(function)) and not torch.compiler.is_compiling():
@@ -68,7 +74,7 @@ class _Listener:
                     self._applied(context, function, args[1:] if args and args[0] is context else args)
                 return original(*args)
 
-            patch.enter_context(intercept(function, "forward", forward))
+            patch.enter_context(intercept(function, "forward", as_from_caller(forward)))
 
     def _applied(self, context: Any, function: Any, args: Sequence[Any]) -> None:
         name, location = _definition(function) or (args[0].__name__, users_definition(args[0], LOCATOR))

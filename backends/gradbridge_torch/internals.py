@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradbridge.plugin import intercept
+from gradbridge.plugin import Guard, as_from_caller, guarded, intercept
 
 Around = Callable[..., Any]
 
@@ -48,8 +48,24 @@ def caveats() -> list[str]:
     ]
 
 
+@contextmanager
+def route(owner: Any, name: str, around: Around, *, all_threads: bool = False) -> Iterator[None]:
+    """As `intercept`. Each function stays the object by which the compiler and TorchScript know it."""
+    function = getattr(owner, name)
+    is_python = inspect.isfunction(getattr(function, "__func__", function))
+    with intercept(owner, name, around, all_threads=all_threads, aliases=True):
+        # Compiled code may call it, in another thread or if it is routed for all, and compiles the original.
+        hide_from_compiler(getattr(owner, name), with_callees=not is_python)
+        yield
+
+
 def _optional(owner: Any, name: str, around: Around) -> AbstractContextManager[object]:
-    return intercept(owner, name, around) if hasattr(owner, name) else nullcontext()
+    return route(owner, name, around) if hasattr(owner, name) else nullcontext()
+
+
+def harmless(around: Around, guard: Guard) -> Around:
+    """A hook that moves no warning, and whose faults go to `guard`."""
+    return as_from_caller(guarded(around, guard))
 
 
 # Tensors
@@ -163,12 +179,7 @@ def submodules(module: Any) -> Any:
 
 def intercept_module_calls(around: Around) -> AbstractContextManager[object]:
     # Setting __call__ would rewrite a type slot in each of thousands of subclasses.
-    return intercept(torch.nn.Module, "_call_impl", around)
-
-
-def call_without_wrapper(module: Any, args: Any, kwargs: Any) -> Any:
-    """From inside a routed call, route it anew."""
-    return module._call_impl(*args, **kwargs)
+    return route(torch.nn.Module, "_call_impl", around)
 
 
 def is_broadcast(function: type) -> bool:
@@ -219,7 +230,7 @@ def intercept_hidden_packing(around: Around) -> AbstractContextManager[object]:
     """Route the start of a block of saved-tensor hooks, in the releases where `saved_by` cannot see them."""
     if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         return nullcontext()
-    return intercept(torch.autograd.graph.saved_tensors_hooks, "__enter__", around)
+    return route(torch.autograd.graph.saved_tensors_hooks, "__enter__", around)
 
 
 def gradient_stamp(parameter: Any) -> tuple[int, int] | None:
@@ -251,7 +262,7 @@ def unscaled_optimizers(scaler: Any) -> set[int]:
 
 def intercept_norm_clipping(around: Around) -> AbstractContextManager[object]:
     """Route the second half of `clip_grad_norm_`, under whatever name the script has imported that."""
-    return intercept(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", around)
+    return route(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", around)
 
 
 def is_dry(tensor: Any) -> bool:
@@ -265,11 +276,11 @@ def intercept_functional_gradient(around: Around) -> AbstractContextManager[obje
 
 
 @contextmanager
-def intercept_builtin(owner: Any, name: str, around: Around, *, all_threads: bool = False) -> Iterator[None]:
-    """As `intercept`, for a function that TorchScript knows by its identity."""
+def intercept_builtin(owner: Any, name: str, around: Around) -> Iterator[None]:
+    """As `intercept`, for a function in C++ that TorchScript knows by its identity."""
     operators = torch.jit._builtins._get_builtin_table()
     operator = operators[id(getattr(owner, name))]
-    with intercept(owner, name, around, all_threads=all_threads):
+    with intercept(owner, name, around):
         key = id(getattr(owner, name))
         is_first = key not in operators
         operators[key] = operator
@@ -387,7 +398,8 @@ def intercept_compiler_switch(around: Around) -> AbstractContextManager[object]:
 
     Its argument is None when the compiler goes off.
     """
-    return _optional(sys.modules.get("torch._dynamo.eval_frame"), "_maybe_set_eval_frame", around)
+    # Not `route`, whose frame would pass for that of the compiled callable.
+    return intercept(sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame", around)
 
 
 def compiled_call_frame() -> FrameType | None:
@@ -416,6 +428,7 @@ switch_compiler: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_fr
 
 def beyond_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """A hook of ours that may be called from compiled code, and must not be compiled itself."""
+    switch_compiler(switch_compiler(None))  # Should the switch be gone, fail before any patch is on.
 
     def run(*args: Any, **kwargs: Any) -> Any:
         compiler = switch_compiler(None)
@@ -428,13 +441,14 @@ def beyond_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def hide_from_compiler(function: Any) -> None:
+def hide_from_compiler(function: Any, *, with_callees: bool = True) -> None:
     """Keep the compiler out of a function of ours. PyTorch 2.6 still compiles what that calls."""
     frames = _find("_C._dynamo.eval_frame")
     if _find("set_code_exec_strategy", frames) and _find("_FrameExecStrategy", frames):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:
+        strategy = frames._FrameExecStrategy(skip, skip if with_callees else frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif _find("skip_code", frames):
         frames.skip_code(function.__code__)
 
 

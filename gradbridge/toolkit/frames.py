@@ -50,7 +50,8 @@ def call_from(
     A stand-in has the file, line and globals of the real frame, so all three stay as they are in a plain run.
     """
     while frame is not None and depth:
-        if not _is_ours(frame):
+        # An earlier stand-in counts: it stands for the frame that a plain run has in its place.
+        if not (_is_own_module(frame.f_globals.get("__name__")) or _is_router(frame.f_code)):
             stand_in = FunctionType(_stand_in_for(frame), frame.f_globals)
             function, args, kwargs = stand_in, (function, args, kwargs), {}
             depth -= 1
@@ -59,8 +60,13 @@ def call_from(
 
 
 def is_stand_in(frame: FrameType) -> bool:
-    """Whether `call_from` made this frame."""
-    return frame.f_code.co_argcount == 3 and frame.f_code.co_varnames == _STAND_IN.co_varnames
+    """Whether `call_from` or `intercept` made this frame, which bears the file and globals of a real one."""
+    code = frame.f_code
+    return (code.co_argcount == 3 and code.co_varnames == _STAND_IN.co_varnames) or _is_router(code)
+
+
+def _is_router(code: CodeType) -> bool:
+    return not code.co_argcount and code.co_varnames[:1] == ("_routed",)
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ClassMethodDescriptorType, ModuleType
+from types import ClassMethodDescriptorType, CodeType, FunctionType, MethodDescriptorType
 from typing import Any
 
 from gradbridge.errors import describe_type
@@ -20,66 +20,126 @@ _ABSENT = object()
 _lock = threading.RLock()
 
 
-class _Slot:
-    """One patched attribute and the interceptors that are active on it."""
+class _Routes:
+    """The interceptors that are active on one function, and what each thread calls as a result."""
 
-    def __init__(self, owner: Any, name: str) -> None:
-        self.owner, self.name = owner, name
-        self.own_value = vars(owner).get(name, _ABSENT)
-        self.interceptors: tuple[tuple[Around, int | None], ...] = ()
-        found = _look_up(owner, name)
-        binding: Any = type(found) if isinstance(found, (classmethod, staticmethod)) else None
-        original = found.__func__ if binding else found
-        if isinstance(found, ClassMethodDescriptorType):  # A class method written in C.
-            binding = classmethod
-        elif isinstance(found, property):
-            binding, original = found.getter, found.fget
-        if not callable(original):
-            raise TypeError(
-                f"Only a function, a method or a property can be intercepted, and {name!r} is a "
-                f"{describe_type(found)}."
-            )
-        self.original, self.has_aliases = found, False
+    this_thread, hide_frames = staticmethod(threading.get_ident), staticmethod(hide_frames)
 
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            call = original
-            for around, thread in self.interceptors:
-                if thread is None or thread == threading.get_ident():
-                    call = functools.partial(around, call)
-            try:
-                return call(*args, **kwargs)
-            except BaseException as error:
-                hide_frames(error)
-                raise
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+        self.set(())
 
-        self.replacement: Any = binding(patched) if binding else patched
+    def set(self, interceptors: tuple[tuple[Around, int | None], ...]) -> None:
+        self.interceptors = interceptors
+        self.by_thread = {thread: self._chain(thread) for _, thread in interceptors}
+        self.default = self._chain(None)
 
-    def take_aliases(self) -> None:
-        if not self.has_aliases:
-            self.has_aliases = True
-            _rebind(self.original, self.replacement)
+    def _chain(self, thread: int | None) -> Callable[..., Any]:
+        call = self.original
+        for around, own in self.interceptors:
+            if own in (None, thread):
+                call = functools.partial(around, call)
+        return call
 
-    def remove(self) -> None:
-        replacement, self.replacement = self.replacement, None  # It refers back to this slot.
-        if self.has_aliases:
-            _rebind(replacement, self.original)
+
+_Patch = tuple[_Routes, Callable[[], None]]
+"""With the function that takes it off."""
+
+
+def _replace_attribute(owner: Any, name: str) -> _Patch:
+    own_value, found = vars(owner).get(name, _ABSENT), _look_up(owner, name)
+    binding: Any = type(found) if isinstance(found, (classmethod, staticmethod)) else None
+    original = found.__func__ if binding else found
+    if isinstance(found, ClassMethodDescriptorType):  # A class method written in C.
+        binding = classmethod
+    elif isinstance(found, MethodDescriptorType):
+        binding = functools.partial(_BuiltinMethod, found)
+    elif isinstance(found, property):
+        binding, original = found.getter, found.fget
+    if not callable(original):
+        raise TypeError(
+            f"Only a function, a method or a property can be intercepted, and {name!r} is a "
+            f"{describe_type(found)}."
+        )
+    routes = _Routes(original)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return routes.by_thread.get(threading.get_ident(), routes.default)(*args, **kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    def remove() -> None:
         # If someone has patched on top, theirs stays, and ours has become a plain pass-through.
-        if vars(self.owner).get(self.name) is not replacement:
+        if vars(owner).get(name) is not replacement:
             return
-        if self.own_value is _ABSENT:
-            delattr(self.owner, self.name)
+        if own_value is _ABSENT:
+            delattr(owner, name)
         else:
-            setattr(self.owner, self.name, self.own_value)
+            setattr(owner, name, own_value)
+
+    replacement = binding(patched) if binding else patched
+    setattr(owner, name, replacement)
+    return routes, remove
 
 
-def _rebind(old: Any, new: Any) -> None:
-    """Replace an object among the globals of every module."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            space = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
-            if id(old) in map(id, list(space.values())):
-                space.update({name: new for name, value in list(space.items()) if value is old})
+class _BuiltinMethod:
+    """Patched only on instances. The class gives the original, which tables and pickle know by identity."""
+
+    def __init__(self, original: Any, patched: Any) -> None:
+        self._original, self._patched = original, patched
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Any:
+        return self._original if instance is None else self._patched.__get__(instance, kind)
+
+
+# The body of `patched` above, for a function whose globals and closure are not ours.
+_ROUTER = """
+def outer({cells}):
+    def router(*_routed, **kwargs):
+        nonlocal {cells}
+        routes = ...
+        try:
+            return routes.by_thread.get(routes.this_thread(), routes.default)(*_routed, **kwargs)
+        except BaseException as error:
+            routes.hide_frames(error)
+            raise
+"""
+
+
+@functools.cache
+def _router(cells: int) -> CodeType:
+    """A function accepts only code with as many free variables as its closure has cells."""
+    source = _ROUTER.format(cells=", ".join(f"cell{index}" for index in range(cells)))
+    code = compile(source.replace("nonlocal \n", "\n"), __file__, "exec")
+    for _ in ("outer", "router"):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code
+
+
+def _replace_code(function: Any) -> _Patch:
+    code = function.__code__
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)
+    del copy.__wrapped__  # type: ignore[attr-defined]
+    routes, router = _Routes(copy), _router(len(code.co_freevars))
+
+    def remove() -> None:
+        function.__code__ = code
+        if vars(function).get("__wrapped__") is copy:
+            del function.__wrapped__
+
+    vars(function).setdefault("__wrapped__", copy)  # From there `inspect` takes the signature and the source.
+    function.__code__ = router.replace(
+        co_consts=tuple(routes if constant is ... else constant for constant in router.co_consts),
+        co_filename=code.co_filename,  # Compilers decide by the file how to treat a function.
+        co_name=code.co_name,
+        co_firstlineno=code.co_firstlineno,
+    )
+    return routes, remove
 
 
 def _look_up(owner: Any, name: str) -> Any:
@@ -91,7 +151,12 @@ def _look_up(owner: Any, name: str) -> Any:
     raise AttributeError(f"{owner.__qualname__} has no attribute {name!r}")
 
 
-_slots: dict[tuple[int, str], _Slot] = {}
+def _plain_function(found: Any) -> FunctionType | None:
+    function = found.__func__ if isinstance(found, (classmethod, staticmethod)) else found
+    return function if type(function) is FunctionType and not inspect.isgeneratorfunction(function) else None
+
+
+_patches: dict[object, _Patch] = {}
 
 
 @contextmanager
@@ -100,24 +165,28 @@ def intercept(
 ) -> Iterator[None]:
     """Route a module's function, a class's method or the reading of a property through `around` until exit.
 
-    Other threads call the original unless `all_threads` is set. With `aliases`, a module's function is also
-    replaced in every module that has imported it by name. It stays one object, as pickle needs.
-    A reference to the patched function that outlives the block calls the original.
+    Other threads call the original unless `all_threads` is set. A reference to the patched function that
+    outlives the block calls the original.
+
+    With `aliases`, a function that is written in Python stays the same object and gets other code. So every
+    reference to it is routed, whenever it was taken, and after the block each is the original again. Use it
+    for what a script may import by name, pickle or hand to a compiler.
     """
-    key = (id(owner), name)
+    function = _plain_function(_look_up(owner, name)) if aliases else None
+    key = function or (id(owner), name)
     entry = (around, None if all_threads else threading.get_ident())
     try:
         with _lock:
-            if key not in _slots:
-                _slots[key] = _Slot(owner, name)
-                setattr(owner, name, _slots[key].replacement)
-            _slots[key].interceptors += (entry,)
-            if aliases:
-                _slots[key].take_aliases()
+            if key not in _patches:
+                _patches[key] = _replace_code(function) if function else _replace_attribute(owner, name)
+            routes, _ = _patches[key]
+            routes.set((*routes.interceptors, entry))
         yield
     finally:
         with _lock:
-            if slot := _slots.get(key):
-                slot.interceptors = tuple(other for other in slot.interceptors if other is not entry)
-                if not slot.interceptors:
-                    _slots.pop(key).remove()
+            if key in _patches:
+                routes, remove = _patches[key]
+                routes.set(tuple(other for other in routes.interceptors if other is not entry))
+                if not routes.interceptors:
+                    del _patches[key]
+                    remove()

@@ -67,7 +67,9 @@ class Declarations:
                 else:
                     patches = [(library.Optimizer, "update", self._update)]
                 for owner, name, around in patches:
-                    hooks.enter_context(intercept(owner, name, around, all_threads=True))
+                    hooks.enter_context(
+                        intercept(owner, name, around, all_threads=True, aliases=not isinstance(owner, type))
+                    )
             yield
 
     def _make(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from gradbridge import GradbridgeWarning
+from gradbridge.plugin import guarded
 from gradbridge_jax import internals
 from gradbridge_jax.guards import own_work
 from gradbridge_jax.jaxprs.program import nested_equations
@@ -54,11 +55,20 @@ class Dispatch:
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
+        guard = self._monitor.guard
+
+        def after_fast_call(*call: Any) -> None:
+            try:  # Every call of a jitted function comes here, and entering the guard costs more.
+                self._after_fast_call(*call)
+            except Exception:
+                with guard():
+                    raise
+
         try:
             with (
-                internals.intercept_dispatch(self._call, self._execute),
-                internals.intercept_ahead_of_time(self._call_compiled),
-                internals.after_fast_calls(self._after_fast_call) as self._join_thread,
+                internals.intercept_dispatch(guarded(self._call, guard), guarded(self._execute, guard)),
+                internals.intercept_ahead_of_time(self._call_compiled, guard),
+                internals.after_fast_calls(after_fast_call) as self._join_thread,
             ):
                 for jitted in internals.compiled_functions():  # Those compiled earlier show themselves once.
                     internals.take_slow_path(jitted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 import gradbridge_keras
-from gradbridge.plugin import TOTAL, Parameter, call_from, intercept, unique_names
+from gradbridge.plugin import TOTAL, Parameter, as_from_caller, guarded, intercept, unique_names
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.jaxprs.program import Program
 from gradbridge_jax.jaxprs.trees import is_inexact
@@ -54,8 +53,11 @@ class Recording:
         self.site: GradientCall | None = None
 
     def run(self, vjp: Callable[..., Any], function: Any, options: dict[str, Any]) -> Any:
-        def recorded(*tracers: Any) -> Any:
+        def record(function: Any, *tracers: Any) -> Any:
             return self._record(function, tracers, options.get("has_aux", False))
+
+        def recorded(*tracers: Any) -> Any:
+            return as_from_caller(guarded(record, self._observer.monitor.guard))(function, *tracers)
 
         self._checks_keys = jax.config.jax_debug_key_reuse
         result = vjp(recorded, *self._primals, **options)
@@ -95,7 +97,6 @@ class Recording:
         return is_number and (self._is_grad or (np.shape(result) == () and _is_float(result)))
 
     def _record(self, function: Any, tracers: Sequence[Any], has_aux: bool) -> Any:
-        caller = sys._getframe(2)
         recorder = Recorder(is_guest=True)
         leaves = self._float_leaves(tracers)
         for leaf in leaves:
@@ -107,7 +108,7 @@ class Recording:
                 recorder.active(),
             ):
                 # NNX objects may be changed only under the trace that made them.
-                result = call_from(caller, function, jax.tree.map(lambda leaf: leaf, tracers), {})
+                result = function(*jax.tree.map(lambda leaf: leaf, tracers))
         except Exception as error:
             with self._observer.attempt(CALL):
                 self._adopt_names(variables, leaves)
@@ -167,7 +168,8 @@ class Recording:
                 for kind in CONVERSION_ERRORS:
                     hooks.enter_context(intercept(kind, "__init__", refuse))
                 if leaves and not self._is_staged:
-                    hooks.enter_context(intercept(type(leaves[0]), "to_concrete_value", reveal))
+                    hook = guarded(reveal, self._observer.monitor.guard)
+                    hooks.enter_context(intercept(type(leaves[0]), "to_concrete_value", hook))
             yield
 
     def _adopt_names(self, variables: dict[int, Any], leaves: Sequence[Any]) -> None:

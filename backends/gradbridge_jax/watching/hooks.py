@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 
-from gradbridge.plugin import Monitor, Pause
+from gradbridge.plugin import Monitor, Pause, guarded
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import own_work
 from gradbridge_jax.jaxprs.trees import is_inexact
@@ -37,10 +38,11 @@ class GradientHooks:
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
+        hook = partial(guarded, guard=self._monitor.guard)
         with (
-            internals.intercept_vjp(self._vjp),
-            internals.intercept_pull_back(self._pull_back, self._with_refs),
-            internals.intercept_forward_mode(self._forward_mode),
+            internals.intercept_vjp(hook(self._vjp)),
+            internals.intercept_pull_back(hook(self._pull_back), hook(self._with_refs)),
+            internals.intercept_forward_mode(hook(self._forward_mode)),
         ):
             yield
 

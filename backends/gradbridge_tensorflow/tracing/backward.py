@@ -12,6 +12,7 @@ from gradbridge.plugin import (
     Failure,
     FlowBuilder,
     Graph,
+    Guard,
     Observation,
     Parameter,
     ancestors,
@@ -58,11 +59,11 @@ class Backward:
         self._originals: dict[Any, Any] = {}
 
     @contextmanager
-    def observed(self) -> Iterator[None]:
+    def observed(self, guard: Guard | None = None) -> Iterator[None]:
         with (
-            internals.hook("gradient rules", self._lookup),
-            internals.hook("taped operations", self._taped),
-            internals.hook("zero gradients", self._zeros),
+            internals.hook("gradient rules", self._lookup, guard),
+            internals.hook("taped operations", self._taped, guard),
+            internals.hook("zero gradients", self._zeros, guard),
         ):
             yield
 

@@ -75,7 +75,7 @@ def to_host(recorder: Listener, original: Callable[[Any], Any], tensor: Any) -> 
     ):
         return value
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name in ("patched", "to_host"):
+    while frame.f_back and frame.f_code.co_name in ("patched", "hook", "_noted", "to_host"):
         frame = frame.f_back
     caller = frame.f_code.co_name
     if caller in _FOR_DISPLAY:

@@ -13,6 +13,7 @@ from gradbridge.plugin import (
     Flow,
     Gradients,
     Graph,
+    Guard,
     Health,
     Location,
     Nudge,
@@ -61,7 +62,7 @@ class Recorder:
         return self._pauses > 0 or self._owner.is_away
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, guard: Guard | None = None) -> Iterator[None]:
         hooks: dict[str, Original] = {
             "fast operations": self._fast,
             "slow operations": self._slow,
@@ -74,9 +75,11 @@ class Recorder:
         }
         with ExitStack() as stack:
             for what, around in hooks.items():
-                stack.enter_context(internals.hook(what, around))
-            stack.enter_context(internals.hook("py_function results", self._py_result, all_threads=True))
-            stack.enter_context(self.backward.observed())
+                stack.enter_context(internals.hook(what, around, guard))
+            stack.enter_context(
+                internals.hook("py_function results", self._py_result, guard, all_threads=True)
+            )
+            stack.enter_context(self.backward.observed(guard))
             yield
 
     @contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import TOTAL, Graph, Location, ancestors, descendants
+from gradbridge.plugin import TOTAL, Graph, Guard, Location, ancestors, descendants
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import places
@@ -135,7 +135,7 @@ class Tapes:
         self._has_eager_call = False
 
     @contextmanager
-    def followed(self, *, all_threads: bool = False) -> Iterator[None]:
+    def followed(self, guard: Guard | None = None, *, all_threads: bool = False) -> Iterator[None]:
         hooks: dict[str, Callable[..., Any]] = {
             "tape starts": self._start,
             "tape stops": self._stop,
@@ -143,7 +143,7 @@ class Tapes:
         }
         with ExitStack() as stack:
             for what, around in hooks.items():
-                stack.enter_context(internals.hook(what, around, all_threads=all_threads))
+                stack.enter_context(internals.hook(what, around, guard, all_threads=all_threads))
             yield
 
     def is_any_open(self, besides: Any = None) -> bool:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import gradbridge_keras
-from gradbridge.plugin import Locator, Monitor, intercept
+from gradbridge.plugin import Locator, Monitor, as_from_caller, guarded, intercept
 from gradbridge_tensorflow.recognition import HIDDEN_PACKAGES
 
 
@@ -44,8 +44,9 @@ def watch(module: str, monitor: Monitor) -> Iterator[None]:
     elif (keras := sys.modules[module]).backend.backend() != "tensorflow":
         yield
     else:
+        model_call = as_from_caller(guarded(lambda *a, **k: relay.model_call(*a, **k), monitor.guard))
         with (
             gradbridge_keras.hooked(module, "tensorflow", monitor, Locator(*HIDDEN_PACKAGES), relay),
-            intercept(keras.Model, "__call__", lambda *a, **k: relay.model_call(*a, **k), all_threads=True),
+            intercept(keras.Model, "__call__", model_call, all_threads=True),
         ):
             yield

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Handling, site_of, swallowed
+from gradbridge.plugin import Handling, Pause, site_of, swallowed
 from gradbridge_tensorflow import measuring
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.watching import clipping
@@ -20,6 +20,8 @@ Original = Callable[..., Any]
 class ClipHooks:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._monitor = observer, observer.monitor
+        self._clipping = Pause()
+        """A clip takes the norm itself, which is no reading by the script."""
 
     def by_optimizer(self, optimizer: Any, gradients: Sequence[Any]) -> None:
         if any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
@@ -27,7 +29,8 @@ class ClipHooks:
                 self._clipped(function, given, given, limit)
 
     def clip(self, function: str, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+        with self._clipping:
+            result = original(*args, **kwargs)
         if args and not self._observer.is_off:
             with swallowed("following a clipped gradient"), self._observer.unseen():
                 position = 2 if function == "clip_by_value" else 1
@@ -39,7 +42,8 @@ class ClipHooks:
         return result
 
     def global_norm(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Sequence) and self._monitor.tracing and not self._observer.is_off:
+        is_seen = self._monitor.tracing and not (self._clipping or self._observer.is_off)
+        if is_seen and args and isinstance(args[0], Sequence):
             with swallowed("following the norm of a gradient"):
                 sparse = (each for each in args[0] if isinstance(each, tf.IndexedSlices))
                 if names := list(filter(None, map(self._observer.handouts.name_of, sparse))):

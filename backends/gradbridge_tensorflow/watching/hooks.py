@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 import gradbridge_keras
-from gradbridge.plugin import Monitor, Pause, intercept
+from gradbridge.plugin import Monitor, Pause, guarded, intercept
 from gradbridge_keras.hooks import split_pairs
 from gradbridge_tensorflow import internals, state
 from gradbridge_tensorflow.parameters import is_variable
@@ -44,7 +44,7 @@ class Hooks(gradbridge_keras.Listener):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        observer, recording = self._observer, self._recording
+        observer, recording, guard = self._observer, self._recording, self._monitor.guard
         private: dict[str, Original] = {
             "tape gradients": partial(self._tape_gradient, False),
             "jacobians": partial(self._tape_gradient, True),
@@ -55,7 +55,6 @@ class Hooks(gradbridge_keras.Listener):
             "symbolic gradients": self._symbolic_gradients,
             "graph calls": self._graph_call,
             "session runs": SessionSteps(observer).run,
-            **({"function calls": self._uncompiled} if self._monitor.eager else {}),
         }
         public: list[tuple[Any, str, Original]] = [
             (tf.compat.v1.train.Optimizer, "minimize", self._v1_minimize),
@@ -66,12 +65,17 @@ class Hooks(gradbridge_keras.Listener):
         with ExitStack() as stack:
             for undo in (observer.updates.forget, recording.tapes.forget_calls, recording.stop):
                 stack.callback(undo)
-            stack.enter_context(recording.tapes.followed(all_threads=True))
-            stack.enter_context(observer.rules.hooked())
+            stack.enter_context(recording.tapes.followed(guard, all_threads=True))
+            stack.enter_context(observer.rules.hooked(guard))
             for what, around in private.items():
-                stack.enter_context(internals.hook(what, around, all_threads=True))
+                stack.enter_context(internals.hook(what, around, guard, all_threads=True))
+            if self._monitor.eager:  # It runs the script's function itself, so it cannot be guarded.
+                stack.enter_context(internals.hook("function calls", self._uncompiled, all_threads=True))
             for owner, name, around in public:
-                stack.enter_context(intercept(owner, name, around, all_threads=True))
+                hook = guarded(around, guard, lists=name == "apply_gradients")
+                stack.enter_context(
+                    intercept(owner, name, hook, all_threads=True, aliases=not isinstance(owner, type))
+                )
             self._monitor.at_end(self._ending.look)
             recording.follow()
             yield
@@ -122,14 +126,13 @@ class Hooks(gradbridge_keras.Listener):
         self, original: Original, optimizer: Any, grads_and_vars: Any, *rest: Any, **more: Any
     ) -> Any:
         """What an optimizer in a TF1 graph holds is settled when a session first runs it."""
-        pairs = list(grads_and_vars) if isinstance(grads_and_vars, Iterator) else grads_and_vars
-        gradients, variables = split_pairs(pairs)
+        gradients, variables = split_pairs(grads_and_vars)
         with (
             self.updating(optimizer, gradients, variables)
             if variables and not self._observer.is_off
             else ExitStack()
         ):
-            return original(optimizer, pairs, *rest, **more)
+            return original(optimizer, grads_and_vars, *rest, **more)
 
     def _assign(self, adds: bool, original: Original, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._recording.updating and not self._observer.is_off:

@@ -120,7 +120,7 @@ class Recording(Owner):
             return
         if thread.recorder is None:
             thread.busy_at, thread.recorder = 0, Recorder(self, observing=True, tolerant=False)
-        thread.hooks = self._entered(thread.recorder.recording())
+        thread.hooks = self._entered(thread.recorder.recording(self._monitor.guard))
 
     def stop(self) -> None:
         for stack in self._open[::-1]:

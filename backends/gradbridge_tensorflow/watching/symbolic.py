@@ -35,7 +35,7 @@ class SymbolicCalls:
             backward.aliases = recorder.backward.aliases
         self._monitor.pass_over()  # It becomes a step when the graph runs.
         try:
-            with self.differentiating, backward.observed():
+            with self.differentiating, backward.observed(self._monitor.guard):
                 results = compute()
         except Exception as error:
             with self._monitor.attempt(CALL):

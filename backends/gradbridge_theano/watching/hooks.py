@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from gradbridge.plugin import Monitor, intercept
+from gradbridge.plugin import Monitor, as_from_caller, guarded, intercept
 from gradbridge_theano.internals import Library
 from gradbridge_theano.watching.observer import Observer
 
@@ -27,18 +24,15 @@ def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
             (library.SharedTensor, "__add__", observer.add),
             (library.SharedTensor, "__sub__", observer.add),
         ):
-            stack.enter_context(intercept(owner, name, around, all_threads=True))
-        stack.enter_context(_everywhere(library.module.grad, observer.grad))
-        stack.enter_context(_everywhere(library.module.function, observer.function))
-        for name in _DERIVATIVES:
-            if function := getattr(library.module.gradient, name, None):
-                stack.enter_context(_everywhere(function, observer.derivative))
+            stack.enter_context(intercept(owner, name, guarded(around, monitor.guard), all_threads=True))
+        gradient = library.module.gradient
+        for owner, name, around in (
+            (library.module, "grad", observer.grad),
+            (library.module, "function", observer.function),
+            *((gradient, name, observer.derivative) for name in _DERIVATIVES if hasattr(gradient, name)),
+        ):
+            hook = as_from_caller(guarded(around, monitor.guard))
+            stack.enter_context(intercept(owner, name, hook, all_threads=True, aliases=True))
         monitor.at_end(observer.calls.first_look)
         monitor.at_end(observer.calls.last_look)
         yield
-
-
-def _everywhere(function: Any, around: Callable[..., Any]) -> AbstractContextManager[None]:
-    original = inspect.unwrap(function)
-    home = sys.modules[original.__module__]
-    return intercept(home, original.__name__, around, all_threads=True, aliases=True)

@@ -9,7 +9,7 @@ from types import FrameType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gradbridge.plugin import TOTAL, Monitor, Nature, Observation, call_from
+from gradbridge.plugin import TOTAL, Monitor, Nature, Observation
 from gradbridge_theano.custom_rules import UsersRules
 from gradbridge_theano.internals import Library
 from gradbridge_theano.recognition import is_numeric, is_sparse, library_of
@@ -39,12 +39,11 @@ class Observer:
         self.calls = Calls(library, monitor, self._training, self._marks)
 
     def grad(self, original: Original, *args: Any, **options: Any) -> Any:
-        frame = calling_frame()
-        if not self._is_listening or self._is_internal(frame):
-            return call_from(frame, original, args, options)
+        if not self._is_listening or self._is_internal(calling_frame()):
+            return original(*args, **options)
         self._monitor.pass_over()
         try:
-            result = call_from(frame, original, args, options)
+            result = original(*args, **options)
         except Exception as error:
             with self.calls.aside("A call of grad that raised"):
                 arguments = _bound(original, args, options)
@@ -57,9 +56,8 @@ class Observer:
 
     def derivative(self, original: Original, *args: Any, **options: Any) -> Any:
         """A Jacobian or the like. The calls of `grad` that it is made of are the library's own."""
-        frame = calling_frame()
-        result = call_from(frame, original, args, options)
-        if self._is_listening and not self._is_internal(frame):
+        result = original(*args, **options)
+        if self._is_listening and not self._is_internal(calling_frame()):
             self._monitor.pass_over()
             with self.calls.aside("A Jacobian or Hessian"):
                 arguments = _bound(original, args, options)
@@ -85,7 +83,8 @@ class Observer:
             values = {k: iter(v) if fresh and v is not given[k] else v for k, v in kept.items()}
             return [values[index] for index in range(len(args))], {name: values[name] for name in options}
 
-        function = call_from(calling_frame(), original, *arguments(fresh=True))
+        positional, named = arguments(fresh=True)
+        function = original(*positional, **named)
         if self._is_listening:
             with self.calls.aside("A compiled function"):
                 bound = _bound(original, *arguments(fresh=False))
@@ -93,7 +92,7 @@ class Observer:
         return function
 
     def copy(self, original: Original, function: Any, *args: Any, **options: Any) -> Any:
-        twin = call_from(calling_frame(), original, (function, *args), options)
+        twin = original(function, *args, **options)
         if self._is_listening and (known := self._functions.get(function.maker)):
             with self.calls.aside("A copy of a compiled function"):
                 bound = _bound(original, (function, *args), options)

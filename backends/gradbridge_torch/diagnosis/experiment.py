@@ -24,7 +24,6 @@ from gradbridge.plugin import (
     Run,
     Verifier,
     describe_type,
-    intercept,
     log_fallback,
 )
 from gradbridge_torch import custom_rules, internals
@@ -86,7 +85,7 @@ def open_experiment(problem: Problem) -> Iterator[Experiment]:
         stack.enter_context(run_eagerly(experiment.untraced))
         stack.enter_context(register_optimizer_step_pre_hook(experiment.before_update))
         for kind, method in _ADJUSTERS:
-            stack.enter_context(intercept(kind, method, experiment.before_adjustment))
+            stack.enter_context(internals.route(kind, method, experiment.before_adjustment))
         yield experiment
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import cycle
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradbridge.plugin import Reason, intercept
+from gradbridge.plugin import Reason, call_from
 from gradbridge_torch import internals
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.recorder import Recorder
@@ -19,6 +20,8 @@ from gradbridge_torch.tracing.values import Source, tensors_in
 
 Original = Callable[..., Any]
 
+# Below this many modules, stand-ins would bring a recursive model nearer to Python's recursion limit.
+_MAX_DEPTH_WITH_STAND_INS = 12
 _SCRIPTED = "Part of the model is TorchScript, whose operations no trace sees."
 _REWRAPPED = Reason(
     "state_write",
@@ -48,17 +51,20 @@ class Attachment:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.patches = ExitStack()
+        self.patches, self.hooks = ExitStack(), _Boundaries(recorder)
 
     def attach(self) -> None:
-        recorder, stack = self._recorder, self.patches
-        hooks = _Boundaries(recorder)
+        recorder, stack, hooks = self._recorder, self.patches, self.hooks
+        # These two nest deeply or call the modules themselves, and so go without `recorder.hook`.
         stack.enter_context(internals.intercept_module_calls(hooks.call_module))
-        stack.enter_context(intercept(torch.autograd.Function, "apply", hooks.apply_function))
-        stack.enter_context(intercept(torch.nn.Parameter, "__new__", hooks.wrap))
-        stack.enter_context(intercept(type(torch.autograd.Variable), "__call__", hooks.wrap))
-        stack.enter_context(intercept(torch.inference_mode, "__enter__", hooks.enter_inference_mode))
-        stack.enter_context(intercept(torch.nn.DataParallel, "parallel_apply", hooks.apply_replicas))
+        stack.enter_context(internals.route(torch.nn.DataParallel, "parallel_apply", hooks.apply_replicas))
+        for owner, name, around in (
+            (torch.autograd.Function, "apply", hooks.apply_function),
+            (torch.nn.Parameter, "__new__", hooks.wrap),
+            (type(torch.autograd.Variable), "__call__", hooks.wrap),
+            (torch.inference_mode, "__enter__", hooks.enter_inference_mode),
+        ):
+            stack.enter_context(internals.route(owner, name, recorder.hook(around)))
         stack.callback(internals.set_mode, recorder, False)
         internals.set_mode(recorder, True)
 
@@ -80,6 +86,7 @@ class Attachment:
 class _Boundaries:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self._depth = 0
 
     def _record(self, record: Callable[..., Any], *arguments: Any) -> Any:
         with internals.unobserved():
@@ -98,9 +105,13 @@ class _Boundaries:
         places = recorder.places
         outer = places.inside
         places.inside = LOCATOR.entering(places.path_of(places.originals.get(id(module), module)), outer)
+        self._depth += 1
         try:
-            return original(module, *args, **kwargs)
+            if self._depth > _MAX_DEPTH_WITH_STAND_INS:
+                return original(module, *args, **kwargs)
+            return call_from(sys._getframe(), original, (module, *args), kwargs)
         finally:
+            self._depth -= 1
             places.inside = outer
             if outer is None:
                 recorder.left(module)
@@ -266,7 +277,10 @@ class _Boundaries:
 
         builder.replayed = True
         try:
-            with intercept(torch.no_grad, "__enter__", enter), intercept(torch.no_grad, "__exit__", leave):
+            with (
+                internals.route(torch.no_grad, "__enter__", enter),
+                internals.route(torch.no_grad, "__exit__", leave),
+            ):
                 yield
         finally:
             builder.replayed = False

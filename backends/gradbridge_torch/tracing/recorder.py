@@ -59,6 +59,10 @@ class Recorder(torch.overrides.TorchFunctionMode):
         log_fallback("an operation is left out of the trace")
         self.builder.graph.blind = self.builder.graph.blind or _UNRECORDED
 
+    def hook(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        """What to patch in, for one of the recorder's hooks."""
+        return around
+
     def as_called(self, func: Any) -> Any:
         """What to call in place of the function."""
         return func

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from gradbridge.plugin import intercept
 from gradbridge_torch import internals
 
 
@@ -39,5 +38,5 @@ def run_eagerly(untraced: Callable[[], AbstractContextManager[object]]) -> Itera
         # Setting the stance would import the compiler, which takes seconds.
         if internals.compiler_is_loaded():
             force_eager()
-        stack.enter_context(intercept(torch, "compile", compile_))
+        stack.enter_context(internals.route(torch, "compile", compile_))
         yield

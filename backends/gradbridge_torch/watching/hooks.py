@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from torch.nn.modules.module import (
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import gradbridge_keras
-from gradbridge.plugin import Monitor, call_from, intercept
+from gradbridge.plugin import Monitor, as_from_caller, guarded
 from gradbridge_keras.optimizers import calls_per_update, update_counter
 from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.parameters import tensor_of
@@ -36,12 +35,8 @@ def _around(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    original = partial(_call_as_script, original)
     if not observer.is_listening:
         return original(*args, **kwargs)
-    # A generator of parameters can be read only once.
-    args = tuple(tuple(value) if isinstance(value, Iterator) else value for value in args)
-    kwargs = {key: tuple(value) if isinstance(value, Iterator) else value for key, value in kwargs.items()}
     try:
         call = read(*args, **kwargs)
     except TypeError:
@@ -51,32 +46,34 @@ def _around(
     return observer.gradient_call(call, partial(original, *args, **kwargs))
 
 
-def _call_as_script(function: Original, /, *args: Any, **kwargs: Any) -> Any:
-    return call_from(sys._getframe(), function, args, kwargs)
+def _for_all_threads(
+    monitor: Monitor, owner: Any, name: str, around: Original, *, lists: bool = False
+) -> AbstractContextManager[object]:
+    """These patches stay on while compiled code runs."""
+    hook = internals.beyond_compiler(as_from_caller(guarded(around, monitor.guard, lists=lists)))
+    return internals.route(owner, name, hook, all_threads=True)
 
 
 @contextmanager
 def watched(monitor: Monitor) -> Iterator[None]:
     observer = monitor.state(Observer)
-    script = sys.modules["__main__"]
     with ExitStack() as stack:
-        stack.callback(internals.reload_compiler_rules)
-        around = internals.beyond_compiler(partial(_around, observer, calls.method_call))
-        stack.enter_context(intercept(torch.Tensor, "backward", around, all_threads=True))
-        for name, read in (("backward", calls.backward_call), ("grad", calls.grad_call)):
-            # A notebook may have imported the function by name before the watch began.
-            aliases = [key for key, value in vars(script).items() if value is getattr(torch.autograd, name)]
-            around = internals.beyond_compiler(partial(_around, observer, read))
-            for owner, attribute in [(torch.autograd, name), *((script, alias) for alias in aliases)]:
-                stack.enter_context(internals.intercept_builtin(owner, attribute, around, all_threads=True))
+        for owner, name, read in (
+            (torch.Tensor, "backward", calls.method_call),
+            (torch.autograd, "backward", calls.backward_call),
+            (torch.autograd, "grad", calls.grad_call),
+        ):
+            stack.enter_context(
+                _for_all_threads(monitor, owner, name, partial(_around, observer, read), lists=True)
+            )
         stack.enter_context(register_optimizer_step_pre_hook(observer.before_update))
         stack.enter_context(register_optimizer_step_post_hook(observer.after_update))
-        for function in (torch.Tensor.backward, Observer.before_update, Observer.after_update, Observer.note):
+        for function in (Observer.before_update, Observer.after_update, Observer.note):
             internals.hide_from_compiler(function)
         _follow_construction(observer, stack)
         monitor.at_end(observer.last_look)
         stack.callback(observer.close)
-        stack.enter_context(custom_rules.listening(monitor.verifier))
+        stack.enter_context(custom_rules.listening(monitor.verifier, observer.is_in_compiled_call))
         if monitor.eager:
             stack.enter_context(run_eagerly(observer.untraced))
         observer.follow_schedule()
@@ -88,7 +85,7 @@ def _follow_construction(observer: Observer, stack: ExitStack) -> None:
 
     def constructing(record: Callable[[Any], object]) -> Original:
         def construct(original: Original, made: Any, /, *args: Any, **kwargs: Any) -> None:
-            _call_as_script(original, made, *args, **kwargs)
+            original(made, *args, **kwargs)
             observer.note(record, made)
 
         return construct
@@ -103,7 +100,7 @@ def _follow_construction(observer: Observer, stack: ExitStack) -> None:
         (torch.amp.GradScaler, "__init__", constructing(observer.roster.scalers.known.add)),
         (torch.utils, "swap_tensors", swap),
     ):
-        stack.enter_context(intercept(owner, name, around, all_threads=True))
+        stack.enter_context(_for_all_threads(observer.monitor, owner, name, around))
     stack.enter_context(
         register_module_parameter_registration_hook(partial(observer.note, provenance.registered))
     )
@@ -163,5 +160,8 @@ def compiler_watched(monitor: Monitor) -> Iterator[None]:
     internals.hide_from_compiler(switch)
     with observer.untraced():
         internals.reload_compiler_rules()
-    with internals.intercept_compiler_switch(switch), internals.intercept_graph_capture(capture):
+    with (
+        internals.intercept_compiler_switch(switch),
+        internals.intercept_graph_capture(guarded(capture, monitor.guard)),
+    ):
         yield

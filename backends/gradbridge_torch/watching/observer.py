@@ -75,6 +75,7 @@ class Observer:
         self._ranks: Ranks | None = None
         self._running: Running | None = None
         self._has_compiled = False
+        self._uncompiled = internals.beyond_compiler(partial(_guarded, monitor))
 
     @property
     def _thread(self) -> _Thread:
@@ -90,6 +91,9 @@ class Observer:
         """A reentrant checkpoint makes gradient calls of its own."""
         is_inner = internals.in_backward_pass() or torch.compiler.is_compiling() or self._thread.in_call
         return not (is_inner or self.monitor.paused)
+
+    def is_in_compiled_call(self) -> bool:
+        return hasattr(self._local, "own") and self._thread.compiled_call is not None
 
     def follow_schedule(self) -> None:
         """Start or end the trace, as the monitor wishes."""
@@ -174,11 +178,11 @@ class Observer:
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._around_update(optimizer, _has_closure(args, kwargs), is_made=False)
+            self._uncompiled(self._around_update, optimizer, _has_closure(args, kwargs), is_made=False)
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._around_update(optimizer, _has_closure(args, kwargs), is_made=True)
+            self._uncompiled(self._around_update, optimizer, _has_closure(args, kwargs), is_made=True)
 
     def keras_updating(
         self, optimizer: Any, held: Sequence[Any], gradients: Sequence[Any], rates: Rates
@@ -208,7 +212,7 @@ class Observer:
     def note(self, record: Callable[..., object], *arguments: Any) -> None:
         """Keep track of how the script builds its models and optimizers."""
         if not (torch.compiler.is_compiling() or self.monitor.paused):
-            self._note(record, *arguments)
+            self._uncompiled(self._note, record, *arguments)
 
     def last_look(self, error: BaseException | None) -> Observation | None:
         thread = self._thread
@@ -222,12 +226,10 @@ class Observer:
         seen = Observation(parameters, losses=losses, flow=lambda: flow, weights=weights)
         return seen if parameters or losses else None
 
-    @internals.beyond_compiler
     def _note(self, record: Callable[..., object], *arguments: Any) -> None:
         with self.monitor.attempt("The making of a model"), internals.unobserved():
             record(*arguments)
 
-    @internals.beyond_compiler
     def _around_update(self, optimizer: Any, has_closure: bool, is_made: bool) -> None:
         """With a closure the gradient call comes inside the step, so the update is told after it."""
         if internals.in_backward_pass():  # It may run in a device's thread.
@@ -237,20 +239,19 @@ class Observer:
         if not self.is_listening or internals.is_inner_step(sys._getframe()):
             return
         thread = self._thread
-        with self.monitor.guard():
-            with self._own_work():
-                held = tensors_held_by(optimizer) or []
-                if any(internals.is_dry(tensor) or is_capturing(tensor) for tensor in held[:1]):
-                    return
-                if is_made == has_closure:
-                    self._enrol_optimizer(optimizer, held)
-                    thread.updates.updating(optimizer, held, partial(rates_of, optimizer), LOCATOR.here())
-                if is_made:
-                    self._updated(optimizer, held)
+        with self._own_work():
+            held = tensors_held_by(optimizer) or []
+            if any(internals.is_dry(tensor) or is_capturing(tensor) for tensor in held[:1]):
+                return
+            if is_made == has_closure:
+                self._enrol_optimizer(optimizer, held)
+                thread.updates.updating(optimizer, held, partial(rates_of, optimizer), LOCATOR.here())
             if is_made:
-                self.follow_schedule()
-            elif thread.recorder and not has_closure:
-                thread.recorder.look_away(True)
+                self._updated(optimizer, held)
+        if is_made:
+            self.follow_schedule()
+        elif thread.recorder and not has_closure:
+            thread.recorder.look_away(True)
 
     def _enrol_optimizer(self, optimizer: Any, held: Sequence[Any]) -> None:
         if self._thread.steps.was_observed or optimizer not in self.roster.optimizers:
@@ -285,7 +286,13 @@ class Observer:
                     ranks = self._job() if call.stores else None
                     running = self._running = thread.steps.begin(call, thread.recorder, ranks, hooks)
             try:
-                result = run()
+                # A checkpoint may run compiled code in a device's thread, which cannot take the trace off.
+                with (
+                    thread.recorder.lifted()
+                    if thread.recorder and thread.recorder.is_attached
+                    else nullcontext()
+                ):
+                    result = run()
             except Exception as error:
                 with monitor.guard(), self._own_work():
                     if running:
@@ -318,9 +325,10 @@ class Observer:
             yield
 
     def _look(self, look: Callable[[], None]) -> None:
-        if self.is_listening:
-            with self.monitor.attempt("A test for NaN"), self._own_work():
-                look()
+        with self.monitor.attempt("A test for NaN"):
+            if self.is_listening:
+                with self._own_work():
+                    look()
 
     def _flow_to(self, tensor: Any) -> Flow | None:
         thread = self._thread
@@ -343,6 +351,11 @@ class Observer:
             roster.enrol(filter(roster.is_parameter, leaves_behind(call.roots)))
             roster.has_trained = roster.held() is not None
         return not roster.has_trained
+
+
+def _guarded(monitor: Monitor, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    with monitor.guard():
+        work(*args, **kwargs)
 
 
 def _has_closure(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Flow, Gradients, Graph, Location, Monitor, ancestors, call_from, intercept
+from gradbridge.plugin import Flow, Gradients, Graph, Location, Monitor, ancestors, call_from, guarded
 from gradbridge_torch import internals
 from gradbridge_torch.parameters import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment
@@ -83,6 +83,10 @@ class ScriptRecorder(Recorder):
             self._pauses or self._monitor.paused or torch.compiler.is_compiling() or torch.jit.is_tracing()
         )
 
+    @property
+    def is_attached(self) -> bool:
+        return self._attachment is not None
+
     @contextmanager
     def pause(self) -> Iterator[None]:
         self._pauses += 1
@@ -98,14 +102,14 @@ class ScriptRecorder(Recorder):
         self._rest.close()
         self._attachment, self._hides_from_attention = Attachment(self), False
         self._attachment.attach()
-        patches = self._attachment.patches
+        patches, untraced = self._attachment.patches, self.hook(self._untraced)
         # Copying, moving and saving a model read every parameter, and are no part of a forward pass.
-        patches.enter_context(internals.intercept_module_conversion(self._untraced))
-        patches.enter_context(intercept(torch.nn.Module, "state_dict", self._untraced))
-        patches.enter_context(intercept(torch.nn.Module, "load_state_dict", self._untraced))
-        patches.enter_context(intercept(torch.nn.Parameter, "__deepcopy__", self._untraced))
+        patches.enter_context(internals.intercept_module_conversion(untraced))
+        patches.enter_context(internals.route(torch.nn.Module, "state_dict", untraced))
+        patches.enter_context(internals.route(torch.nn.Module, "load_state_dict", untraced))
+        patches.enter_context(internals.route(torch.nn.Parameter, "__deepcopy__", untraced))
         patches.enter_context(internals.intercept_hidden_packing(self._packing))
-        patches.enter_context(internals.intercept_functional_gradient(self._functional_gradient))
+        patches.enter_context(internals.intercept_functional_gradient(self.hook(self._functional_gradient)))
 
     def detach(self) -> None:
         attachment, self._attachment = self._attachment, None
@@ -120,7 +124,7 @@ class ScriptRecorder(Recorder):
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        was_attached = self._attachment is not None
+        was_attached = self.is_attached
         self._rest.close()
         self.detach()
         try:
@@ -148,10 +152,14 @@ class ScriptRecorder(Recorder):
         blind = self.builder.graph.blind
         return [blind] if blind and blind != _RESTED else []
 
+    def hook(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        return internals.harmless(around, self._monitor.guard)
+
     def as_called(self, func: Any) -> Any:
         frame = sys._getframe(2)
         if frame.f_code in _FAST_PATHS and not self._hides_from_attention:
-            self._hide_from_attention()
+            with self._monitor.guard():
+                self._hide_from_attention()
         if frame.f_code is not _DISPATCH:  # A warning from C++ names the innermost frame.
             return lambda *args, **kwargs: call_from(frame, func, args, kwargs, 1)
         caller = frame.f_back and frame.f_back.f_back  # Beyond the function's own first frame.
@@ -189,6 +197,10 @@ class ScriptRecorder(Recorder):
             self._by_hand.combined(call.inputs, result)
 
     def left(self, module: Any) -> None:
+        with self._monitor.guard():
+            self._rest_if_idle(module)
+
+    def _rest_if_idle(self, module: Any) -> None:
         if not self._monitor.tracing:  # Another thread has taken the traced steps.
             self.detach()
         elif not _is_training(module):
@@ -293,16 +305,20 @@ class ScriptRecorder(Recorder):
 
         if self._attachment is not None:
             self._hides_from_attention = True
-            patch = internals.intercept_builtin(torch.overrides, "has_torch_function", has_override)
+            patch = internals.intercept_builtin(
+                torch.overrides, "has_torch_function", guarded(has_override, self._monitor.guard)
+            )
             self._attachment.patches.enter_context(patch)
 
     def _wake_for_training(
         self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not _is_training(module) or self.paused:
-            return original(module, *args, **kwargs)
-        self.attach()
-        return internals.call_without_wrapper(module, args, kwargs)
+        if _is_training(module) and not self.paused:
+            with self._monitor.guard():
+                self.attach()
+                assert self._attachment is not None
+                original = partial(self._attachment.hooks.call_module, original)
+        return original(module, *args, **kwargs)
 
     def _set_requires_grad(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         result = func(*args, **kwargs)
@@ -331,6 +347,14 @@ class ScriptRecorder(Recorder):
             return original(*args, **kwargs)
 
     def _handle(self, rule: Rule, func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
+        if rule.ordinary or rule.kind is Kind.METADATA:  # These guard their own work, at less cost.
+            return self._use(func, rule, args, kwargs)
+        hook = guarded(
+            lambda func, /, *args, **kwargs: self._use(func, rule, args, kwargs), self._monitor.guard
+        )
+        return hook(func, *args, **kwargs or {})
+
+    def _use(self, func: Any, rule: Rule, args: Arguments, kwargs: Keywords | None) -> Any:
         if (unused := self._by_hand.new_values) and rule.kind is not Kind.METADATA:
             for tensor in tensors_in((*args, *(kwargs or {}).values())):
                 unused.pop(id(tensor), None)

@@ -11,7 +11,16 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from gradbridge.plugin import Action, Handling, Location, Monitor, Update, glimpse_indices, intercept
+from gradbridge.plugin import (
+    Action,
+    Handling,
+    Location,
+    Monitor,
+    Update,
+    as_from_caller,
+    glimpse_indices,
+    intercept,
+)
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import exact_norms, readable, stored_values
 from gradbridge_torch.parameters import describe, tensors_held_by
@@ -92,11 +101,15 @@ class Updates:
         """Learn the lines that clear or clip. The compiler must not meet these patches."""
         if self._patches is None:
             stack = self._patches = ExitStack()
-            stack.enter_context(intercept(torch.optim.Optimizer, "zero_grad", self._zero_grad))
-            stack.enter_context(intercept(torch.nn.Module, "zero_grad", self._zero_grad))
-            stack.enter_context(intercept(torch.nn.Module, "load_state_dict", self._load))
-            stack.enter_context(internals.intercept_norm_clipping(self._clip))
-            stack.enter_context(intercept(torch.nn.utils, "clip_grad_value_", self._clip))
+            clip = internals.harmless(self._clip, self._monitor.guard)
+            for owner, name, around in (
+                (torch.optim.Optimizer, "zero_grad", self._zero_grad),
+                (torch.nn.Module, "zero_grad", self._zero_grad),
+                (torch.nn.Module, "load_state_dict", self._load),
+            ):
+                stack.enter_context(internals.route(owner, name, as_from_caller(around)))
+            stack.enter_context(internals.route(torch.nn.utils, "clip_grad_value_", clip))
+            stack.enter_context(internals.intercept_norm_clipping(clip))
             stack.enter_context(intercept(torch.Tensor, "_values", self._stored_values))
 
     def detach(self) -> None:
