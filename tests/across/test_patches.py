@@ -180,10 +180,9 @@ def test_any_private_name_may_go_and_training_goes_on(backend):
     ],
 )
 def test_a_missing_name_gives_one_warning_and_not_observed(backend, name, monkeypatch):
-    import jax.extend.core  # noqa: F401
-    import torch
-
     def short_training():
+        import torch
+
         weight = torch.ones(2, requires_grad=True)
         weight.square().sum().backward()
         return weight.grad, None

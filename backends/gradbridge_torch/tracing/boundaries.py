@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradbridge.plugin import Reason, call_from
 from gradbridge_torch import internals
+from gradbridge_torch.tracing import application
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.recorder import Recorder
 from gradbridge_torch.tracing.rules import Rule
@@ -58,8 +59,8 @@ class Attachment:
         # These two nest deeply or call the modules themselves, and so go without `recorder.hook`.
         stack.enter_context(internals.intercept_module_calls(hooks.call_module))
         stack.enter_context(internals.route(torch.nn.DataParallel, "parallel_apply", hooks.apply_replicas))
+        stack.enter_context(application.routed(recorder.hook(hooks.apply_function)))
         for owner, name, around in (
-            (torch.autograd.Function, "apply", hooks.apply_function),
             (torch.nn.Parameter, "__new__", hooks.wrap),
             (type(torch.autograd.Variable), "__call__", hooks.wrap),
             (torch.inference_mode, "__enter__", hooks.enter_inference_mode),

@@ -133,10 +133,23 @@ class _KerasListener(gradbridge_keras.Listener):
         )
 
 
-def keras_watched(monitor: Monitor) -> AbstractContextManager[object]:
-    return gradbridge_keras.hooked(
-        "keras", "torch", monitor, LOCATOR, _KerasListener(monitor.state(Observer))
-    )
+@contextmanager
+def keras_watched(monitor: Monitor) -> Iterator[None]:
+    """With `jit_compile` the compiler would meet these patches, so they are off while compiled code runs."""
+    observer = monitor.state(Observer)
+    with ExitStack() as stack, ExitStack() as patches:
+
+        def follow(is_compiled: bool) -> None:
+            patches.close()
+            if not is_compiled:
+                patches.enter_context(
+                    gradbridge_keras.hooked("keras", "torch", monitor, LOCATOR, _KerasListener(observer))
+                )
+
+        follow(is_compiled=False)
+        observer.followers.append(follow)
+        stack.callback(observer.followers.remove, follow)
+        yield
 
 
 @contextmanager

@@ -69,6 +69,8 @@ class Observer:
         self.monitor = monitor
         self.roster = Roster(monitor.caveat)
         self.lines = Lines()
+        self.followers: list[Callable[[bool], None]] = []
+        """Each is told True as an outermost compiled call starts, and False as it ends."""
         self._local = threading.local()
         self._threads: WeakSet[_Thread] = WeakSet()
         self._lock = threading.RLock()
@@ -140,6 +142,11 @@ class Observer:
         elif thread.compiled_call is caller:
             thread.compiled_call = None
             self.follow_schedule()
+        else:
+            return
+        with self._lock:
+            for follow in self.followers:
+                follow(thread.compiled_call is not None)
 
     def release(self, tensor: Any) -> None:
         """Drop every weak reference to a tensor."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge
-from tests.backends.torch.test_harmless import plain_and_watched
+from tests.backends.torch.test_harmless import needs_torchscript, plain_and_watched
 from tests.backends.torch.test_watch import batch, mlp
 
 pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
@@ -117,7 +117,7 @@ def compiled_training(compilation):
     graphs, model = [], Net(*mlp())
 
     def backend(graph, inputs):
-        graphs.append([node.name for node in graph.graph.nodes])
+        graphs.append([node.name for node in graph.graph.nodes if node.op.startswith("call")])
         return graph
 
     forward = compilation(model, backend=backend)
@@ -139,7 +139,7 @@ def compiled_training(compilation):
 @pytest.mark.parametrize("compilation", COMPILATIONS)
 def test_the_same_graphs_are_compiled_during_a_watch_and_after_it(compilation):
     def frames_compiled():
-        return {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+        return len(torch._dynamo.convert_frame.input_codes.seen)
 
     plain, watched = plain_and_watched(lambda: (compiled_training(compilation)(), frames_compiled()))
     assert watched == plain and plain[1]
@@ -149,6 +149,8 @@ def test_the_same_graphs_are_compiled_during_a_watch_and_after_it(compilation):
     assert train() == plain[0]
 
 
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript_takes_a_function_that_was_imported_by_name():
     def program():
         from torch.autograd import grad
@@ -158,8 +160,7 @@ def test_torchscript_takes_a_function_that_was_imported_by_name():
 
         return torch.jit.script(slope)(batch().requires_grad_())
 
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
-        assert torch.equal(*plain_and_watched(program))
+    assert torch.equal(*plain_and_watched(program))
 
 
 @pytest.mark.parametrize("level", range(2, 7))

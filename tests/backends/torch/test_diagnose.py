@@ -205,6 +205,7 @@ def test_compiled_module_gets_the_verdicts_and_names_of_the_plain_one():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 def test_torchscript_is_judged_by_its_gradients():
     model = nn.ModuleDict(
         {"net": torch.jit.script(nn.Sequential(network(), nn.BatchNorm1d(1), nn.Sigmoid()))}

@@ -16,6 +16,7 @@ from tests.backends.torch.test_watch import batch, mlp, train
 from tests.support import python
 
 pytestmark = pytest.mark.filterwarnings("error::gradbridge.GradbridgeWarning")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 
 def plain_and_watched(program):
@@ -107,8 +108,10 @@ def compiled_whole_graph():
         lambda: exported(strict=False),
         compiled_functional_gradient,
         compiled_whole_graph,
-        lambda: torch.jit.script(nn.TransformerEncoderLayer(4, 2, 8))(batch()),
-        lambda: torch.jit.trace(mlp(), batch())(batch()),
+        pytest.param(
+            lambda: torch.jit.script(nn.TransformerEncoderLayer(4, 2, 8))(batch()), marks=needs_torchscript
+        ),
+        pytest.param(lambda: torch.jit.trace(mlp(), batch())(batch()), marks=needs_torchscript),
         lambda: torch.fx.symbolic_trace(mlp())(batch()),
         lambda: torch.cond(batch().sum() > 0, torch.sin, torch.cos, (batch(),)),
     ],

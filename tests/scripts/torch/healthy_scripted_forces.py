@@ -17,7 +17,7 @@ class Forces(nn.Module):
 
 
 torch.manual_seed(0)
-model = torch.jit.script(Forces())
+model = torch.jit.script(Forces()) if hasattr(torch.jit, "script") else Forces()  # PyTorch 2.16 has none.
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 for _ in range(12):
     positions = torch.randn(6, 3)

@@ -1,5 +1,7 @@
 """diagnose and value_and_grad on Keras models. Run with KERAS_BACKEND=torch; it fails by an assertion."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import torch
@@ -71,4 +73,26 @@ assert (finding.kind, finding.parameters) == ("not_in_optimizer", ("net/table/em
 
 scale = keras.Variable(2.0, name="scale")
 assert gradbridge.diagnose(lambda p: torch.mul(torch.ones(2), p[0]).sum(), [scale])["scale"].status == "ok"
+
+
+def compiled_fit():
+    """The losses, and the size of each graph that `jit_compile` makes."""
+    sizes = []
+
+    def backend(graph, inputs):
+        sizes.append(len(graph.graph.nodes))
+        return graph
+
+    torch.compiler.reset()
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=True)
+    torch.compile = partial(COMPILE, backend=backend)  # The default one needs a C++ compiler.
+    return model.fit(np.ones((8, 3)), np.ones(8), batch_size=4, verbose=0).history, sizes
+
+
+COMPILE = torch.compile
+plain = compiled_fit()
+with gradbridge.watch():
+    assert compiled_fit() == plain and plain[1]
 print("passed")
