@@ -43,8 +43,7 @@ def listening(
 
     `is_compiled` tells whether compiled code is running, whose compiler must not meet a hook.
     """
-    hook = _Listener(verifier, is_compiled).new_context
-    internals.hide_from_compiler(hook)
+    hook = internals.beyond_compiler(_Listener(verifier, is_compiled).new_context)
     return internals.route(BackwardCFunction, "__init__", hook, all_threads=True)
 
 
