@@ -14,7 +14,7 @@ from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.hookspecs import Explanation, hookimpl
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, read_pulse
-from gradbridge.debug import log_fallback, swallowed
+from gradbridge.debug import log_answer, log_fallback, may_raise, swallowed
 from gradbridge.errors import describe_error, describe_type, may_reject_values
 from gradbridge.evidence.events import Action, Handling, Pulse, Refusal, Update
 from gradbridge.evidence.graph import Cut, Graph, Reason, Role, ancestors, descendants
@@ -126,7 +126,9 @@ __all__ = [
     "join_name",
     "joint_health",
     "leaves",
+    "log_answer",
     "log_fallback",
+    "may_raise",
     "may_reject_values",
     "name_uniquely",
     "read_pulse",

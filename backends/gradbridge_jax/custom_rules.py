@@ -205,7 +205,7 @@ def _run_widened(closed: Any, arguments: Sequence[Any], least: Any) -> list[Any]
         if body := called_body(eqn) or eqn.params.get("call_jaxpr"):
             results = _run_widened(body, operands, least)
         elif eqn.effects or "callback" in eqn.params or eqn.primitive.name in _UNWIDENED:
-            raise TypeError(f"{eqn.primitive} has a fixed precision.")
+            raise NotImplementedError(f"{eqn.primitive} has a fixed precision.")
         else:
             params = {k: _wider(v, least) if isinstance(v, np.dtype) else v for k, v in eqn.params.items()}
             if "precision" in params:  # A product keeps the one that it was traced with.

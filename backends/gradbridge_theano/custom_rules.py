@@ -201,7 +201,7 @@ class _Application(Application):
         arguments = list(self._arguments)
         for index, value, own in zip(self._use.live, values, self.values, strict=True):
             if value.dtype != own.dtype:
-                raise TypeError("The types in a graph are fixed.")
+                raise NotImplementedError("The types in a graph are fixed.")
             arguments[index] = value
         with self._interpreter.running():
             return list(map(checked, self._interpreter.run(program, [*arguments, *upstream])))

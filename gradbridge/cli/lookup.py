@@ -10,6 +10,7 @@ from pathlib import Path
 from gradbridge.cli.output import checked_output
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
+from gradbridge.debug import log_answer
 from gradbridge.errors import GradbridgeWarning, ReportFormatError, UsageError, describe_error
 from gradbridge.publishing import all_kinds, unknown_kind
 from gradbridge.render import html, terminal
@@ -94,4 +95,5 @@ def _state(backend: Backend) -> str:
     try:
         return backend.version() or "not installed"
     except Exception as error:
+        log_answer(f"the backend {backend.name} is unusable")
         return f"unusable: {describe_error(error)}"

@@ -13,7 +13,7 @@ from typing import Any
 from gradbridge.analysis.links import Escapes, trainable_nodes
 from gradbridge.analysis.reach import Reach
 from gradbridge.contract.backend import Nudge, Run
-from gradbridge.debug import log_fallback
+from gradbridge.debug import log_answer
 from gradbridge.diagnosis.baseline import ROUNDING, Baseline, Readings
 from gradbridge.evidence.graph import Graph, ancestors
 from gradbridge.evidence.location import site_of
@@ -155,7 +155,7 @@ class EscapeCheck:
         try:
             return dict(self._run(indices, strength).losses() or {}) or None
         except (Exception, SystemExit):
-            log_fallback("the loss raised on a made-up value")
+            log_answer("the loss raised on a made-up value")
             return None
 
     def _find_summands(self, indices: Sequence[int]) -> None:
@@ -169,7 +169,7 @@ class EscapeCheck:
                 if strengths and self._keeps_gradients(group, max(strengths), baseline):
                     self.result.additive += [self.graph.escapes[index] for index in group]
             except (Exception, SystemExit):
-                log_fallback("the loss raised on a made-up value")
+                log_answer("the loss raised on a made-up value")
 
     def _keeps_gradients(self, indices: Collection[int], strength: float, baseline: Baseline) -> bool:
         norms, found = _norms(self.gradients), self._gradient_norms(indices, strength)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gradbridge.contract.backend import Run
-from gradbridge.debug import log_fallback
+from gradbridge.debug import log_answer
 from gradbridge.diagnosis.baseline import Baseline
 from gradbridge.evidence.graph import Graph, ancestors
 
@@ -36,7 +36,7 @@ def has_hidden_use(
         shifted = losses_with(unused) if unused else None
         return bool(shifted and baseline.changed(shifted, lambda: losses_with(unused)) and baseline.is_steady)
     except (Exception, SystemExit):
-        log_fallback("the loss raised on made-up parameters")
+        log_answer("the loss raised on made-up parameters")
         return False
 
 

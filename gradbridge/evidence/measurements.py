@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gradbridge.debug import log_fallback
+from gradbridge.debug import log_answer
 from gradbridge.evidence.location import Location
 from gradbridge.evidence.vocabulary import CutCause, Form, FrozenCause, Nature
 
@@ -173,7 +173,7 @@ def isolate_failures(
         try:
             found.update(measure(group))
         except Exception as error:
-            log_fallback(f"the gradient of {len(group)} parameter(s) raised")
+            log_answer(f"the gradient of {len(group)} parameter(s) raised")
             if len(group) == 1:
                 found[group[0]] = explain(error)
             else:

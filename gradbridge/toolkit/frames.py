@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
-from gradbridge.debug import is_debugging
+from gradbridge.debug import is_debugging, is_own_module
 
 _STAND_IN = (lambda _stands_in, args, kwargs: _stands_in(*args, **kwargs)).__code__
 _detours: set[CodeType] = set()
@@ -51,7 +50,7 @@ def call_from(
     """
     while frame is not None and depth:
         # An earlier stand-in counts: it stands for the frame that a plain run has in its place.
-        if not (_is_own_module(frame.f_globals.get("__name__")) or _is_router(frame.f_code)):
+        if not (is_own_module(frame.f_globals.get("__name__")) or _is_router(frame.f_code)):
             stand_in = FunctionType(_stand_in_for(frame), frame.f_globals)
             function, args, kwargs = stand_in, (function, args, kwargs), {}
             depth -= 1
@@ -70,12 +69,7 @@ def _is_router(code: CodeType) -> bool:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return _is_own_module(frame.f_globals.get("__name__")) or is_stand_in(frame)
-
-
-@functools.lru_cache(4096)
-def _is_own_module(name: object) -> bool:
-    return isinstance(name, str) and name.startswith(("gradbridge.", "gradbridge_"))
+    return is_own_module(frame.f_globals.get("__name__")) or is_stand_in(frame)
 
 
 _MAX_STAND_INS = 2**14

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.debug import swallowed
+from gradbridge.debug import may_raise
 from gradbridge.verifying.probe import Probe, is_close
 
 STRAIGHT_THROUGH = "a straight-through estimator"
@@ -23,7 +23,7 @@ def identity_purpose(probe: Probe, index: int) -> str | None:
     far = np.asarray(10 * probe.draw(value.shape) - 3 * value, value.dtype)
     for at in same:
         # A ReLU of positive values, or a wide clamp, is the identity only nearby.
-        with swallowed("calling a rule far from its inputs"):
+        with may_raise("calling a rule far from its inputs"):
             moved = [
                 probe.forward([*probe.values[:index], x, *probe.values[index + 1 :]]) for x in (far, -far)
             ]

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gradbridge.contract.custom_rules import Application, UnverifiableError
-from gradbridge.debug import log_fallback, swallowed
+from gradbridge.debug import log_answer, may_raise
 from gradbridge.errors import describe_error
 from gradbridge.verifying import intent
 from gradbridge.verifying.comparison import Comparison
@@ -42,7 +42,7 @@ def judge(application: Application) -> list[Outcome]:
         except UnverifiableError:
             raise
         except Exception as error:
-            log_fallback("a rule is not verified")
+            log_answer("a rule is not verified")
             if application.is_half:
                 raise UnverifiableError.half_precision() from error
             raise UnverifiableError(f"run alone, it raises {describe_error(error)}") from error
@@ -83,7 +83,7 @@ class _Judge:
             return right
         comparison = self._compared(probe, group)
         if not comparison.agrees and self._widened is not None:
-            with swallowed("comparing in float64"):
+            with may_raise("comparing in float64"):
                 wide = self._compared(self._widened, group)
                 comparison = wide if wide.agrees or wide.disagrees else comparison
         if comparison.agrees:
@@ -141,7 +141,7 @@ class _Judge:
     def _widened(self) -> Probe | None:
         """The same in float64, if the rule allows that and computes the same there."""
         if self.probe.eps >= SINGLE:
-            with swallowed("widening a rule to float64"):
+            with may_raise("widening a rule to float64"):
                 wide = Probe(self.probe.application, widened=True)
                 return wide if is_close(wide.base, self.probe.base, 1e-2) else None
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.contract.custom_rules import Application, UnverifiableError
-from gradbridge.debug import log_fallback
+from gradbridge.debug import log_answer
 from gradbridge.verifying.differences import Line
 
 Direction = Mapping[int, Any]
@@ -57,7 +57,7 @@ class Probe:
             except UnverifiableError:
                 raise
             except Exception:
-                log_fallback("a step outside the rule's domain is left out")
+                log_answer("a step outside the rule's domain is left out")
             return np.full_like(self.base, np.nan)
 
         return at

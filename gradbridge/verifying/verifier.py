@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from gradbridge.analysis.fault import sourced
 from gradbridge.contract import custom_rules as contract
 from gradbridge.contract.custom_rules import Application, CustomRule, UnverifiableError
-from gradbridge.debug import log_fallback
+from gradbridge.debug import log_answer, log_fallback
 from gradbridge.errors import describe_error
 from gradbridge.evidence.location import Location
 from gradbridge.report import Finding, Step
@@ -148,8 +148,8 @@ def _check(
     try:
         outcomes = judge(application())
     except Exception as error:
-        log_fallback(f"the rule of {rule.name} is not verified")
         is_explained = isinstance(error, UnverifiableError)
+        (log_answer if is_explained else log_fallback)(f"the rule of {rule.name} is not verified")
         why = str(error) if is_explained else f"preparing it raises {describe_error(error)}"
         record.doubts = dict.fromkeys(rule.inputs, why.rstrip(".")) | record.doubts
         return

@@ -98,6 +98,7 @@ def test_a_healthy_loop_trains_as_it_does_alone(blocks, train):
 
 
 @on({name: LOOPS[name] for name in ("a donating scan", "Keras, four steps a call")}, "a donating scan")
+@pytest.mark.swallows("FileNotFoundError")
 def test_without_a_temporary_folder_a_loop_is_dated_by_the_command_in_the_hint(
     blocks, train, monkeypatch, tmp_path
 ):

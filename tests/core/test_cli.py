@@ -76,6 +76,7 @@ if SketchBackend.monitor: train([GOOD])
         ("", ["absent.py"], 2, "Cannot open the script"),
     ],
 )
+@pytest.mark.swallows("ZeroDivisionError")
 def test_exit_status(run, body, options, status, told):
     done = run(body, *options, "train.py")
     assert (done.returncode, done.stdout) == (status, "") and told in " ".join(done.stderr.split())

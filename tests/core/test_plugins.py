@@ -32,6 +32,7 @@ print(*sys.modules)
     assert not FRAMEWORKS & set(done.stdout.splitlines()[-1].split())
 
 
+@pytest.mark.swallows("libmagic")
 def test_a_plugin_that_fails_to_load_is_named_and_stops_no_other(tmp_path):
     metadata = tmp_path / "faulty-1.0.dist-info"
     metadata.mkdir()
@@ -90,6 +91,7 @@ def test_checks_add_findings_and_sinks_see_them(plug_in):
 
 
 @pytest.mark.parametrize("check", [lambda: 1 / 0, lambda: ["not a finding"]])
+@pytest.mark.swallows("gradbridge_check is left out")
 def test_a_failing_check_costs_only_a_warning(plug_in, check):
     plug_in(types.SimpleNamespace(gradbridge_check=hookimpl(check)), "careless")
     with pytest.warns(gradbridge.GradbridgeWarning, match="'careless' failed in gradbridge_check"):
@@ -188,6 +190,7 @@ def test_checks_and_sinks_obey_pluggys_order_and_wrappers(plug_in):
 
 
 @pytest.mark.parametrize("fails_at", ["start", "end", "result"])
+@pytest.mark.swallows("gradbridge_check is left out")
 def test_a_failing_wrapper_stops_no_check(plug_in, fails_at):
     def wrapper():
         assert fails_at != "start"

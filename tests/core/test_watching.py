@@ -142,6 +142,7 @@ def test_stop_leaves_the_block():
     assert SketchBackend.monitor.steps == 4 and watcher.ok
 
 
+@pytest.mark.swallows("KeyError: 'bug'")
 def test_a_fault_of_our_own_is_one_warning_even_where_warnings_are_errors(capsys):
     with warnings.catch_warnings(), gradbridge.watch() as watcher:
         warnings.simplefilter("error")
@@ -154,6 +155,7 @@ def test_a_fault_of_our_own_is_one_warning_even_where_warnings_are_errors(capsys
 
 
 @pytest.mark.parametrize("debug", ["", "1"])
+@pytest.mark.swallows("KeyError: '(small|large)'")
 def test_debugging_shows_what_was_swallowed(debug, monkeypatch, capsys):
     monkeypatch.setenv("GRADBRIDGE_DEBUG", debug)
     with swallowed("a trial"):

@@ -23,8 +23,9 @@ from gradbridge.plugin import (
     Verifier,
     describe_error,
     isolate_failures,
+    log_answer,
     log_fallback,
-    swallowed,
+    may_raise,
 )
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.custom_rules import offer_rules, uses_in
@@ -138,17 +139,16 @@ class JaxExperiment(Experiment):
             if not self.rules.need_values and not moves_between_devices(run.program, run.values):
                 return run
         except UsageError:
-            log_fallback(
-                "the loss is run eagerly"
-            )  # A NumPy result is a verdict if it was computed from the parameters.
+            # A NumPy result is a verdict if it was computed from the parameters.
+            log_answer("the loss is run eagerly")
         except GradbridgeError:
             raise
         except Exception:
-            log_fallback("the loss is run eagerly")  # If the error is the user's own, it comes again.
+            log_answer("the loss is run eagerly")  # If the error is the user's own, it comes again.
         try:
             return attempt(self._eager)
         except CONVERSION_ERRORS:
-            with swallowed("running jitted functions as plain Python"):
+            with may_raise("running jitted functions as plain Python"):
                 run = attempt(partial(self._eager, inline=True))
                 if run.structure.converts_tracers:
                     return run

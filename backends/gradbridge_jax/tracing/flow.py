@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from gradbridge.plugin import TOTAL, Flow, FlowBuilder, Graph, Health, Role, Size, swallowed
+from gradbridge.plugin import TOTAL, Flow, FlowBuilder, Graph, Health, Role, Size, may_raise
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.jaxprs.devices import Devices
 from gradbridge_jax.jaxprs.program import Program, apply, called_body, is_mutable, opened, silenced, variables
@@ -202,7 +202,7 @@ class Replay:
             self._flow.arrived(step.node, Health.joint(healths.values()))
             cotangents = [present[n] if n in present else _zeros(aval) for n, aval in step.outputs]
             # The parameters behind a failing rule have that as their verdict.
-            with swallowed("replaying a gradient rule"):
+            with may_raise("replaying a gradient rule"):
                 for source, sent in zip(step.sources, step.pull_back(cotangents), strict=True):
                     self._flow.sent(step.node, source, _health(sent))
                     _accumulate(arriving, source, sent)

@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from gradbridge.plugin import Role, describe_error, log_fallback
+from gradbridge.plugin import Role, describe_error, log_answer
 from gradbridge_jax import internals
 from gradbridge_jax.jaxprs.program import CUSTOM_RULES, bind
 from gradbridge_jax.jaxprs.trees import is_inexact
@@ -19,6 +19,11 @@ from gradbridge_jax.tracing.places import is_in_jax
 CONVERSION_ERRORS = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 _REFUSAL = re.compile(r"not (implemented|supported)|do(es)? not (support|work)", re.IGNORECASE)
 _SCALING = "mul neg convert_element_type reshape squeeze copy pvary psum psum_invariant"
+_LINEAR_COLLECTIVES = {
+    *("pvary", "psum", "psum_invariant", "ppermute", "pbroadcast"),
+    *("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter"),
+}
+"""They pass every gradient. Asked outside their `shard_map`, they would raise, and be blamed for that."""
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("add", "add_any", "sub"), "sum"),
     "stack": "stack",
@@ -65,7 +70,8 @@ class Rules:
         floats = frozenset(index for index, var in enumerate(eqn.outvars) if is_inexact(var.aval))
         is_call = not floats and (eqn.effects or "callback" in eqn.params)
         signature = _signature(eqn, inputs)
-        if not (inputs and (floats or is_call)) or signature in _transparent or self._is_opaque(eqn):
+        is_known = signature in _transparent or eqn.primitive.name in _LINEAR_COLLECTIVES
+        if not (inputs and (floats or is_call)) or is_known or self._is_opaque(eqn):
             return dict.fromkeys(inputs, Answer(floats))
         key = (eqn if signature is None else signature, tuple(inputs), *(var.aval for var in eqn.invars))
         if key not in self._answers:
@@ -115,7 +121,7 @@ def _probe(eqn: Any, inputs: Sequence[int], floats: frozenset[int]) -> dict[int,
     except Exception as error:
         if len(inputs) > 1:
             return {index: _probe(eqn, [index], floats)[index] for index in inputs}
-        log_fallback(f"{eqn.primitive} is judged by the error that differentiating it raises")
+        log_answer(f"{eqn.primitive} is judged by the error that differentiating it raises")
         if is_refusal(error):
             return {inputs[0]: Answer(frozenset(), refusal=describe_error(error))}
         return {inputs[0]: Answer(floats, None, describe_error(error), isinstance(error, CONVERSION_ERRORS))}

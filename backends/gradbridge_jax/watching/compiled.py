@@ -97,6 +97,8 @@ class CompiledCall(Replayable):
         self._step, self._copies = step, copies
         self._find_inputs: Callable[[], Sequence[Any]] | None = inputs
         self._inputs: Sequence[Any] | None = None
+        self._saved: Sequence[Any] | None = None
+        """Until the call ends. A schedule's counter is read from these, since the call may donate its own."""
         self._results: Sequence[Any] = ()
         self._look: Any = None
         self._described: list[Update] | None = None
@@ -120,12 +122,13 @@ class CompiledCall(Replayable):
             trail.mark_results(step.survey, inputs, results)
 
     def end(self) -> None:
-        self._find_inputs, self._inputs, self._results = None, None, ()
+        self._find_inputs, self._inputs, self._saved, self._results = None, None, None, ()
 
     def save(self) -> Sequence[Any] | None:
         self.was_saved = True
         inputs = self.inputs()
-        return None if self._copies and any(map(is_gone, inputs)) else kept(inputs, self._copies)
+        self._saved = None if self._copies and any(map(is_gone, inputs)) else kept(inputs, self._copies)
+        return self._saved
 
     def store(self, put: Put) -> Callable[[], Sequence[Any]] | None:
         self.was_saved = True
@@ -191,7 +194,7 @@ class CompiledCall(Replayable):
     def describe_updates(self) -> Sequence[Update]:
         self._look_for_old_weights()
         if self._described is None:
-            self._described = self._describe(self.inputs())
+            self._described = self._describe(self._saved or self.inputs())
         return self._described
 
     @property

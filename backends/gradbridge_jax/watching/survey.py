@@ -58,12 +58,13 @@ class Value:
         return self.shape == () and (self.position, self.formula, self.constant is None) != (None, None, True)
 
     def compute(self, inputs: Mapping[int, Any], known: dict[Value, Any]) -> Any:
-        """From the scalar inputs of a call, by position."""
+        """From the scalar inputs of a call, by position. None if it needs one that is not among them."""
         if self.formula is None:
-            return self.constant if self.position is None else inputs[self.position]
+            return self.constant if self.position is None else inputs.get(self.position)
         if self not in known:
             eqn, index = self.formula
-            known[self] = bind(eqn, [source.compute(inputs, known) for source in self.sources])[index]
+            operands = [source.compute(inputs, known) for source in self.sources]
+            known[self] = None if any(each is None for each in operands) else bind(eqn, operands)[index]
         return known[self]
 
 

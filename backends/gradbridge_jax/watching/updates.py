@@ -35,22 +35,22 @@ _GATED = (
 
 
 def describe(changes: Sequence[Change]) -> Update:
-    """The factors are numbers, arrays, functions that give one, or None if they are not known."""
+    """The factors are numbers, arrays or None if not known, or functions that give one of these."""
     rates, sources = {}, {}
     with unguarded():
         for owner, gradient, _, _ in changes:
             name = owner.parameter.name
-            if gradient.factors and all(factor is not None for factor in gradient.factors):
-                with swallowed("reading a learning rate"):
-                    rates[name] = math.prod(map(_number, gradient.factors))
+            with swallowed("reading a learning rate"):
+                factors = [factor() if callable(factor) else factor for factor in gradient.factors]
+                if factors and all(factor is not None for factor in factors):
+                    rates[name] = math.prod(map(_number, factors))
             if len(gradient.sources) == 1 and (source := next(iter(gradient.sources))).call == owner.call:
                 sources[name] = source.parameter.name
     parameters = [change.owner.parameter._replace(dtype=change.dtype) for change in changes]
     return Update(parameters, changes[0].location, rates, sources=sources)
 
 
-def _number(factor: Any) -> float:
-    value = factor() if callable(factor) else factor
+def _number(value: Any) -> float:
     # An array that the host has read can no longer be donated.
     return float(np.abs(jnp.copy(value) if recognition.is_array(value) else value).item())
 

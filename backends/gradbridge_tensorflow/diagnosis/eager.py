@@ -23,7 +23,7 @@ from gradbridge.plugin import (
     Run,
     Verifier,
     ancestors,
-    log_fallback,
+    log_answer,
 )
 from gradbridge_tensorflow import internals, measuring, state
 from gradbridge_tensorflow.custom_rules import Listener
@@ -91,7 +91,7 @@ class EagerExperiment(Experiment):
         except Exception as error:
             if not self._finds_a_way_around(error):
                 raise
-            log_fallback("the loss runs again, less compiled")
+            log_answer("the loss runs again, less compiled")
         else:
             if self._has_run or len(built := named_parameters(self.problem.params)) <= len(self.variables):
                 self._has_run = True
@@ -135,7 +135,7 @@ class EagerExperiment(Experiment):
         try:
             return EagerRun(self, self.problem.args, observing=True).flow()
         except Exception:  # Some code runs only when it is traced.
-            log_fallback("the loss cannot run eagerly, so zeros and NaNs have no place")
+            log_answer("the loss cannot run eagerly, so zeros and NaNs have no place")
             return None
 
     def held_by(self, optimizer: Any) -> Collection[str]:
@@ -249,7 +249,7 @@ class EagerRun(Run):
             with backward.observed():
                 results = self._tape.gradient(list(self._terms.values()), list(wanted.values()))
         except Exception as error:
-            log_fallback("the backward pass raises")
+            log_answer("the backward pass raises")
             return {name: backward.explain(error) for name in wanted if name in self.graph.parameters}
         self.raw = dict(zip(wanted, results, strict=True))
         found: dict[str, Gradient | Failure | None] = dict(

@@ -9,7 +9,16 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import Experiment, Flow, Gradient, Gradients, Nudge, Run, intercept, log_fallback
+from gradbridge.plugin import (
+    Experiment,
+    Flow,
+    Gradient,
+    Gradients,
+    Nudge,
+    Run,
+    intercept,
+    log_answer,
+)
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.diagnosis.eager import EagerExperiment, EagerRun
 from gradbridge_tensorflow.parameters import unwrapped
@@ -114,7 +123,7 @@ class _Replica(_Part):
                 lambda _, args: EagerRun(self.whole, args, None, True).flow()
             )
         except Exception:  # Some code runs only when it is traced.
-            log_fallback("the loss cannot run eagerly, so zeros and NaNs have no place")
+            log_answer("the loss cannot run eagerly, so zeros and NaNs have no place")
             return None
         return flows[self._index]
 

@@ -20,6 +20,7 @@ from gradbridge.plugin import (
     Gradients,
     describe_error,
     joint_health,
+    log_answer,
     log_fallback,
 )
 from gradbridge_tensorflow import internals, measuring
@@ -103,7 +104,7 @@ def current_values(session: Any, wanted: Sequence[Any]) -> dict[str, Any]:
     try:
         return dict(zip([v.name for v in wanted], session.run(list(wanted)), strict=True))
     except tf.errors.OpError:
-        log_fallback("some variables are not initialised")
+        log_answer("some variables are not initialised")
         halves = (wanted[: len(wanted) // 2], wanted[len(wanted) // 2 :]) if len(wanted) > 1 else ()
         return {name: value for half in halves for name, value in current_values(session, half).items()}
 
@@ -153,7 +154,7 @@ class Shadow:
                 name: measuring.from_summary(self.gradients[name], s) for name, s in summaries.items()
             }
         except tf.errors.OpError as error:
-            log_fallback("the backward pass raises")
+            log_answer("the backward pass raises")
             losses = run(names)
             detail = f"Running the backward pass raises {describe_error(error)}"
             gradients = dict.fromkeys(self._summaries, Failure("backward_failed", None, None, detail))
@@ -176,7 +177,7 @@ class Shadow:
             with self._backward.observed():
                 results = tf.gradients(targets, sources) if targets and sources else []
         except Exception as error:
-            log_fallback("building the backward pass raises")
+            log_answer("building the backward pass raises")
             read = self._trace.graph.parameters
             self._failed = {name: self._backward.explain(error) for name in trainable if name in read}
             return

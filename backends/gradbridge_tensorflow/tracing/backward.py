@@ -18,7 +18,7 @@ from gradbridge.plugin import (
     ancestors,
     describe_error,
     joint_health,
-    log_fallback,
+    log_answer,
     swallowed,
 )
 from gradbridge_tensorflow import internals, measuring
@@ -164,7 +164,7 @@ class Backward:
             return original(tensor)
         except Exception as error:
             if self.tolerant and self.failures:
-                log_fallback("unused zeros are left out")
+                log_answer("unused zeros are left out")
                 return tensor
             self.failures.setdefault(None, error)
             raise
@@ -208,7 +208,7 @@ class Backward:
             self.failures.setdefault(key, error)
             if not tolerant:
                 raise
-            log_fallback("a gradient function raises, and gives no gradient")
+            log_answer("a gradient function raises, and gives no gradient")
             return [None] * inputs
         if drops or self.observing:
             listed = results if isinstance(results, (list, tuple)) else [results]

@@ -19,7 +19,7 @@ from gradbridge.plugin import (
     Nudge,
     Role,
     joint_health,
-    log_fallback,
+    log_answer,
 )
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
@@ -359,7 +359,7 @@ class Recorder:
                 if not self.backward.tolerant:
                     self._owner.call_failed(function, error)
                     raise
-                log_fallback("a function cannot be differentiated, and runs off the tape")
+                log_answer("a function cannot be differentiated, and runs off the tape")
             finally:
                 self._call_key = None
             with internals.stop_recording():

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
-from gradbridge.plugin import CutCause, Role, log_fallback
+from gradbridge.plugin import CutCause, Role, log_answer, log_fallback
 from gradbridge_tensorflow import internals
 
 Edge = Literal["passes", "unread"] | CutCause
@@ -191,9 +191,12 @@ def probe(kind: str, inputs: Sequence[Any], attributes: Any, outputs: Sequence[A
             cotangents = [_stand_in(tensor) for tensor in operation.outputs]
             results = rule(operation, *cotangents) if rule else [None] * len(inputs)
         except Exception as error:
-            log_fallback(f"the gradient function of {kind} cannot be asked")
+            if type(error) is LookupError:
+                log_answer(f"{kind} has no gradient function")
+                return ["no_gradient_rule"] * len(inputs)
             # Any other error may concern only these attributes or shapes, so the real pass decides.
-            return ["no_gradient_rule"] * len(inputs) if type(error) is LookupError else None
+            log_fallback(f"the gradient function of {kind} cannot be asked")
+            return None
     results = results if isinstance(results, (list, tuple)) else [results]
     if len(results) != len(inputs):
         return None

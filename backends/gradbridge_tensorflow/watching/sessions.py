@@ -11,7 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import TOTAL, Observation, Pulse, Replayable, Update, Weight, log_fallback, swallowed
+from gradbridge.plugin import (
+    TOTAL,
+    Observation,
+    Pulse,
+    Replayable,
+    Update,
+    Weight,
+    log_fallback,
+    may_raise,
+)
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import describe, is_variable, storage_of
 from gradbridge_tensorflow.tf1 import graphs, sessions
@@ -98,7 +107,7 @@ class SessionSteps:
 def _elements(graph: Any, fetches: Sequence[Any]) -> list[Any]:
     found = []
     for fetch in fetches:
-        with swallowed("finding a fetch"):  # The session itself says what is wrong with it.
+        with may_raise("finding a fetch"):  # The session itself says what is wrong with it.
             found.append(graph.as_graph_element(fetch))
     return found
 

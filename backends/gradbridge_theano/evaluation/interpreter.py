@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.plugin import log_fallback
+from gradbridge.plugin import log_answer
 from gradbridge_theano.evaluation.scan import run_loop
 from gradbridge_theano.internals import Body, Library, body_of
 from gradbridge_theano.parameters import stored_value
@@ -158,7 +158,7 @@ def applied(node: Any, kernel: Kernel, arguments: list[Any]) -> list[Any]:
     except NeedsCompilerError:
         raise
     except Exception as error:
-        log_fallback(f"{node.op} has no value, which matters only if the loss reads it")
+        log_answer(f"{node.op} has no value, which matters only if the loss reads it")
         return [Failed(error, node)] * count
 
 

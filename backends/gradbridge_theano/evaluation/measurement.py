@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Silence, log_fallback
+from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Silence, log_answer, log_fallback
 from gradbridge_theano.evaluation.flow import UnrollingTape, observed_flow
 from gradbridge_theano.evaluation.interpreter import Failed, Interpreter, NeedsCompilerError
 from gradbridge_theano.evaluation.tape import SILENT, Tape
@@ -52,7 +52,7 @@ class Measurement:
             with self._interpreter.running():
                 self._tape.forward()
         except NeedsCompilerError as error:
-            log_fallback("the report stays structural")
+            log_answer("the report stays structural")
             self.caveats.append(_NO_PYTHON.format(error))
             return None
         for output in self._objective.outputs:
@@ -76,7 +76,7 @@ class Measurement:
                 for _ in self._tape.backward():
                     pass
         except NeedsCompilerError as error:
-            log_fallback("the report stays structural")
+            log_answer("the report stays structural")
             self.caveats.append(_NO_PYTHON.format(error))
             return None
         cells, found = self._tape.cells, {}
@@ -116,7 +116,7 @@ class Measurement:
             # Some rewrites of the loss apply only beside its gradient, as they do in training.
             values = self._stable([*self._costs.values(), *gradients.values()])
         except Exception:
-            log_fallback("the values of the graph as written stand")
+            log_answer("the values of the graph as written stand")  # A failing rule fails here too.
             return None
         losses = dict(zip(self._costs, map(number_of, values), strict=False))
         if all(map(math.isfinite, losses.values())):

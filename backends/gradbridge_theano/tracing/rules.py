@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gradbridge.plugin import describe_error, log_fallback, swallowed
+from gradbridge.plugin import describe_error, log_answer, may_raise
 from gradbridge_theano.internals import Library, body_of
 from gradbridge_theano.recognition import (
     is_a,
@@ -79,7 +79,7 @@ class Rules:
         try:
             gradients = self._differentiate(copy, inputs, cotangents)
         except Exception as error:
-            log_fallback(f"the rule of {node.op} counts as missing or failing")
+            log_answer(f"the rule of {node.op} counts as missing or failing")
             edge = (
                 Edge("undefined") if _means_no_rule(error) else Edge("failing", error=describe_error(error))
             )
@@ -139,7 +139,7 @@ def _declared_edges(node: Any, inputs: Positions, outputs: Positions, edge: Edge
     connected = set(inputs)
     if hasattr(node.op, "connection_pattern"):
         # A scan's declaration fails along with its rule.
-        with swallowed(f"asking {node.op} which inputs it connects"):
+        with may_raise(f"asking {node.op} which inputs it connects"):
             pattern = node.op.connection_pattern(node)
             connected = {index for index in inputs if any(pattern[index][output] for output in outputs)}
     return {index: edge if index in connected else Edge("disconnected") for index in inputs}

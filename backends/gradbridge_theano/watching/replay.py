@@ -19,7 +19,7 @@ from gradbridge.plugin import (
     Pause,
     Verifier,
     Weight,
-    swallowed,
+    may_raise,
     without_warnings,
 )
 from gradbridge_theano.custom_rules import UsersRules, holders_of, users_nodes
@@ -73,7 +73,7 @@ class Replay:
         if self._obstacle:
             return found
         # A wrong shape or type raises here as it did in the call.
-        with self._running(), swallowed("replaying a call that raised"):
+        with self._running(), may_raise("replaying a call that raised"):
             values = self._signature.values(self._interpreter, known)
             for objective, builder in zip(self.objectives, self._builders, strict=True):
                 rejected = Measurement(self._interpreter, self._rules, objective, values).rejected_input()

@@ -24,7 +24,7 @@ from gradbridge.plugin import (
     Run,
     Verifier,
     describe_type,
-    log_fallback,
+    log_answer,
 )
 from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.distributed.job import Job, joined
@@ -288,7 +288,7 @@ class _Run(Run):
             try:
                 results = self._differentiate(wanted, keep)
             except Exception:
-                log_fallback("the parameters are measured in groups")
+                log_answer("the parameters are measured in groups")
                 # The failed pass has freed part of the graph, unless that was kept.
                 results = (self if keep else experiment.run_again())._isolate(wanted)
         failures = {name: result for name, result in results.items() if isinstance(result, Failure)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradbridge.plugin import Failure, Graph, Location, describe_error, intercept
+from gradbridge.plugin import Failure, Graph, Location, describe_error, intercept, log_answer
 from gradbridge_torch import internals
 from gradbridge_torch.tracing.history import History, functions_behind, leaf_of, leaves_behind, op_of
 from gradbridge_torch.tracing.places import LOCATOR
@@ -134,6 +134,7 @@ class FailureFinder:
                 try:
                     found |= measure(group)
                 except Exception as error:
+                    log_answer(f"the gradient of {len(group)} parameter(s) raised")
                     parts = list(self.parted(group).values())
                     if len(parts) == 1:  # What a checkpoint hides lies behind no input.
                         hidden = {name: t for name, t in group.items() if id(t) not in self._visible}

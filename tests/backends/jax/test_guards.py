@@ -214,6 +214,7 @@ def test_a_long_pass_is_refused_as_soon_as_it_passes_the_limit(monkeypatch, need
     assert max(done) <= 200
 
 
+@pytest.mark.swallows("GraphTooLargeError")
 def test_a_long_pass_under_a_watch_is_judged_by_its_values(monkeypatch):
     monkeypatch.setenv("GRADBRIDGE_MAX_OPERATIONS", "4")
     with gradbridge.watch() as watcher:
@@ -240,6 +241,7 @@ def fail_on(monkeypatch, owner, name, condition):
         (rules.Rules, "ask", lambda _, eqn, inputs: eqn.primitive.name == "sin"),
     ],
 )
+@pytest.mark.swallows("unheard of")
 def test_an_operation_that_cannot_be_recorded_costs_only_itself(monkeypatch, wrap, owner, name, condition):
     fail_on(monkeypatch, owner, name, condition)
     with gradbridge.watch() as watcher:
@@ -249,6 +251,7 @@ def test_an_operation_that_cannot_be_recorded_costs_only_itself(monkeypatch, wra
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda step: step])
+@pytest.mark.swallows("unheard of")
 def test_a_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys, wrap):
     monkeypatch.setenv("GRADBRIDGE_DEBUG", "1")
     fail_on(monkeypatch, eager, "Arguments", lambda request: request.function is healthy)
@@ -262,6 +265,7 @@ def test_a_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys, w
     assert any("unheard of" in caveat for caveat in watcher.reports[0].caveats)
 
 
+@pytest.mark.swallows("unheard of")
 def test_a_step_that_cannot_be_measured_is_judged_by_its_structure(monkeypatch):
     fail_on(monkeypatch, replay.Shadow, "summaries", lambda *_: True)
     with gradbridge.watch() as watcher:

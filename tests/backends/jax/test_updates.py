@@ -10,6 +10,8 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 
+import gradbridge
+from gradbridge_jax.watching import updates as reading
 from tests.backends.jax.loops import X, counts, healthy, start, watched
 from tests.support import blamed, problems
 
@@ -117,6 +119,32 @@ def test_updates_that_are_computed_and_never_applied(style):
 @pytest.mark.parametrize("rate", [0.0, optax.linear_schedule(0.0, 0.0, 5)], ids=["number", "schedule"])
 def test_a_learning_rate_of_zero(style, rate):
     assert_lost(with_optax(style, optax.adam(rate)), "learning rate")
+
+
+@pytest.mark.parametrize("donated", [(), (0, 1)], ids=["kept", "donated"])
+def test_a_schedule_is_read_from_the_counter_that_the_call_was_given(donated, monkeypatch):
+    schedule, rates, describe = optax.linear_schedule(0.1, 0.0, 20), [], reading.describe
+    tx = optax.sgd(schedule)
+
+    def spy(changes):
+        update = describe(changes)
+        rates.append((steps, update.rates))
+        return update
+
+    @partial(jax.jit, donate_argnums=donated)
+    def step(p, state):
+        changes, state = tx.update(jax.grad(healthy)(p), state)
+        return optax.apply_updates(p, changes), state
+
+    monkeypatch.setattr(reading, "describe", spy)
+    carried, steps = (start(), tx.init(start())), 0
+    with gradbridge.watch():
+        while steps < 12:
+            carried = step(*carried)
+            steps += 1
+    assert len(rates) > 1
+    for at, found in rates:
+        assert found == dict.fromkeys(start(), pytest.approx(float(schedule(at)))), rates
 
 
 @EACH_STYLE

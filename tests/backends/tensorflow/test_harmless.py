@@ -47,6 +47,7 @@ def test_warnings_and_tracebacks_are_those_of_a_plain_run(eagerly):
 
 
 @both_modes
+@pytest.mark.swallows("KeyError: 'Erf'")
 def test_an_operation_that_cannot_be_recorded_costs_only_itself(wrap, monkeypatch, capsys):
     ask = rules._ask
     monkeypatch.setattr(rules, "_rules", {})
@@ -70,6 +71,7 @@ def test_an_operation_that_cannot_be_recorded_costs_only_itself(wrap, monkeypatc
     assert "erf cannot be recorded" in (told := capsys.readouterr().err) and "KeyError" in told
 
 
+@pytest.mark.swallows("GraphTooLargeError")
 def test_a_step_that_is_too_long_to_trace_is_still_measured(monkeypatch):
     monkeypatch.setenv("GRADBRIDGE_MAX_OPERATIONS", "30")
     w = tf.Variable(1.0, name="w")

@@ -86,6 +86,7 @@ def test_structure_agrees_with_the_real_gradient(name):
         assert {key: link.status == "ok" for key, link in links.items()} == real
 
 
+@pytest.mark.swallows("no attribute 'renamed'")
 def test_a_missing_private_name_costs_a_caveat(monkeypatch):
     monkeypatch.setitem(internals._TARGETS, "tape watches", "eager.backprop:GradientTape.renamed")
     monkeypatch.setattr(internals, "_missing", set())

@@ -315,6 +315,7 @@ def test_saved_graph_needs_no_gradbridge():
     assert not [text for text in texts if text.startswith(("gradbridge.", "gradbridge_theano"))]
 
 
+@pytest.mark.swallows("no hash")
 def test_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys):
     class Nameless(DoubleWithRule):
         """The library never asks an op for its hash while it builds a gradient."""

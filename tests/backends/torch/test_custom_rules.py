@@ -239,7 +239,6 @@ def precisions():
     return [getattr(kernel, "fp32_precision", None) for kernel in kernels]
 
 
-@pytest.mark.swallows
 def test_a_kernel_that_rounds_its_operands():
     check_rounding_kernel(BLOCKS, tf32_dot(lambda: True))
 

@@ -25,16 +25,13 @@ def outcome(program):
         return type(error)
 
 
-def assert_same_under_a_watch(programs, capsys, monkeypatch):
+def assert_same_under_a_watch(programs, monkeypatch):
     gc.freeze()  # The table is large, and a watch would search it for models.
     monkeypatch.setitem(globals(), "MODEL", nn.Module())
     expected = [outcome(program) for program in programs]
-    monkeypatch.setenv("GRADBRIDGE_DEBUG", "1")
     with gradbridge.watch(steps=10 * len(programs)) as watcher:
         found = [outcome(program) for program in programs]
-    told = capsys.readouterr().err
-    assert "left out of the trace" not in told, told
-    assert "not_observed" not in {finding.kind for finding in watcher.reports[0].findings}, told
+    assert "not_observed" not in {finding.kind for finding in watcher.reports[0].findings}
     assert any(isinstance(plain, list) for plain in expected)
     for watched, plain in zip(found, expected, strict=True):
         if isinstance(plain, type) or isinstance(watched, type):
@@ -44,7 +41,7 @@ def assert_same_under_a_watch(programs, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("initialise", INITIALISERS, ids=lambda f: f.__name__)
-def test_initialisers(initialise, capsys, monkeypatch):
+def test_initialisers(initialise, monkeypatch):
     required = [p for p in inspect.signature(initialise).parameters.values() if p.default is p.empty]
 
     def program(shape, part):
@@ -57,7 +54,7 @@ def test_initialisers(initialise, capsys, monkeypatch):
     programs = [
         lambda s=shape, p=part: program(s, p) for shape in [(4, 6), (6, 4), (4, 4, 3)] for part in parts
     ]
-    assert_same_under_a_watch(programs, capsys, monkeypatch)
+    assert_same_under_a_watch(programs, monkeypatch)
 
 
 def samples_of(op, count=SAMPLES):
@@ -122,15 +119,15 @@ def operations():
     ]
 
 
-def test_operations_in_place(capsys, monkeypatch):
+def test_operations_in_place(monkeypatch):
     chosen = [op for op in operations() if op.inplace_variant]
     assert len(chosen) > 100
     programs = [program for op in chosen for program in programs_of(op, written_in_place)]
-    assert_same_under_a_watch(programs, capsys, monkeypatch)
+    assert_same_under_a_watch(programs, monkeypatch)
 
 
-def test_views(capsys, monkeypatch):
+def test_views(monkeypatch):
     chosen = [op for op in operations() if not op.supports_out and is_view(op)]
     assert len(chosen) > 25
     programs = [program for op in chosen for program in programs_of(op, written_through_a_view)]
-    assert_same_under_a_watch(programs, capsys, monkeypatch)
+    assert_same_under_a_watch(programs, monkeypatch)

@@ -14,7 +14,10 @@ def run_with(a, missing):  # The loss is stop_gradient(a) * b, and the trace mis
     graph.add_parameter("a")
     graph.terms[TOTAL] = graph.add("multiply", None, [graph.add_parameter("b")])
     return SimpleNamespace(
-        graph=graph, losses=lambda: {TOTAL: a}, gradients=lambda: {"a": missing, "b": Gradient(a)}
+        graph=graph,
+        offer_rules=lambda verifier: None,
+        losses=lambda: {TOTAL: a},
+        gradients=lambda: {"a": missing, "b": Gradient(a)},
     )
 
 

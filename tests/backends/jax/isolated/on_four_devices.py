@@ -91,6 +91,21 @@ def test_faults_inside_shard_map(loss, kind):
     assert_culprit(gradbridge.diagnose(mapped(loss), start(), X), kind)
 
 
+def test_a_failing_rule_inside_shard_map_is_blamed_and_no_collective():
+    @jax.custom_vjp
+    def broken(value):
+        return value
+
+    broken.defvjp(lambda value: (value, None), lambda _, slope: 1 / 0)
+
+    def loss(p, x):
+        scaled = x * p["extra"]
+        passed = broken(scaled)  # culprit
+        return jnp.mean(passed @ p["w"])
+
+    assert_culprit(gradbridge.diagnose(mapped(loss), start(), X), "backward_failed")
+
+
 def test_an_all_reduce_that_one_device_skips_is_named_and_not_run():
     report = gradbridge.diagnose(mapped(summed_in_a_branch), start(), X)
     (finding,) = problems(report)
