@@ -13,7 +13,15 @@ import pytest
 import gradbridge
 from tests.backends.theano.helpers import Double, DoubleWithRule, shared, verdicts
 from tests.backends.theano.installed import NAME, gradient, library, stream, tt
-from tests.support import assert_faulty_script, assert_healthy_script, blamed, problems, python, run_watched
+from tests.support import (
+    assert_faulty_script,
+    assert_healthy_script,
+    blamed,
+    in_this_process,
+    problems,
+    python,
+    run_watched,
+)
 
 SCRIPT = Path(__file__).parent / "scripts" / "train.py"
 imported_by_name = library.grad
@@ -31,24 +39,27 @@ def only_report(watcher):
 
 
 def test_healthy_script(tmp_path):
-    (report,) = assert_healthy_script(tmp_path, SCRIPT, NAME).reports
+    (report,) = assert_healthy_script(tmp_path, SCRIPT, NAME, start=in_this_process).reports
     assert len(report.parameters) == 4 and all(verdict.gradient for verdict in report.parameters)
     assert "Judged over 20 steps and 20 updates." in report.caveats
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("rounded", "non_differentiable"), ("saturated", "zeroed")])
 def test_faulty_script(tmp_path, fault, kind):
-    assert len(assert_faulty_script(tmp_path, SCRIPT, kind, NAME, fault).problems[0].parameters) == 2
+    watched = assert_faulty_script(tmp_path, SCRIPT, kind, NAME, fault, start=in_this_process)
+    assert len(watched.problems[0].parameters) == 2
 
 
 def test_disconnected_input_error_comes_with_the_diagnosis(tmp_path):
-    watched = assert_faulty_script(tmp_path, SCRIPT, "never_read", NAME, "disconnected")
+    watched = assert_faulty_script(
+        tmp_path, SCRIPT, "never_read", NAME, "disconnected", start=in_this_process
+    )
     assert watched.problems[0].parameters == ("spare_layer.W",)
     assert "gradient.DisconnectedInputError" in watched.stderr
 
 
 def test_stop_counts_only_calls_that_compute_the_gradient(tmp_path):
-    watched = run_watched(tmp_path, SCRIPT, NAME, options=["--steps", "3", "--stop"])
+    watched = run_watched(tmp_path, SCRIPT, NAME, options=["--steps", "3", "--stop"], start=in_this_process)
     assert watched.status == 0
     assert [line.split()[0] for line in watched.stdout.splitlines() if "cost" not in line] == ["0", "1"]
 

@@ -51,7 +51,9 @@ def test_faulty(tmp_path, script, argument, kind):
 
 
 def test_diagnosis_comes_with_the_original_error(tmp_path):
-    watched = assert_faulty_script(tmp_path, SCRIPTS / "plain_loop.py", "non_differentiable", "faulty")
+    watched = assert_faulty_script(
+        tmp_path, SCRIPTS / "plain_loop.py", "non_differentiable", "faulty", start=in_this_process
+    )
     assert "RuntimeError: element 0 of tensors does not require grad" in watched.stderr
 
 
