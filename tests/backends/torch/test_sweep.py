@@ -109,7 +109,10 @@ def programs_of(op, writes):
 
 
 def operations():
-    from torch.testing._internal.common_methods_invocations import op_db
+    with pytest.MonkeyPatch.context() as patch:
+        # The import would forbid every later test to set a switch such as `allow_tf32`.
+        patch.setattr(torch.backends, "disable_global_flags", lambda: None)
+        from torch.testing._internal.common_methods_invocations import op_db
 
     # Resizing leaves new memory uninitialised, so no two runs agree. The jiterator needs a GPU.
     return [
