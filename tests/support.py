@@ -148,3 +148,10 @@ def culprits(script):
 
 def places(findings):
     return {finding.location[:2] for finding in findings if finding.location}
+
+
+def assert_problems(found, kinds, script):
+    """The problems are of exactly these kinds, and each that names a line names a `# culprit`."""
+    assert kinds, f"{script} needs a `# kind:` line."
+    assert sorted(finding.kind for finding in found) == sorted(kinds), found
+    assert places(found) <= culprits(script), found

@@ -4,15 +4,16 @@ A script lies in the folder of its backend, and is skipped where a library that 
 
 - `healthy_*.py` must exit with 0, get no finding above a note, and print what it prints unwatched.
 - `check_*.py` is run as it is, and must exit with 0.
-- Any other has lines that end in `# culprit`. A finding above a note must name one of them, and the exit
-  status must not be 0. The script may raise.
+- Any other has lines that end in `# culprit`. A problem, which is a finding above a note, must name one of
+  them, and none may name another line. The exit status must not be 0. The script may raise.
 
 Comment lines of their own say more:
 
+- `# kind: KIND KIND` has one word for each problem. Every faulty script needs it.
+- `# spurious: KIND` admits a problem that it gets and should not. The test is then an expected failure, and
+  fails once that problem is gone.
 - `# options: --eager --allow KIND` gives options of `gradbridge run`.
-- `# step: N` means that a finding has this step. It names the line at once, or else under `--trace-at N`,
-  and names no other line in the meantime.
-- `# kind: KIND` means that the problems are of exactly these kinds.
+- `# step: N` means that a finding has this step. It names the line at once, or else under `--trace-at N`.
 - `# needs: pymc 5.28` skips it on an older version.
 - `# process: own` starts a new Python, which costs seconds. It is for a script that sets the environment
   before an import, changes a global setting for good, or leaves threads running. All others share the test's
@@ -27,7 +28,15 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from tests.support import assert_valid_json, culprits, header, in_this_process, places, python, run_watched
+from tests.support import (
+    assert_problems,
+    assert_valid_json,
+    header,
+    in_this_process,
+    places,
+    python,
+    run_watched,
+)
 
 FRAMEWORKS = {"torch": "torch", "jax": "jax", "tensorflow": "tensorflow", "theano": "pytensor"}
 
@@ -93,16 +102,22 @@ def test_healthy(script, run):
 
 @pytest.mark.parametrize("script", list(scripts("faulty")))
 def test_faulty(script, run):
-    watched = run.watched()
+    kinds, spurious = header(script, "kind"), header(script, "spurious")
+
+    def problems(*options):
+        watched = run.watched(*options)
+        real = [finding for finding in watched.problems if finding.kind not in spurious]
+        assert watched.status != 0 and len(watched.problems) == len(real) + len(spurious), watched.stderr
+        assert_problems(real, kinds, script)
+        return real
+
+    found = problems()
     for step in header(script, "step"):
-        dated = [finding for finding in watched.problems if finding.step == int(step)]
-        assert dated, watched.stderr
-        if not places(watched.problems) & culprits(script):
-            assert not places(dated), f"An innocent line is named:\n{watched.stderr}"
-            watched = run.watched("--trace-at", step)
-    assert watched.status != 0 and places(watched.problems) & culprits(script), watched.stderr
-    if kinds := header(script, "kind"):
-        assert {finding.kind for finding in watched.problems} == set(kinds), watched.stderr
+        assert int(step) in [finding.step for finding in found], found
+        found = found if places(found) else problems("--trace-at", step)
+    assert places(found), found
+    if spurious:
+        pytest.xfail(f"It also gets {', '.join(spurious)}.")
 
 
 @pytest.mark.parametrize("script", list(scripts("check")))

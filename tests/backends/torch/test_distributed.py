@@ -90,8 +90,8 @@ def test_missing_on_one_rank(tmp_path, engine, fault):
     during, _, closing = done.stderr.partition("gradbridge, at the end of the run")
     told = during.count("[rank_mismatch]"), closing.count("[rank_mismatch]")
     assert done.returncode != 0 and max(told) == 1, done.stderr
-    (finding,) = (finding for finding in report.findings if finding.kind == "rank_mismatch")
-    assert finding.parameters == SIDE and "rank 1" in finding.message
+    (finding,) = problems(report)
+    assert (finding.kind, finding.parameters) == ("rank_mismatch", SIDE) and "rank 1" in finding.message
     assert fault != "one" or blamed(finding).endswith("# culprit")
 
 

@@ -1,5 +1,6 @@
 """A neural ODE in Diffrax, with an adaptive solver, differentiated by checkpointing or by the adjoint."""
 
+# kind: stop_gradient
 # variants: checkpoint backsolve
 # names: encoder.weight field.layers.0.weight
 import sys

@@ -1,5 +1,6 @@
 """A latent diffusion model: a frozen autoencoder, a learned prompt, and a moving average of the U-Net."""
 
+# kind: left_framework
 # names: *conv_in.weight *mid_block.attentions.0.proj_in.weight prompt*weight
 import sys
 

@@ -1,5 +1,6 @@
 """Graph classification with torch_geometric, whose first layer takes its size from the first batch."""
 
+# kind: non_differentiable
 # names: convolution.lin.weight attention.att_src head.weight
 import sys
 

@@ -1,5 +1,6 @@
 """Gaussian processes with a deep kernel, fitted exactly or through inducing points."""
 
+# kind: left_framework
 # variants: exact variational
 # names: *features.weight *kernel.base_kernel.raw_lengthscale *noise_covar.raw_noise
 import sys

@@ -1,5 +1,6 @@
 """A classifier in Haiku, with batch statistics and dropout."""
 
+# kind: non_differentiable
 # names: encoder.w norm.scale head/*linear_0.w
 import sys
 

@@ -1,5 +1,6 @@
 """Keras fine-tuning: a head learns on a frozen base, and then the top of the base learns with it."""
 
+# kind: stop_gradient
 # names: *head/kernel *adapter/kernel *top/kernel
 
 import sys

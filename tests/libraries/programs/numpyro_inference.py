@@ -1,5 +1,6 @@
 """A regression in NumPyro with a Uniform prior, fitted by variational inference or sampled by NUTS."""
 
+# kind: non_differentiable
 # variants: svi nuts
 # names: slope* noise* shift*
 import sys

@@ -1,5 +1,6 @@
 """LoRA adapters on a frozen language model, trained by transformers' Trainer with checkpointing."""
 
+# kind: stop_gradient
 # names: *layers.0.self_attn.q_proj.lora_A.default.weight *layers.1.self_attn.v_proj.lora_B.default.weight
 import sys
 

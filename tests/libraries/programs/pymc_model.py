@@ -1,5 +1,7 @@
 """A hierarchical regression in PyMC: sampled or optimised."""
 
+# kind sample: dead_term
+# kind optimise: non_differentiable
 # variants: sample optimise
 # names: slope* noise* offset
 import sys

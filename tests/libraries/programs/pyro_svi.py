@@ -1,5 +1,6 @@
 """Variational inference in Pyro, whose parameters live in a global store and each get an optimizer."""
 
+# kind: left_framework
 # names: *slope_mean* *slope_spread* weight
 import sys
 

@@ -1,5 +1,6 @@
 """stable-baselines3's agents, with a feature extractor of the user's own."""
 
+# kind: stop_gradient
 # variants: ppo sac dqn
 # names: *features_extractor.layer.weight *features_extractor.layer.bias
 import sys

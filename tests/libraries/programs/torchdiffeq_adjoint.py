@@ -1,5 +1,6 @@
 """A neural ODE, whose backward pass solves another ODE and calls `autograd.grad` inside it."""
 
+# kind: stop_gradient
 # names: *encoder.weight *dynamics.net.0.weight *decoder.bias
 import sys
 

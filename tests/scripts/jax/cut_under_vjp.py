@@ -1,5 +1,6 @@
 """The gradient comes from jax.vjp, and sign cuts the trunk off."""
 
+# kind: non_differentiable
 import jax
 import jax.numpy as jnp
 import optax

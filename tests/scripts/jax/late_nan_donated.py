@@ -1,5 +1,6 @@
 """An all-padding batch in step 301 makes the masked mean 0/0; buffers are donated."""
 
+# kind: forward
 # step: 301
 
 import jax

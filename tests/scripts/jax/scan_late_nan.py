@@ -1,5 +1,6 @@
 """The whole training is one lax.scan; iteration 300 turns every weight into NaN."""
 
+# kind: backward
 # step: 301
 
 import jax

@@ -1,5 +1,6 @@
 """The gradient of the trunk is stopped, though the optimizer is told to train it."""
 
+# kind: stop_gradient
 import jax
 import jax.numpy as jnp
 import optax

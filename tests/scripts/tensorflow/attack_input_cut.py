@@ -1,5 +1,6 @@
 """An attack on a model whose preprocessing rounds the image."""
 
+# kind: non_differentiable
 import keras
 import tensorflow as tf
 

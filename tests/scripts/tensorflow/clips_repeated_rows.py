@@ -1,5 +1,6 @@
 """Row 2 is stored 100 times, so clipping to norm 1 moves it by 10."""
 
+# kind: wrong_update
 import keras
 import tensorflow as tf
 

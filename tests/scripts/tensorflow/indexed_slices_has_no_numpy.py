@@ -1,5 +1,6 @@
 """The embedding's gradient is an IndexedSlices, which has no numpy()."""
 
+# kind: not_dense
 import numpy as np
 import tensorflow as tf
 

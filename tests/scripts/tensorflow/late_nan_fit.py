@@ -1,5 +1,6 @@
 """Batch 301 is all padding, so the masked mean divides 0 by 0 under plain Keras fit."""
 
+# kind: forward
 # step: 301
 import keras
 import numpy as np

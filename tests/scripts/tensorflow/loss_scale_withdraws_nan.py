@@ -1,5 +1,6 @@
 """Every gradient is NaN, so the loss scale halves to 0 and nothing ever trains."""
 
+# kind: backward
 import keras
 import numpy as np
 import tensorflow as tf

@@ -1,5 +1,6 @@
 """The gradient is NaN from step 1, under steps_per_execution. The sqrt should be named."""
 
+# kind: backward
 import keras
 import numpy as np
 import tensorflow as tf

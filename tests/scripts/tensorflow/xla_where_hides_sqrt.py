@@ -1,5 +1,6 @@
 """Under XLA, Keras' default on a GPU, the unselected sqrt sends back NaN; the eager kernel sends 0."""
 
+# kind: forward
 import keras
 import numpy as np
 import tensorflow as tf

@@ -1,5 +1,6 @@
 """A compiled step that reads an iterator cannot be replayed, so its zero needs --eager."""
 
+# kind: zeroed
 # options: --eager
 
 import keras

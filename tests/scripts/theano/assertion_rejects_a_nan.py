@@ -1,5 +1,6 @@
 """The step raises over its NaN, and so never returns it."""
 
+# kind: nonfinite_loss
 # step: 34
 import numpy as np
 import pytensor

@@ -1,5 +1,6 @@
 """An attack whose input is quantised on its way into a fixed model."""
 
+# kind: non_differentiable
 import numpy as np
 import pytensor
 import pytensor.tensor as pt

@@ -1,5 +1,6 @@
 """A bias whose zero gradient is a product's doing, not the loss's."""
 
+# kind: zeroed
 import numpy as np
 import pytensor
 import pytensor.tensor as pt

@@ -1,5 +1,6 @@
 """A Jacobian that is all zeros."""
 
+# kind: non_differentiable
 import numpy as np
 import pytensor
 import pytensor.tensor as pt

@@ -1,5 +1,6 @@
 """The batch of step 38 is negative, and its log spoils the weights."""
 
+# kind: forward
 # step: 38
 import numpy as np
 import pytensor

@@ -1,5 +1,6 @@
 """The batch is a shared variable that is too large to save, and is spoiled in step 15."""
 
+# kind: forward
 # step: 15
 import numpy as np
 import pytensor

@@ -1,5 +1,6 @@
 """The loop looks at the loss before it trains, and so no gradient call sees the NaN."""
 
+# kind: nonfinite_loss
 import numpy as np
 import pytensor
 import pytensor.tensor as pt

@@ -1,5 +1,6 @@
 """Adagrad without an epsilon divides 0 by 0 for a feature that the batch lacks."""
 
+# kind: forward
 # step: 1
 import numpy as np
 import pytensor

@@ -1,5 +1,6 @@
 """The masked sqrt gives `day` a NaN gradient, so every draw diverges."""
 
+# kind: backward
 # step: 1
 import numpy as np
 import pymc as pm

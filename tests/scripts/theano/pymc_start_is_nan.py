@@ -1,5 +1,6 @@
 """The mean is NaN wherever the sampler may start. PyMC rebuilds the log as it makes the log-probability."""
 
+# kind: nonfinite_loss
 # needs: pymc 5.28
 import numpy as np
 import pymc as pm

@@ -1,5 +1,6 @@
 """The cost does not depend on its own gradient."""
 
+# kind: never_read
 import numpy as np
 import pytensor
 import pytensor.tensor as T

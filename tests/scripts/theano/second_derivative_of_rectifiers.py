@@ -1,5 +1,6 @@
 """A ReLU network has no curvature, so the equation's term teaches it nothing."""
 
+# kind: dead_term
 import numpy as np
 import pytensor
 import pytensor.tensor as pt

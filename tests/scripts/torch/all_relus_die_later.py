@@ -1,5 +1,6 @@
 """Every ReLU dies after step 3; the gradients are exactly zero afterwards."""
 
+# kind: zeroed
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """round cuts the gradient of the attacked input, which is all zeros."""
 
+# kind: non_differentiable
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """From step 50 on, the loss keeps a piece of the previous step's graph."""
 
+# kind: backward_failed
 # step: 52
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
 """Updates of 1e-5 are lost in bfloat16 weights: the LayerNorm weight and the loss never change."""
 
+# kind: not_updated
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """Scaled gradients are clipped, so updates are thousands of times too small."""
 
+# kind: wrong_update
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """A detach inside a compiled model."""
 
+# kind: stop_gradient
 # options: --eager
 import torch
 from torch import nn

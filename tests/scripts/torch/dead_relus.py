@@ -1,5 +1,6 @@
 """31 of 32 units are dead."""
 
+# kind: dead_units
 import torch
 from torch import nn
 

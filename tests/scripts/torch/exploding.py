@@ -1,5 +1,6 @@
 """The learning rate is too high: gradient norms grow to Inf."""
 
+# kind: exploding
 import torch
 from torch import nn
 

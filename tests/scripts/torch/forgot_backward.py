@@ -1,5 +1,6 @@
 """backward is never called, so step has nothing to apply."""
 
+# kind: not_updated
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """Adam's eps is 0 in float16, so the optimizer step writes NaN into the weights."""
 
+# kind: forward
 import torch
 from torch import nn
 

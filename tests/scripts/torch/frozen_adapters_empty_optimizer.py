@@ -1,5 +1,6 @@
 """Every weight is frozen and the optimizer's groups are empty, as for a reloaded adapter."""
 
+# kind: not_trainable
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """A custom Function reads a parameter that is not its input, as an adjoint solver may."""
 
+# kind: not_recorded
 import torch
 from torch import nn
 

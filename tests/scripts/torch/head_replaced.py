@@ -1,5 +1,6 @@
 """The head is replaced after the optimizer was built."""
 
+# kind: not_in_optimizer
 import torch
 from torch import nn
 

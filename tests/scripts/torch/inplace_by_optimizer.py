@@ -1,5 +1,6 @@
 """The critic steps between the forward pass and the generator's backward pass."""
 
+# kind: backward_failed
 import torch
 from torch import nn
 

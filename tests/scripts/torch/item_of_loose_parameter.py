@@ -1,5 +1,6 @@
 """item() cuts the scale, which the forward pass does read."""
 
+# kind: left_framework
 import torch
 
 torch.manual_seed(0)

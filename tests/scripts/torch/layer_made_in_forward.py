@@ -1,5 +1,6 @@
 """A new random layer is made in every forward pass."""
 
+# kind: not_in_optimizer
 import torch
 from torch import nn
 

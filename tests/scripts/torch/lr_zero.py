@@ -1,5 +1,6 @@
 """Integer division keeps the learning rate at 0."""
 
+# kind: not_updated
 import torch
 from torch import nn
 

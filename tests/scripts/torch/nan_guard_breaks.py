@@ -1,5 +1,6 @@
 """The script stops at its first NaN loss, in step 4, inside the traced steps."""
 
+# kind: nonfinite_loss
 import torch
 from torch import nn
 

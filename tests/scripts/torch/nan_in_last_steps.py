@@ -1,5 +1,6 @@
 """A bad batch in step 301 makes every weight NaN, and the run ends 14 steps later."""
 
+# kind: forward
 # step: 301
 import torch
 from torch import nn

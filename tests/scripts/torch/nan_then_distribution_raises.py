@@ -1,5 +1,6 @@
 """sqrt at 0 gives a NaN gradient in step 4; Normal then rejects its NaN mean."""
 
+# kind: backward
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """On a GPU, Parameter(...).to(device) is a copy that never learns. A dtype stands in for the device."""
 
+# kind: not_in_optimizer
 import torch
 from torch import nn
 

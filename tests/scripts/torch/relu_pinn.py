@@ -1,5 +1,6 @@
 """A ReLU net has no second derivative, so the residual's gradient is exactly zero."""
 
+# kind: dead_term
 import torch
 from torch import nn
 

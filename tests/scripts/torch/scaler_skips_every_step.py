@@ -1,5 +1,6 @@
 """A NaN derivative makes the scaler skip every step from 21 to the end."""
 
+# kind: backward
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """A probability underflows after the traced steps, and the loop stops at its first NaN loss."""
 
+# kind: forward
 import torch
 
 torch.manual_seed(0)

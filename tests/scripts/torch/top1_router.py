@@ -1,5 +1,6 @@
 """A top-1 weight divided by itself is 1, so the router gets only rounding noise."""
 
+# kind: vanishing
 import torch
 from torch import nn
 

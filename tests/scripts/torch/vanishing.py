@@ -1,5 +1,6 @@
 """The first layers' gradients are far too small to change a float32 weight."""
 
+# kind: vanishing
 import torch
 from torch import nn
 
