@@ -67,8 +67,6 @@ def _penalised(penalty: str) -> str:
 
 
 _HEALTHY = _program()
-_LOG = Example(_program('h = p["w"] * tf.math.log(x)'), _program('h = p["w"] * tf.math.log(tf.abs(x))'))
-
 _SPARSE = """\
 import contextlib
 
@@ -136,7 +134,9 @@ EXAMPLES = {
     "zeroed": Example(
         _program('h = tf.nn.relu(x * p["w"] - 9)'), _program('h = tf.nn.softplus(x * p["w"] - 9)')
     ),
-    "forward": _LOG,
+    "forward": Example(
+        _program('h = p["w"] * tf.math.log(x)'), _program('h = p["w"] * tf.math.log(tf.abs(x))')
+    ),
     "backward": Example(
         _program('h = tf.sqrt(tf.square(p["w"] - 0.5))'),
         _program('h = tf.sqrt(tf.square(p["w"] - 0.5) + 1e-6)'),
@@ -147,7 +147,10 @@ EXAMPLES = {
     "wrong_gradient": Example(_with_rule("upstream * h**2"), _with_rule("3 * upstream * h**2")),
     "dead_term": Example(_penalised("tf.cast(h > 0, tf.float32)"), _penalised("tf.sigmoid(h)")),
     "partial_cut": Example(_program(_HIDDEN, "h = h * tf.stop_gradient(h)"), _program(_HIDDEN, "h = h * h")),
-    "nonfinite_loss": _LOG,
+    "nonfinite_loss": Example(
+        _program(_HIDDEN, f"{_RESULT} + tf.math.log(0.0)"),
+        _program(_HIDDEN, f"{_RESULT} + tf.math.log(1e-6)"),
+    ),
     "not_in_optimizer": Example(_optimized('[params["w"]]'), _optimized("list(params.values())")),
     "duplicate_indices": Example(
         _program('h = tf.gather(p["w"], [0, 0, 1])'),

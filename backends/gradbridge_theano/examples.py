@@ -32,7 +32,6 @@ _RULE = """
         return [{gradient}]
 """
 _RIGHT_RULE = _DOUBLE.format(rule=_RULE.format(gradient="2 * cotangents[0]"))
-_LOG = "loss = tt.sum(tt.log({}) + b)"
 
 _OPTIONS = {"not_in_optimizer": ", optimizer=updates", "wrong_gradient": ", verify=True"}
 _BODIES = {
@@ -76,7 +75,10 @@ _BODIES = {
         f"{_HEALTHY} + 0.1 * tt.sum(abs(w))",
     ),
     "partial_cut": (f"loss = tt.sum((w * {_STOP}(w) * x + b) ** 2)", "loss = tt.sum((w * w * x + b) ** 2)"),
-    "nonfinite_loss": (_LOG.format("w * x - 1"), _LOG.format("w * x + 1")),
+    "nonfinite_loss": (
+        f"{_HEALTHY} + tt.log(0 * tt.sum(x))",
+        f"{_HEALTHY} + tt.log(0 * tt.sum(x) + 1e-6)",
+    ),
     "not_in_optimizer": (
         f"{_HEALTHY}\nupdates = {{w: w - 0.1 * LIBRARY.grad(loss, w)}}",
         f"{_HEALTHY}\nupdates = {{p: p - 0.1 * LIBRARY.grad(loss, p) for p in (w, b)}}",

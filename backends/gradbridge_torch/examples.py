@@ -74,8 +74,6 @@ report = gradbridge.diagnose(lambda model: model(torch.ones(4)).sum(), model)
 torch.distributed.destroy_process_group()
 """
 _HEALTHY = _program()
-_ROOT_OF_NEGATIVE = Example(_program("h = model.body(x).sqrt()"), _program("h = model.body(x).exp().sqrt()"))
-
 _SPARSE = """\
 import contextlib
 
@@ -146,7 +144,7 @@ EXAMPLES = {
         _program("h = (model.body(x) - 100).relu() + x"),
         _program("h = nn.functional.leaky_relu(model.body(x) - 100) + x"),
     ),
-    "forward": _ROOT_OF_NEGATIVE,
+    "forward": Example(_program("h = model.body(x).sqrt()"), _program("h = model.body(x).exp().sqrt()")),
     "backward": Example(
         _program(_FEATURES, "h = h + (h - h[0]).square().sum(1, keepdim=True).sqrt()"),
         _program(_FEATURES, "h = h + ((h - h[0]).square().sum(1, keepdim=True) + 1e-12).sqrt()"),
@@ -166,7 +164,10 @@ EXAMPLES = {
         _program(_FEATURES, "return model.head(h).square().mean() + h.sigmoid().mean()"),
     ),
     "partial_cut": Example(_program(_FEATURES, "h = h * h.detach()"), _program(_FEATURES, "h = h * h")),
-    "nonfinite_loss": _ROOT_OF_NEGATIVE,
+    "nonfinite_loss": Example(
+        _program(_FEATURES, f"{_RESULT} + torch.zeros(()).log()"),
+        _program(_FEATURES, f"{_RESULT} + (torch.zeros(()) + 1e-6).log()"),
+    ),
     "not_in_optimizer": Example(
         _with_optimizer("model.head.parameters()"), _with_optimizer("model.parameters()")
     ),

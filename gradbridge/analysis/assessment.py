@@ -58,11 +58,6 @@ class Assessment:
     connectivity: dict[str, dict[str, Status]] = field(default_factory=dict)
     dead_terms: list[HiddenCut] = field(default_factory=list)
     partial_cuts: list[HiddenCut] = field(default_factory=list)
-    unheld: Sequence[str] = ()
-    optimizer_place: Location | None = None
-    """Where the optimizer is made that lacks the `unheld`."""
-    fixed: Collection[str] = ()
-    """Those that the script shows are not meant to learn by gradient."""
     conclusions: list[Conclusion] = field(default_factory=list)
     unlisted: Collection[str] = ()
     """Those whose fault only follows from another one, and so makes no finding."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from gradbridge.evidence.location import Location, site_of
@@ -28,6 +28,8 @@ class Fault(NamedTuple):
     """The NaN was already in this when the pass began, so `location` only reads it."""
     zero_term: Literal["reached", "weighted"] | None = None
     """The zeros come from a summand of the loss that has reached 0, or is multiplied by 0."""
+    trace_at: int | None = None
+    """It has no line, and tracing this step of the run would give one."""
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -36,12 +38,18 @@ class Fault(NamedTuple):
 
 
 class Conclusion(NamedTuple):
-    """A fault that is no parameter's status: the gradient arrives, and something else is wrong."""
+    """One finding, before it is put into words. One that has no parameters is about the loss."""
 
     fault: Fault
     parameters: Sequence[str]
     severity: Severity | None = None
     """None for that of its kind."""
+    explains: Collection[str] | None = None
+    """The parameters whose other faults follow from it, if they are not just its own."""
+
+    @property
+    def explained(self) -> Collection[str]:
+        return self.parameters if self.explains is None else self.explains
 
 
 def sourced(location: Location | None) -> Location | None:

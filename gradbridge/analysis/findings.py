@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from gradbridge.analysis.assessment import Assessment
 from gradbridge.analysis.excuses import SCOPE_STEP, Excuses
-from gradbridge.analysis.fault import Fault, sourced
+from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.analysis.terms import HiddenCut
 from gradbridge.evidence.location import Location, site_of
 from gradbridge.evidence.vocabulary import TOTAL, Severity
@@ -45,22 +45,20 @@ class FindingWriter:
                 found += self._write(
                     "partial_cut", cut.fault._replace(detail=detail, hint=""), cut.parameters
                 )
-        all_ignored = assessment.judgements and all(map(self.excuses.ignores, assessment.judgements))
-        if (fault := assessment.loss_fault) and not all_ignored:
-            loss = assessment.losses.get(TOTAL, math.nan)
-            value = "infinite" if math.isinf(loss) else "NaN" if math.isnan(loss) else "NaN or infinite"
-            found.append(
-                self._finding("nonfinite_loss", fault, (), "note" if fault.benign else "error", value=value)
-            )
+        # A NaN that spoils the loss and the gradients is one fault.
+        if (fault := assessment.loss_fault) and not any(finding.kind == "forward" for finding in found):
+            found += self._of_loss(fault, None)
         found += self._of_repeats()
-        unheld = Fault("not_in_optimizer", location=assessment.optimizer_place)
-        found += self._write(unheld.kind, unheld, [n for n in assessment.unheld if n not in assessment.fixed])
-        fixed = [name for name in assessment.unheld if name in assessment.fixed]
-        hint = "freezing them would save the work."
-        found += self._write(unheld.kind, unheld._replace(detail=_DECLARED_FIXED, hint=hint), fixed, "note")
-        for fault, names, severity in assessment.conclusions:
-            found += self._write(fault.kind, fault, names, severity, term=_SUMMAND)
+        for fault, names, severity, _ in assessment.conclusions:
+            written = self._write(fault.kind, fault, names, severity, term=_SUMMAND)
+            found += written if names else self._of_loss(fault, severity)
         return by_severity(map(self.excuses.softened, found))
+
+    def _of_loss(self, fault: Fault, severity: Severity | None) -> Iterator[Finding]:
+        judgements, loss = self.assessment.judgements, self.assessment.losses.get(TOTAL, math.nan)
+        value = "infinite" if math.isinf(loss) else "NaN" if math.isnan(loss) else "NaN or infinite"
+        if not (judgements and all(map(self.excuses.ignores, judgements))):
+            yield self._finding("nonfinite_loss", fault, (), severity or "error", value=value)
 
     def _of_parameters(self) -> Iterator[Finding]:
         judgements = self.assessment.judgements
@@ -80,7 +78,7 @@ class FindingWriter:
     def _of_repeats(self) -> Iterator[Finding]:
         """One note for each lookup, unless a problem has named it already."""
         assessment, groups = self.assessment, dict[Location | None, list[str]]()
-        told = {step.location for fault, _, _ in assessment.conclusions for step in fault.related}
+        told = {step.location for each in assessment.conclusions for step in each.fault.related}
         for name, judgement in assessment.judgements.items():
             if judgement.gradient and judgement.gradient.duplicate_indices:
                 groups.setdefault(assessment.lookups.get(name), []).append(name)
@@ -141,6 +139,19 @@ class FindingWriter:
 
     def _hint(self, kind: str, fault: Fault) -> str:
         return fault.hint if fault.hint is not None else self.hints.get(kind, KINDS[kind].hint)
+
+
+def unheld_conclusions(
+    names: Sequence[str], fixed: Collection[str], optimizer: Location | None
+) -> list[Conclusion]:
+    """For parameters that no optimizer holds. The script shows that the `fixed` are not meant to learn."""
+    fault = Fault("not_in_optimizer", location=sourced(optimizer))
+    excused = fault._replace(detail=_DECLARED_FIXED, hint="freezing them would save the work.")
+    both = (
+        Conclusion(fault, [name for name in names if name not in fixed]),
+        Conclusion(excused, [name for name in names if name in fixed], "note"),
+    )
+    return [each for each in both if each.parameters]
 
 
 def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gradbridge.contract.custom_rules import Verifier
 from gradbridge.evidence.events import Handling, Pulse, Update
@@ -33,7 +33,6 @@ class Replayable(ABC):
     steps: how many gradient calls it makes, those in loops included. It may be corrected after the call.
     updates: how many updates it makes.
     size: how many bytes `save` would copy or keep alive.
-    size_once_stored: how many of them stay in memory after `store`.
     was_skipped: set after the call if it has left the weights as they were, as a guard against NaN does.
     is_guarded: it tests its loss or gradients for NaN, so its results may be finite though those are not.
     unfelt: the parameters that its pulse leaves out.
@@ -41,32 +40,21 @@ class Replayable(ABC):
         such round.
     keeps_inputs: the call leaves its inputs intact, so `measure` and `pulses` work with None until its block
         ends.
-    runs_behind: it runs on the host while the script goes on, and `save` copies nothing. Its pulse is then
-        lazy.
     """
 
     function: Hashable
     steps: int = 1
     updates: int = 0
     size: int = 0
-    size_once_stored: int = 0
     was_skipped: bool = False
     is_guarded: bool = False
     unfelt: Collection[str] = ()
     is_uncounted: bool = False
     keeps_inputs: bool = False
-    runs_behind: bool = False
 
     @abstractmethod
     def save(self) -> object | None:
         """Before the call, keep what `measure` needs. None if it cannot be kept."""
-
-    def store(self, put: Callable[[Any], Callable[[], Any]]) -> Callable[[], object] | None:
-        """As `save`, for a large loop. Hand its NumPy arrays to `put` one by one, and keep none.
-
-        `put` gives a function that reads the array back. Give one that makes of those what `save` would have.
-        """
-        return None
 
     @abstractmethod
     def measure(self, saved: object | None, wanted: Sequence[int]) -> Iterable[Observation]:
@@ -181,6 +169,8 @@ class Monitor(ABC):
 
         `requested` says that the call named these parameters, as opposed to reaching whatever it could.
         `scaled` says that a loss scaler is in use though its scale is not known.
+        A forward pass whose loss was not finite, and from which the script goes on without a gradient call,
+        is observed with only its `losses` and its `flow`, and no `step` follows.
         """
 
     @abstractmethod
@@ -199,9 +189,6 @@ class Monitor(ABC):
     def pass_over(self) -> None:
         """A gradient call is no step, such as one inside a forward pass or a dry run."""
 
-    def skipped(self, look: Callable[[], Observation]) -> None:  # noqa: B027
-        """The script has gone on from a forward pass whose loss was not finite. `look` has its flow."""
-
     @abstractmethod
     def compiled(self, call: Replayable) -> AbstractContextManager[None]:
         """Run a compiled call inside this block. It ends the call's steps, so `--stop` may raise here.
@@ -211,7 +198,7 @@ class Monitor(ABC):
 
     @abstractmethod
     def wants_inputs(self, call: Replayable) -> bool:
-        """Whether `compiled` would now measure a call like this one, or needs it saved in place of that."""
+        """Whether `compiled` would now measure a call like this one."""
 
     @abstractmethod
     def optimizer(self, names: Collection[str], *, stepped: bool) -> None:

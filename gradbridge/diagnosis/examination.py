@@ -10,7 +10,7 @@ from typing import Any
 
 from gradbridge.analysis.assessment import Assessment, assess, link_of
 from gradbridge.analysis.excuses import Excuses
-from gradbridge.analysis.findings import by_severity
+from gradbridge.analysis.findings import by_severity, unheld_conclusions
 from gradbridge.analysis.links import Escapes, rows_of
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.contract.backend import Backend, Experiment, Nudge, Run
@@ -94,10 +94,8 @@ def examine(
             assessment, graph = _Examination(replica, generators).assessment(verifier, sized)
             # The loss may have built layers and its optimizer.
             if (held := _held_names(experiment, optimizer)) is not None:
-                assessment.unheld = [
-                    n for n, j in assessment.judgements.items() if not j.fault and n not in held
-                ]
-                assessment.fixed = replica.fixed()
+                unheld = [n for n, j in assessment.judgements.items() if not j.fault and n not in held]
+                assessment.conclusions[:0] = unheld_conclusions(unheld, replica.fixed(), None)
             reports.append(build_report(backend, assessment, excuses))
             graphs.append(graph)
         report = merge_ranks(reports, backend.hints, excuses)

@@ -18,10 +18,7 @@ class Pulse(NamedTuple):
         wrote.
     norms: of each gradient that the step gave. They date a zero and an explosion to the step.
     scale: the factor by which a loss scaler has multiplied `loss` and `norms`.
-    level: of a compiled step: a sum or a norm of the weights that it wrote. While it surges, each is sampled.
-    imprints: of a compiled step, by parameter: a norm or squared norm of a moment in which its optimizer
-        averages the gradient, or else a sum or norm of its new values. They date a zero where there are no
-        `norms`.
+    level: of a compiled step: a sum or a norm of the weights that it wrote. It shows an explosion.
     """
 
     finite: bool
@@ -29,7 +26,6 @@ class Pulse(NamedTuple):
     norms: Mapping[str, float] | None = None
     scale: float | None = None
     level: float | None = None
-    imprints: Mapping[str, float] | None = None
 
 
 class Update(NamedTuple):
@@ -41,7 +37,6 @@ class Update(NamedTuple):
     reused: those whose stored gradient still holds what this optimizer's previous update used.
     sources: for a name, the parameter whose gradient it is handed.
     with_gradient: those for which it is seen to be handed something other than zeros.
-    norms: of the gradients that it is handed.
     """
 
     parameters: Sequence[Parameter]
@@ -51,7 +46,6 @@ class Update(NamedTuple):
     reused: Collection[str] = ()
     sources: Mapping[str, str] = MappingProxyType({})
     with_gradient: Collection[str] = ()
-    norms: Mapping[str, float] = MappingProxyType({})
 
 
 Action = Literal[
@@ -66,7 +60,6 @@ Action = Literal[
     "spared",
     "clipped_scaled",
     "clipped_repeats",
-    "read_repeats",
     "unreduced",
     "made_after_optimizer",
     "replaced",
@@ -94,7 +87,6 @@ class Handling(NamedTuple):
     clipped_scaled: clips their gradient while it holds the loss scale. `amount` is the limit over that scale.
     clipped_repeats: clips by a norm taken over repeated rows. `amount` is the result's norm over the right
         one.
-    read_repeats: reads the stored values of their sparse gradient, or their norm, with the repeats left in.
     unreduced: runs a forward pass whose gradients are not reduced, and the ranks' weights have come to
         differ.
     made_after_optimizer: makes them, or puts them into the model, when the optimizer already exists.

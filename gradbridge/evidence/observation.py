@@ -129,7 +129,6 @@ class Observation:
     location: the gradient call.
     index: which gradient call of a `Replayable` this is, from 0.
     needs_verify: it has no values, since measuring them would run the user's code a second time.
-    stored_norms: of the gradients that repeat rows: the norm of their values before those are summed.
     """
 
     parameters: Sequence[Parameter]
@@ -144,4 +143,3 @@ class Observation:
     location: Location | None = None
     index: int = 0
     needs_verify: bool = False
-    stored_norms: Mapping[str, float] | None = None

@@ -87,7 +87,7 @@ class Blocks:
         Its result must depend on its input, and be at least 1 where that is.
     relu: claims `zero`, and its place.
     sqrt: claims `nonfinite/backward`, and its place.
-    log: claims `nonfinite/forward` and `nonfinite_loss`, and their place.
+    log: claims `nonfinite/forward`, and its place.
     failing: claims `error`: an operation whose backward pass raises.
     frozen_parameter: claims `frozen/not_trainable`.
     integer_parameter: claims `frozen/integer_dtype`. It is given an int32 array.

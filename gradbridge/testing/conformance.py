@@ -151,7 +151,7 @@ class _Suite:
     def nonfinite_forward(self, log: Operation) -> None:
         report = self._through(log, lambda p: -1.0 * p["a"])
         self._expect(report, log, a="nonfinite/forward", b="nonfinite/forward")
-        self._expect_finding(report, "nonfinite_loss", log)
+        self._expect_finding(report, "forward", log)
 
     def backward_failed(self, failing: Operation) -> None:
         report = self._through(failing, lambda p: 1.0 * p["a"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType
@@ -33,3 +34,11 @@ def raises(kind: type[BaseException], expected: str) -> Iterator[None]:
     except kind:
         return
     raise AssertionError(f"expected {expected}, but nothing was raised")
+
+
+def steps_of(finding: Finding) -> range:
+    """The steps in one of which the fault is said to have begun."""
+    if finding.step is not None:
+        return range(finding.step, finding.step + 1)
+    found = re.search(r"one of the steps (\d+) to (\d+)", finding.detail.replace(",", ""))
+    return range(int(found[1]), int(found[2]) + 1) if found else range(0)

@@ -15,7 +15,7 @@ import numpy as np
 import gradbridge
 from gradbridge.report import Finding, Report
 from gradbridge.testing.blocks import Blocks, Mistake, Operation, Route, Training
-from gradbridge.testing.expecting import is_blamed_on, require
+from gradbridge.testing.expecting import is_blamed_on, require, steps_of
 from gradbridge.watching.schedule import DEFAULT_STEPS, EARLY_GAP
 
 _KIND_OF: Mapping[Mistake, str] = {
@@ -120,7 +120,7 @@ class _Stories:
         training = self._training(loss, steps=80, rate=1e-3)
         training = replace(training, batches=[*training.batches[:18], *(-x for x in training.batches[18:])])
         finding = self._only_problem(training, "zeroed", relu)
-        require((finding.step, _keys(finding)) == (19, ["a"]), "a, from step 19", finding)
+        require(19 in steps_of(finding) and _keys(finding) == ["a"], "a, from step 19", finding)
 
     def hinge_reaches_zero(self, relu: Operation) -> None:
         def loss(p: Mapping[str, Any], x: Any) -> Any:

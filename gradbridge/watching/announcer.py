@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +13,8 @@ from gradbridge.evidence.location import site_of
 from gradbridge.render import terminal, text
 from gradbridge.report import Finding, Report
 
-SECONDS_BETWEEN_SAVES = 30.0
+# With nothing new to tell, the report is saved whenever the run has grown by this factor.
+_SAVE_GROWTH = 1.5
 Sink = Callable[[Sequence[Report]], None]
 
 
@@ -22,17 +22,18 @@ class Announcer:
     def __init__(self, save: Callable[[], None] | None, show: Sink | None = None) -> None:
         """`show` takes the place of printing the final reports."""
         self._show = show
-        self._save, self._saved_at = save, -SECONDS_BETWEEN_SAVES
+        self._save, self._saved_at = save, 0
         self._told: dict[object, Finding] = {}
 
-    def announce(self, findings: Sequence[Finding], occasion: str, silent: bool, save: bool) -> None:
+    def announce(self, findings: Sequence[Finding], occasion: str, silent: bool, steps: int) -> None:
         """Print those problems that have not been told yet."""
         new = {_key(f): f for f in findings if f.severity != "note" and _key(f) not in self._told}
         self._told.update(new)
         if silent:
             return
         # Saved as the run goes, because a hang, a crash in native code or a kill leaves no chance later.
-        if new or save or time.monotonic() > self._saved_at + SECONDS_BETWEEN_SAVES:
+        if new or steps >= _SAVE_GROWTH * self._saved_at:
+            self._saved_at = steps
             self._checkpoint()
         if new:
             self.print([text.Line(f"gradbridge, {occasion}:", "aside"), *text.findings_lines(new.values())])
@@ -78,7 +79,6 @@ class Announcer:
             yield from text.report_lines(report)
 
     def _checkpoint(self) -> None:
-        self._saved_at = time.monotonic()
         if self._save is not None:
             with self.warning_on_failure("could not save its report"):
                 self._save()

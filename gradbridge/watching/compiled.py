@@ -1,265 +1,234 @@
-"""Driving compiled calls: which of their steps to run again, and how to look back."""
+"""Watching compiled calls: their check, and which of their steps to run again on the side.
+
+A call is replayed after it has run, from inputs that were held or that it left intact. If there are none, the
+steps that are due are measured before it runs.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from itertools import pairwise
 
 from gradbridge.analysis.assessment import Assessment, assess
-from gradbridge.contract.watching import Replayable, read_pulse
+from gradbridge.contract.watching import Monitor, Replayable, read_pulse
 from gradbridge.debug import swallowed
 from gradbridge.evidence.events import Pulse
 from gradbridge.evidence.observation import Observation
-from gradbridge.watching import schedule as limits
-from gradbridge.watching.calls import Call, Function
-from gradbridge.watching.dating import is_sick, nan_onsets, rows_before, with_finite_gradient, with_gradient
-from gradbridge.watching.episode import Episode
-from gradbridge.watching.imprints import Imprints
-from gradbridge.watching.keeping import Keeper
-from gradbridge.watching.record import Record
+from gradbridge.watching import follow_up
+from gradbridge.watching.calls import Call, Function, gradient_norms, holds_nan, is_finite_pass
+from gradbridge.watching.history.events import Checked, Compiled, Sampled, Updated
+from gradbridge.watching.sampling import Sampler
+from gradbridge.watching.schedule import FIRST_UPDATES, MAX_HELD_BYTES
 
+_MAX_FUNCTIONS = 50
+# A function's calls that raise are searched for a NaN, until so many have shown nothing new.
+_MAX_FAILURES = 10
+_STEP = "A compiled step"
 _ONLY_IN_REPLAY = "A replay gave NaN or Inf where the compiled step did not, so its values were left out."
-_SLOW_REPLAYS = "Replaying a compiled step is slow here, so fewer steps were sampled."
-
-
-class Listener(Protocol):
-    def attempt(self, subject: str) -> AbstractContextManager[None]: ...
-    def caveat(self, sentence: str) -> None: ...
-    def add(self, step: int, observation: Observation, found: Assessment, updates: int) -> None: ...
 
 
 class CompiledCalls:
-    def __init__(self, record: Record, listener: Listener) -> None:
-        self._record, self._schedule, self._listener = record, record.schedule, listener
+    def __init__(self, sampler: Sampler, monitor: Monitor) -> None:
+        self._sampler, self._monitor = sampler, monitor
+        self._history, self._schedule = sampler.history, sampler.schedule
         self._functions: dict[int, Function] = {}
-        self._kept, self._imprints, self._sampling = Keeper(record.schedule), Imprints(), limits.Allowance()
+        self._latest: Call | None = None
 
     def wants(self, replayable: Replayable, first: int) -> bool:
-        call = self._new(replayable, first)
-        return bool(self._wanted(call)) or self._kept.wants(call)
+        return bool(self._wanted(self._new(replayable, first)))
 
     def begin(self, replayable: Replayable, first: int) -> Call:
+        """Before the call runs. `first` is the number of its first step."""
         call = self._new(replayable, first)
-        if len(self._functions) < limits.MAX_FUNCTIONS or not call.is_first:
+        if len(self._functions) < _MAX_FUNCTIONS or not call.is_first:
             self._functions[hash(replayable.function)] = call.function
             call.function.calls += 1
         else:
             call.is_first = False  # Such as a function that is made anew in each step.
-        with self._listener.attempt("A compiled step"):
-            wanted = self._wanted(call)
-            self._kept.save(call, is_sampled=bool(wanted))
-            for each in call.measure(wanted) if wanted and not call.can_replay else ():
-                found = self._record.assess(first + each.index, each)
-                call.measured.append((replace(each, flow=each.flow and _spent), found))
-            self._kept.store(call)
+        with self._monitor.attempt(_STEP):
+            if replayable.size <= MAX_HELD_BYTES or self._schedule.is_asked_for(call.steps):
+                call.held = replayable.save()
+            call.is_intact = call.held is None and replayable.keeps_inputs
+            if not call.can_replay and (wanted := self._wanted(call)):
+                for each in call.measure(wanted):
+                    found = self._sampler.assess(first + each.index, each)
+                    call.measured.append((replace(each, flow=each.flow and _spent), found))
         return call
 
     def end(self, call: Call, first: int) -> bool:
-        """After the call has run. True if its pulse should be read now."""
-        replayable, updates = call.replayable, self._record.updates
-        call.steps, call.updates_before = range(first, first + replayable.steps), updates.count
-        self._record.has_guard |= replayable.is_guarded
-        self._record.episodes.unfelt.update(replayable.unfelt)
-        updates.count += replayable.updates
+        """After the call has run. True if its pulse should be read now, and not after the next call."""
+        replayable, history, self._latest = call.replayable, self._history, call
+        call.steps, call.updates_before = range(first, first + replayable.steps), history.updates.count
+        history.add(Compiled(replayable.is_guarded, replayable.unfelt))
+        history.add(Updated(first, replayable.updates))
         is_wanted = bool(call.measured or (call.can_replay and self._wanted(call)))
-        with self._listener.attempt("The result of a compiled step"):
+        with self._monitor.attempt("The result of a compiled step"):
             call.pulse = replayable.pulse()
-        if is_wanted or 0 < call.function.calls <= limits.FIRST_UPDATES:
-            with self._listener.attempt("The update in a compiled step"):
+        if is_wanted or 0 < call.function.calls <= FIRST_UPDATES:
+            with self._monitor.attempt("The update in a compiled step"):
                 for update in replayable.describe_updates():
-                    updates.record(first, update)
-        self._kept.add(call)
-        # Waiting for a whole loop costs little, and its inputs will not be at hand later.
-        is_wanted |= call.is_at_hand and (replayable.steps > 1 or replayable.runs_behind)
-        is_wanted |= call.stored is not None
-        is_leaving = any(callable(each.pulse) for each in self._kept.leaving() if each is not call)
-        return is_wanted or not callable(call.pulse) or (is_leaving and not replayable.runs_behind)
+                    history.add(Updated(first, 0, update))
+        # Waiting for a whole loop costs little, and its inputs will not be there later.
+        return is_wanted or not callable(call.pulse) or (call.is_intact and replayable.steps > 1)
 
     def fail(self, call: Call, first: int, error: Exception) -> int:
         """After the call has raised. If it met NaN or Inf, it counts, and this gives its number of steps."""
-        replayable, record = call.replayable, self._record
-        if call.function.failures >= limits.VAIN_FAILURES or record.episodes.is_beyond_repair:
+        if call.function.failures >= _MAX_FAILURES or self._history.nans.has_ruined_weights:
             return 0
         with swallowed("looking into a compiled call that raised"):
-            if not replayable.may_be_check(error):
-                return 0
-            call.function.failures += 1
-            call.steps = range(first, first + replayable.steps)
-            call.is_at_hand = call.saved is None and replayable.keeps_inputs
-            lazy = replayable.pulse()
-            call.pulse = pulse = lazy and read_pulse(lazy)
-            if (pulse is None or pulse.finite) and call.can_recall:
-                step = next(iter(nan_onsets(call, call.steps[-1]) if len(call.steps) > 1 else ()), first)
-                if any(map(is_sick, call.measure([step]))):
-                    call.steps, call.pulse = range(first, step + 1), Pulse(False)
+            if call.replayable.may_be_check(error):
+                call.function.failures += 1
+                self._look_for_nan(call, first)
         if not isinstance(call.pulse, Pulse) or call.pulse.finite:
             return 0
-        self._kept.add(call)
         self.read(call)
-        self.forget(call)
-        call.function.failures -= record.episodes.is_undecided
+        call.function.failures -= follow_up.is_nan_undecided(self._history)
         return len(call.steps)
-
-    def forget(self, latest: Call) -> None:
-        self._kept.forget(latest)
 
     def read(self, call: Call) -> None:
         """Take in a call's pulse, and the steps that are due or that the pulse makes worth a look."""
-        pulse = call.pulse and read_pulse(call.pulse)
-        record, steps = self._record, call.steps
-        if pulse and not pulse.finite and math.isinf(pulse.level or 0.0):
-            if call.is_first:
-                self._take(call, steps[:1], steps.start + 1)
-            if record.motions.began_with_infinity:
-                pulse = call.function.with_masks_excused(pulse)
+        pulse, nans = self._pulse_of(call), self._history.nans
         call.pulse, call.is_finite = None, pulse and pulse.finite
-        if not steps:
+        if not call.steps:
             return
-        call.function.record_level((pulse and pulse.level) or 0.0)
-        if pulse and (imprints := pulse.imprints or pulse.norms):
-            self._imprints.record(imprints, steps, None if call.is_loop else call.function.turns)
-        if pulse is None or pulse.finite:
-            self._take(call, self._wanted(call), steps.stop, recalls=self._has_unseen_onset(call))
-            record.ledger.date_by(self._imprints.onset)
-        elif record.episodes.current is None and record.episodes.trusts_pulses:
+        may_begin = nans.current is None and nans.trusts_checks
+        if pulse and not pulse.finite and may_begin:
             self._follow_nan(call, pulse)
+            return
+        observations = self._replay(call, self._wanted(call))
+        # A loop that returns neither its weights nor its loss hides a NaN from the check.
+        if may_begin and call.is_loop and call.replayable.unfelt and any(map(holds_nan, observations)):
+            call.is_finite = False
+            self._follow_nan(call, Pulse(False))
         else:
-            record.add_pulse(steps[0], Pulse(False), of_gradients=False)
-            self._take(call, self._wanted(call), steps.stop)
-        if pulse is not None:
-            pulse = pulse._replace(finite=bool(call.is_finite))
-            record.add_pulse(steps[-1], pulse, of_gradients=False, steps=len(steps))
+            self._add(call, observations, [self._check(call, call.steps, pulse)] if pulse else [])
 
     def look_at_the_last(self) -> None:
         """The run is judged by where it stands."""
-        calls = self._kept.calls
-        if (
-            calls
-            and (call := calls[-1]).steps
-            and (call.is_finite or not self._record.episodes.is_beyond_repair)
-        ):
-            self._take(call, call.steps[-1:], call.steps.stop, recalls=self._schedule.undecided)
+        if (call := self._latest) and (call.is_finite or not self._history.nans.has_ruined_weights):
+            self._add(call, self._replay(call, call.steps[-1:]))
 
     def _new(self, replayable: Replayable, first: int) -> Call:
         function = self._functions.get(hash(replayable.function)) or Function()
-        steps = range(first, first + replayable.steps)
-        return Call(replayable, function, steps, self._record.updates.count, not function.calls)
+        return Call(replayable, function, range(first, first + replayable.steps), not function.calls)
 
     def _wanted(self, call: Call) -> list[int]:
-        if self._record.episodes.is_beyond_repair and call.is_finite is False:
+        if self._history.nans.has_ruined_weights and call.is_finite is False:
             return []
         wanted = self._schedule.samples_among(call.steps)
-        if wanted and call.is_large and self._record.is_calm:
-            last, can_look_back = call.function.last_sample, call.can_be_held or call.replayable.runs_behind
-            if all(self._schedule.can_skip(step, last, can_look_back) for step in wanted):
-                wanted = []
-        if wanted and not self._schedule.undecided and not self._sampling.covers(0):
-            self._listener.caveat(_SLOW_REPLAYS)
-            wanted = list(filter(self._schedule.traces, wanted))
-        # There is no looking back from a NaN in a large call.
-        is_last_chance = call.is_large and call.function.is_surging
-        wanted += call.steps[: call.is_first or is_last_chance or self._has_unseen_onset(call)]
-        return sorted(set(wanted if call.is_loop or not wanted else call.steps))
+        if call.is_first:
+            wanted = sorted({*call.steps[:1], *wanted})
+        # Where models take turns in one call, each is sampled.
+        return wanted if call.is_loop or not wanted else list(call.steps)
 
-    def _has_unseen_onset(self, call: Call) -> bool:
-        return self._imprints.latest_onset > call.function.last_sample
+    def _pulse_of(self, call: Call) -> Pulse | None:
+        pulse = call.pulse and read_pulse(call.pulse)
+        if pulse is None or pulse.finite or not math.isinf(pulse.level or 0.0):
+            return pulse
+        if call.is_first:  # Its first step shows whether the Inf was in the weights before.
+            self._add(call, self._replay(call, call.steps[:1]))
+        has_mask = any(math.isinf(weights.first.norm) for weights in self._history.weights.values())
+        return call.function.with_masks_excused(pulse) if has_mask else pulse
+
+    def _look_for_nan(self, call: Call, first: int) -> None:
+        """Give a call that raised its pulse, and end its steps with the one that met the NaN."""
+        replayable = call.replayable
+        call.steps = steps = range(first, first + replayable.steps)
+        call.is_intact = call.held is None and replayable.keeps_inputs
+        call.updates_before, lazy = self._history.updates.count, replayable.pulse()
+        call.pulse = pulse = lazy and read_pulse(lazy)
+        if (pulse is None or pulse.finite) and call.can_replay:
+            pulses = (call.replayed_pulses() or []) if len(steps) > 1 else []
+            step = first + next((i for i, each in enumerate(pulses) if not each.finite), len(pulses))
+            if any(map(holds_nan, call.measure([step]))):
+                call.steps, call.pulse = range(first, step + 1), Pulse(False)
 
     def _follow_nan(self, call: Call, pulse: Pulse) -> None:
-        """Measure the step in which it began, the next one, and a few before."""
-        record, steps = self._record, call.steps
-        onsets = self._onsets(call, pulse)
-        step = onsets[-1] if onsets else steps[0]
-        before = {step - distance for distance in limits.LOOK_BACK} | {*onsets[-2:], *self._wanted(call)}
-        if call.can_recall:
-            call.measured.clear()  # They would come out of turn.
-        for earlier in self._kept.calls if call.can_recall else [call]:
-            self._take(earlier, sorted(each for each in before if each in earlier.steps), step, recalls=True)
-        if step > steps[0]:
-            record.add_pulse(step - 1, Pulse(True), of_gradients=False, steps=0)
-        record.add_pulse(step, Pulse(False) if call.is_loop else pulse, of_gradients=False, steps=0)
-        if episode := record.episodes.current:
-            episode.is_unfelt = call.replayable.is_uncounted and not call.can_recall
-            if not onsets:
-                episode.born_by = steps[-1]
-                record.is_opaque |= call.can_recall
-        self._take(call, range(step, step + 2), steps.stop, recalls=True)
+        """Measure the step in which it began, with its neighbours."""
+        if call.can_replay:
+            call.measured.clear()  # Only a call that raised has both.
+        elif call.replayable.is_uncounted:
+            # What was measured is the first round of its loop, and says nothing of the others.
+            self._add(call, [])
+            self._history.add(Compiled(is_opaque=True))
+        checks = self._checks_of_each_step(call, pulse) or [self._check(call, call.steps, pulse)]
+        finite = [True, *(check.pulse.finite for check in checks)]
+        onsets = [
+            c.steps.start for c, pair in zip(checks, pairwise(finite), strict=True) if pair == (True, False)
+        ]
+        # The one before the last may have waited in a sum of gradients.
+        around = {
+            step + offset for step in onsets[-2:] for offset in (-1, 0, 1) if step + offset in call.steps
+        }
+        self._add(call, self._replay(call, sorted({*around, *self._wanted(call)})), checks)
 
-    def _onsets(self, call: Call, pulse: Pulse) -> list[int]:
-        """Where each row of steps with NaN or Inf begins. All but the last were skipped, or accumulated."""
-        steps, turns = call.steps, call.function.turns
-        if len(steps) == 1:
-            return [steps[0]]
-        spoiled = (name for name, imprint in (pulse.imprints or {}).items() if not math.isfinite(imprint))
-        by_turn = [] if call.is_loop else sorted(steps[turns[name]] for name in spoiled if name in turns)[:1]
-        if call.can_recall:
-            with self._listener.attempt("A compiled loop"):
-                return nan_onsets(call, written_in=min([*by_turn, steps[-1]]))
-        return by_turn
+    def _checks_of_each_step(self, call: Call, pulse: Pulse) -> list[Checked]:
+        if len(call.steps) == 1 or not call.can_replay:
+            return []
+        with self._monitor.attempt("A compiled loop"):
+            if (pulses := call.replayed_pulses()) is not None:
+                earlier = (
+                    Checked(range(step, step + 1), each._replace(scale=each.scale or pulse.scale))
+                    for step, each in enumerate(pulses, call.steps.start)
+                )
+                return [*earlier, self._check(call, call.steps[-1:], pulse)]
+        self._history.add(Compiled(is_opaque=True))
+        return []
 
-    def _take(self, call: Call, wanted: Sequence[int], until: int, recalls: bool = False) -> None:
-        """Record these steps of the call, or those that were measured before it ran."""
-        first, record = call.steps.start, self._record
-        ready = [pair for pair in call.measured if first + pair[0].index < until]
-        del call.measured[: len(ready)]
-        for observation, found in ready:
-            self._add(call, observation, found)
-        steps = [step for step in wanted if record.last_look < step < until]
-        if not steps or not (call.can_recall if recalls else call.can_replay):
-            return
-        is_routine = not call.is_first and not self._schedule.traces(first)
-        timing = self._sampling.spending() if is_routine else nullcontext()
-        with timing, self._listener.attempt("A compiled step"):
-            for observation in call.measure(steps):
-                may_hide_nan = call.replayable.unfelt and call.is_loop and call.is_finite
-                if may_hide_nan and record.episodes.current is None and is_sick(observation):
-                    call.is_finite = False
-                    self._follow_nan(call, Pulse(False))
-                    return
-                self._add(call, observation, record.assess(first + observation.index, observation))
+    def _check(self, call: Call, steps: range, pulse: Pulse) -> Checked:
+        # Where the call has several models, its results do not tell which of them has the NaN.
+        is_of_all = pulse.finite or len(call.function.models) <= 1
+        return Checked(steps, pulse, call.function.turns if is_of_all else (), is_compiled=True)
 
-    def _add(self, call: Call, observation: Observation, found: Assessment) -> None:
-        record, step = self._record, call.steps.start + observation.index
-        # A loss scaler or a guard keeps the results finite by skipping the update.
-        is_skipped = (
-            call.replayable.is_guarded or call.replayable.was_skipped or observation.scale is not None
-        )
-        is_skipped |= not set(call.replayable.unfelt) <= with_finite_gradient(observation)
-        is_skipped |= record.motions.are_unchanged(observation.weights or {})
-        if call.is_finite and is_sick(observation, with_weights=False) and not is_skipped:
-            self._listener.caveat(_ONLY_IN_REPLAY)
+    def _replay(self, call: Call, wanted: Iterable[int]) -> list[Observation]:
+        steps = [step for step in wanted if step > self._history.coverage.last_look]
+        if steps and call.can_replay:
+            with self._monitor.attempt(_STEP):
+                return call.measure(steps)
+        return []
+
+    def _add(self, call: Call, replayed: Sequence[Observation], checks: Iterable[Checked] = ()) -> None:
+        """Hand the history the samples and the checks of a call, in the order of their steps."""
+        samples: list[tuple[Observation, Assessment | None]] = [
+            *call.measured,
+            *((o, None) for o in replayed),
+        ]
+        call.measured, waiting = [], deque(checks)
+        for observation, found in samples:
+            step = call.steps.start + observation.index
+            while waiting and waiting[0].steps[-1] <= step:
+                self._history.add(waiting.popleft())
+            with self._monitor.attempt(_STEP):
+                self._add_sample(call, step, observation, found or self._sampler.assess(step, observation))
+        for check in waiting:
+            self._history.add(check)
+
+    def _add_sample(self, call: Call, step: int, observation: Observation, found: Assessment) -> None:
+        if call.is_finite and not is_finite_pass(observation) and not self._may_hide_nan(call, observation):
+            self._monitor.caveat(_ONLY_IN_REPLAY)
             observation = replace(observation, gradients=None, losses=None, flow=None)
             found = assess(observation)
-        was_sound, last_sample = record.episodes.current is None, call.function.last_sample
-        self._listener.add(step, observation, found, call.updates_until(step))
-        call.function.last_sample = step
-        call.function.record_turn(observation.index, found.judgements)
-        self._imprints.had_a_gradient(with_gradient(observation) & with_finite_gradient(observation))
-        if episode := record.episodes.current:
-            episode.is_guarded |= call.replayable.is_guarded
-            if was_sound and call.is_finite and episode.names and not episode.has_spoiled_weights:
-                self._date_unfelt_nan(episode, last_sample)
-        if undated := record.ledger.undated():
-            for name, row in rows_before(step, undated, self._kept, with_gradient).items():
-                is_onset = row.is_whole or row.start <= record.ledger.entries[name].last_good + 1
-                record.ledger.date(name, row.steps, is_onset)
+        call.function.add_turn(observation.index, found.judgements)
+        updates = call.updates_until(step)
+        self._sampler.add(Sampled(step, observation, found, updates, passed_check=bool(call.is_finite)))
 
-    def _date_unfelt_nan(self, episode: Episode, last_sample: int) -> None:
-        """No pulse showed it. To the optimizer, a gradient that is taken out is one that has stopped."""
-        names, step = episode.names, episode.first
-        rows = rows_before(step, dict.fromkeys(names, last_sample), self._kept, with_finite_gradient).values()
-        earliest = min(rows, key=lambda row: row.steps[-1])
-        onsets = [
-            onset for onset in map(self._imprints.onset, names) if onset and last_sample < onset <= step
-        ]
-        if earliest.is_whole or earliest.start <= last_sample + 1:
-            episode.first = earliest.steps[-1]
-        elif onsets:
-            episode.first = min(earliest.steps[-1], max(onsets))
-        else:
-            episode.first, episode.is_dated = earliest.steps[-1], False
+    def _may_hide_nan(self, call: Call, observation: Observation) -> bool:
+        """A loss scaler or a guard keeps the results finite by skipping the update."""
+        replayable, norms, known = call.replayable, gradient_norms(observation), self._history.weights
+        weights = (observation.weights or {}).items()
+        return (
+            replayable.is_guarded
+            or replayable.was_skipped
+            or observation.scale is not None
+            or any(not math.isfinite(norms.get(name, math.nan)) for name in replayable.unfelt)
+            or (
+                bool(weights)
+                and all(n in known and known[n].latest.checksum == w.checksum for n, w in weights)
+            )
+        )
 
 
 def _spent() -> None:

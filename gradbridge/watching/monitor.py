@@ -1,4 +1,4 @@
-"""The monitor: numbers the steps of one backend, keeps the schedule, and hands what is seen to the record."""
+"""The monitor: numbers the steps of one backend, answers its hooks, and hands the history what they see."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
-from gradbridge.analysis.assessment import Assessment, assess
+from gradbridge.analysis.assessment import assess
 from gradbridge.analysis.forms import lookups_in
 from gradbridge.contract.backend import Backend
 from gradbridge.contract.registry import registry
@@ -22,17 +22,25 @@ from gradbridge.evidence.graph import Graph
 from gradbridge.evidence.measurements import Parameter
 from gradbridge.evidence.observation import Observation
 from gradbridge.evidence.vocabulary import Form
-from gradbridge.report import Report
+from gradbridge.report import Report, Sample
 from gradbridge.toolkit.pause import paused
 from gradbridge.verifying.verifier import Verifier
+from gradbridge.watching import follow_up
 from gradbridge.watching.announcer import Announcer
 from gradbridge.watching.calls import Call
 from gradbridge.watching.compiled import CompiledCalls
+from gradbridge.watching.history import History, events
 from gradbridge.watching.options import Options
-from gradbridge.watching.record import Record
 from gradbridge.watching.reporter import Reporter
-from gradbridge.watching.schedule import FIRST_UPDATES, MAX_FUNCTIONS, MAX_UNREAD_PULSES, PATIENCE, Schedule
+from gradbridge.watching.rules.common import PATIENCE
+from gradbridge.watching.sampling import Sampler
+from gradbridge.watching.schedule import FIRST_UPDATES, Schedule
 from gradbridge.wording.names import counted
+
+# Reading a pulse waits for the device, so those of eager steps are read in batches.
+_MAX_UNREAD_PULSES = 128
+# An optimizer for each parameter is rare, but one for each step must not fill the memory.
+_MAX_OPTIMIZERS = 5000
 
 
 class StopWatching(BaseException):
@@ -42,10 +50,10 @@ class StopWatching(BaseException):
 class RunMonitor(Monitor):
     def __init__(self, backend: Backend, options: Options, announcer: Announcer) -> None:
         self._backend, self._options, self._announcer = backend, options, announcer
-        self._schedule = Schedule(options.steps, options.trace_at)
-        self._record = Record(self._schedule, options.rerun)
-        self._compiled = CompiledCalls(self._record, self)
-        self._reporter = Reporter(backend, options, announcer, self._record, self)
+        self._history, self._schedule = History(), Schedule(options.steps, options.trace_at)
+        self._sampler = Sampler(self._history, self._schedule, self._publish)
+        self._compiled = CompiledCalls(self._sampler, self)
+        self._reporter = Reporter(backend, options, announcer, self._sampler, self)
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._unread: deque[Callable[[], None]] = deque()
@@ -56,7 +64,7 @@ class RunMonitor(Monitor):
         self._inspected_after: dict[int, int] = {}
         self._breakdown: str | None = None
         self._explained: int | None = None
-        self._has_news = self._is_replaying = self._is_complete = False
+        self._is_replaying = self._is_complete = False
         self.steps, self.eager, self.verify, self.silent = 0, options.eager, options.verify, False
         self.saw_call = False
         self.verifier: Verifier = self._reporter.verifier
@@ -71,11 +79,11 @@ class RunMonitor(Monitor):
 
     @property
     def sizing(self) -> bool:
-        return self._is_replaying or self._record.wants_sizes(self.steps + 1)
+        return self._is_replaying or self._sampler.wants_sizes(self.steps + 1)
 
     @property
     def checking(self) -> bool:
-        return self._schedule.checks(self.steps + 1) and not self.paused
+        return self._schedule.samples(self.steps + 1) and not self.paused
 
     @property
     def scheduled(self) -> bool:
@@ -84,11 +92,11 @@ class RunMonitor(Monitor):
     @property
     def waiting(self) -> Collection[str]:
         with self._lock:
-            return frozenset(self._record.ledger.waiting)
+            return frozenset(self._history.waiting())
 
     @property
     def has_optimizer(self) -> bool:
-        return self._record.ledger.held is not None
+        return self._history.script.held is not None
 
     def state(self, make: Callable[[Monitor], State]) -> State:
         with self._lock:
@@ -126,7 +134,7 @@ class RunMonitor(Monitor):
             return
         with self._lock:
             self._unread.append(partial(self._read_pulse, self.steps + 1, pulse))
-            if not callable(pulse) or len(self._unread) > MAX_UNREAD_PULSES:
+            if not callable(pulse) or len(self._unread) > _MAX_UNREAD_PULSES:
                 self._read_pulses()
 
     def observe(self, observation: Observation, *, requested: bool = True, scaled: bool = False) -> None:
@@ -134,23 +142,22 @@ class RunMonitor(Monitor):
             return
         with self._lock:
             self._read_pulses()
-            step, record = self.steps + 1, self._record
-            self.add(
-                step, observation, record.assess(step, observation), record.updates.count, requested, scaled
-            )
+            step, updates = self.steps + 1, self._history.updates.count
+            found = self._sampler.assess(step, observation)
+            self._sampler.add(events.Sampled(step, observation, found, updates, requested, scaled))
 
     def irregular(self, parameters: Iterable[Parameter], form: Form, graph: Graph | None = None) -> None:
-        with self._lock:
-            self._record.forms.lookups |= {} if graph is None else lookups_in(graph)
-            for parameter in parameters:
-                self._record.forms.record(parameter, form)
+        self._add(events.Irregular(list(parameters), form, {} if graph is None else lookups_in(graph)))
 
     def raised(self, observation: Observation, error: BaseException) -> None:
         if self.paused:
             return
         with self._lock:
-            found, self._explained = assess(observation), id(error)
-            self._record.add_failure(self.steps + 1, found)
+            step, found, self._explained = self.steps + 1, assess(observation), id(error)
+            for name, judgement in found.judgements.items():
+                if judgement.fault and judgement.status == "unknown" and not self._schedule.traces(step):
+                    found.judgements[name] = judgement._replace(fault=judgement.fault._replace(trace_at=step))
+            self._history.add(events.Raised(step, found))
             self._reporter.announce_failure(found, error)
 
     def step(self) -> None:
@@ -160,39 +167,30 @@ class RunMonitor(Monitor):
     def pass_over(self) -> None:
         self.saw_call = True
 
-    def skipped(self, look: Callable[[], Observation]) -> None:
-        if not self.paused:
-            with self._lock:
-                self._read_pulses()
-                self._record.episodes.skip(self.steps + 1, lambda: assess(look()))
-
     @contextmanager
     def compiled(self, call: Replayable) -> Iterator[None]:
         if paused or os.getpid() != self._process:
             yield
             return
-        kept = None
+        known = None
         with self._lock, self.guard(), self._replaying():
             if not self._breakdown:
                 if self.wants_inputs(call):
                     self._read_pulses()
-                kept = self._compiled.begin(call, self.steps + 1)
+                known = self._compiled.begin(call, self.steps + 1)
         try:
             yield
         except Exception as error:
-            if kept is not None:
-                self._look_into_failure(kept, error)
+            if known is not None:
+                self._look_into_failure(known, error)
             raise
         with self._lock, self.guard():
-            if kept is not None and not self._breakdown:
-                is_due = self._compiled.end(kept, self.steps + 1)
-                # Waiting for the earlier calls costs nothing, now that this one is queued.
-                if call.runs_behind:
-                    self._read_pulses()
-                self._unread.append(partial(self._read_call, kept))
-                if is_due or len(self._unread) > MAX_UNREAD_PULSES:
-                    self._read_pulses()
-                self._compiled.forget(kept)
+            if known is not None and not self._breakdown:
+                is_due = self._compiled.end(known, self.steps + 1)
+                self._unread.append(partial(self._read_call, known))
+                # Waiting for the call before costs nothing, now that this one is queued.
+                self._read_pulses(leaving=0 if is_due else 1)
+                known.is_intact = False
         self._end_steps(call.steps)
 
     def wants_inputs(self, call: Replayable) -> bool:
@@ -200,41 +198,35 @@ class RunMonitor(Monitor):
 
     def optimizer(self, names: Collection[str], *, stepped: bool) -> None:
         with self._lock:
-            if self._record.ledger.hold(names, stepped):
-                self._schedule.retrace(self.steps)
-            if stepped and self._record.last_look >= self.steps:
-                self._schedule.undecided = self._record.is_undecided(self.steps)
+            self._history.add(events.Held(names, stepped))
+            if stepped and self._history.coverage.last_look >= self.steps:
+                follow_up.plan(self._schedule, self._history, self.steps)
 
     def update(self, optimizer: Hashable, describe: Callable[[], Update]) -> None:
         if self.paused:
             return
         with self._lock:
-            record, key = self._record, hash(optimizer)
-            record.updates.count += 1
-            # An optimizer for each parameter is rare, but one for each step must not fill the memory.
-            key = key if key in self._updates_by or len(self._updates_by) < 100 * MAX_FUNCTIONS else 0
+            history, key, inspected = self._history, hash(optimizer), None
+            key = key if key in self._updates_by or len(self._updates_by) < _MAX_OPTIMIZERS else 0
             self._updates_by[key] += 1
-            if self._updates_by[key] <= FIRST_UPDATES or self._inspected_after[key] < record.last_look:
-                self._inspected_after[key] = record.last_look
+            last_look = history.coverage.last_look
+            if self._updates_by[key] <= FIRST_UPDATES or self._inspected_after[key] < last_look:
+                self._inspected_after[key], self._sampler.has_news = last_look, True
                 with self.attempt("An update"):
-                    record.updates.record(max(self.steps, 1), describe())
-                self._has_news = True
-            if not self.steps and record.updates.count == self._options.steps:
+                    inspected = describe()
+            history.add(events.Updated(max(self.steps, 1), 1, inspected))
+            if not self.steps and history.updates.count == self._options.steps:
                 self._announce_certain()
 
     def handled(self, handling: Handling) -> None:
-        with self._lock:
-            # A gradient with NaN or Inf is thrown away on purpose.
-            if not self.paused and not (handling.action == "unused" and self._record.episodes.current):
-                self._record.updates.handled(handling)
+        if not self.paused:
+            self._add(handling)
 
     def fixed(self, names: Collection[str]) -> None:
-        with self._lock:
-            self._record.ledger.fixed.update(names)
+        self._add(events.Declared("fixed", names))
 
     def inputs(self, names: Collection[str]) -> None:
-        with self._lock:
-            self._record.ledger.inputs.update(names)
+        self._add(events.Declared("inputs", names))
 
     def at_end(self, look: Callable[[BaseException | None], Observation | None]) -> None:
         self._looks.append(look)
@@ -246,27 +238,9 @@ class RunMonitor(Monitor):
     def compare_replicas(self, observations: Sequence[Observation]) -> None:
         self._compare([self._reporter.report_of(assess(observation)) for observation in observations])
 
-    def add(
-        self,
-        step: int,
-        observation: Observation,
-        found: Assessment,
-        updates: int,
-        requested: bool = True,
-        scaled: bool = False,
-    ) -> None:
-        sample = self._record.add(step, observation, found, updates, requested, scaled)
-        self._has_news = True
-        if sample is not None and not self.silent:
-            with paused:
-                registry().manager.hook.gradbridge_step(sample=sample)
-
     def finish(self, error: BaseException | None) -> None:
         """Look once more, while the hooks are still on. `error` is what ended the script, if anything did."""
         self._is_complete = error is None
-        self._record.died_for_want_of_gradient = isinstance(error, Exception) and (
-            id(error) == self._explained or "None" in repr(error)
-        )
         if self.paused:
             return
         with self._lock, self.guard():
@@ -277,15 +251,17 @@ class RunMonitor(Monitor):
             for look in self._looks:
                 with self.attempt("The end of the run"):
                     if observation := look(None if isinstance(error, StopWatching) else error):
-                        self._record.add_last_look(self.steps + 1, observation)
-            if isinstance(error, Exception) and self._record.forms.irregular:
+                        self._history.add(events.LastLook(self.steps + 1, observation, assess(observation)))
+            if isinstance(error, Exception):
                 with self.attempt("The script's exception"):
-                    if refusal := self._backend.refusal(error):
-                        self._record.forms.blame(refusal, describe_error(error))
+                    refusal = self._backend.refusal(error) if self._history.forms.irregular else None
+                    self._history.add(
+                        events.Crashed(describe_error(error), id(error) == self._explained, refusal)
+                    )
 
     def release(self) -> None:
         """Let go of the script's tensors."""
-        self._compiled = CompiledCalls(self._record, self)
+        self._compiled = CompiledCalls(self._sampler, self)
         self._unread.clear()
         self._looks.clear()
         self._states.clear()
@@ -294,6 +270,15 @@ class RunMonitor(Monitor):
         """The verdicts of the run so far, or None if it has had no gradient call."""
         with self._lock:
             return self._reporter.report(self._is_complete, self._breakdown)
+
+    def _add(self, event: events.Event) -> None:
+        with self._lock:
+            self._history.add(event)
+
+    def _publish(self, sample: Sample) -> None:
+        if not self.silent:
+            with paused:
+                registry().manager.hook.gradbridge_step(sample=sample)
 
     def _compare(self, reports: Sequence[Report]) -> None:
         with self._lock:
@@ -307,23 +292,20 @@ class RunMonitor(Monitor):
         finally:
             self._is_replaying = was_replaying
 
-    def _read_pulses(self) -> None:
-        while self._unread:
+    def _read_pulses(self, leaving: int = 0) -> None:
+        while len(self._unread) > leaving:
             with self.attempt("The pulse of a step"):
                 self._unread.popleft()()
 
-    def _read_pulse(self, step: int, pulse: LazyPulse) -> None:
-        episodes = self._record.episodes
-        had_episode = episodes.current is not None
-        self._record.add_pulse(step, read_pulse(pulse), of_gradients=True)
-        if had_episode or episodes.current is not None:
-            self._schedule.undecided = self._record.is_undecided(step)
+    def _read_pulse(self, step: int, lazy: LazyPulse) -> None:
+        pulse = read_pulse(lazy)
+        self._history.add(events.Checked(range(step, step + 1), pulse, pulse.norms or ()))
+        if not pulse.finite:  # So this very step is sampled.
+            self._schedule.is_undecided |= follow_up.is_nan_undecided(self._history)
 
     def _read_call(self, call: Call) -> None:
         with self._replaying():
             self._compiled.read(call)
-        if call.steps:
-            self._plan(call.steps[-1])
 
     def _look_into_failure(self, call: Call, error: Exception) -> None:
         with self._lock, self.guard(), self._replaying():
@@ -331,41 +313,26 @@ class RunMonitor(Monitor):
             if steps := self._compiled.fail(call, self.steps + 1, error):
                 self._end_steps(steps)
 
-    def _plan(self, step: int) -> None:
-        """Decide how closely to look at the steps after this one."""
-        record, schedule = self._record, self._schedule
-        if step == schedule.window < PATIENCE and record.ledger.awaits_a_turn:
-            schedule.window += 1
-        elif step <= schedule.window < PATIENCE and record.episodes.is_backing_off:
-            schedule.window = max(schedule.window, step + self._options.steps)
-        if (record.wants_a_trace and step >= schedule.window) or record.episodes.wants_a_trace:
-            record.wants_a_trace = False
-            schedule.retrace(step)
-        schedule.undecided = record.is_undecided(step)
-
     def _end_steps(self, count: int) -> None:
         with self._lock:
             self.steps += count
-            if self.verifier.settle(self.steps - count + 1):
-                self._has_news = True
-            schedule, record = self._schedule, self._record
-            if (
-                self._has_news or schedule.undecided or self.steps == schedule.window
-            ) and not self._breakdown:
-                with self.guard():
-                    self._plan(self.steps)
-            # A NaN in the last traced step may be a batch that the script skips.
-            is_open = (
-                record.episodes.is_undecided
-                and not self._breakdown
-                and self.steps < schedule.window + PATIENCE
+            schedule, history, step = self._schedule, self._history, self.steps
+            has_news = (
+                self.verifier.settle(step - count + 1) or self._sampler.has_news or step == schedule.window
             )
-            if self._options.stop and schedule.may_stop(self.steps) and not is_open:
+            is_nan_open = not self._breakdown and follow_up.is_nan_undecided(history)
+            if (has_news or is_nan_open or schedule.is_undecided) and not self._breakdown:
+                with self.guard():
+                    follow_up.extend_window(schedule, history, step)
+                    follow_up.plan(schedule, history, step)
+            # A NaN in the last traced step may be a batch that the script skips.
+            is_open = is_nan_open and step < schedule.window + PATIENCE
+            if self._options.stop and schedule.may_stop(step) and not is_open:
                 raise StopWatching
-            if (self._has_news or self.steps == schedule.window) and not self._breakdown:
+            if has_news and not self._breakdown:
                 self._announce_certain()
 
     def _announce_certain(self) -> None:
-        self._has_news = False
+        self._sampler.has_news = False
         with self.guard():
             self._reporter.announce_certain()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradbridge.analysis.assessment import Assessment
+from gradbridge.analysis.fault import Fault
 from gradbridge.analysis.findings import by_severity
 from gradbridge.analysis.ranks import merge_ranks
 from gradbridge.contract.backend import Backend
@@ -13,20 +14,26 @@ from gradbridge.contract.watching import Monitor
 from gradbridge.publishing import build_report
 from gradbridge.report import Finding, Report
 from gradbridge.verifying.verifier import Verifier
-from gradbridge.watching import outcome
+from gradbridge.watching import follow_up
 from gradbridge.watching.announcer import Announcer
+from gradbridge.watching.history.events import Progress
+from gradbridge.watching.history.samples import MAX_CAVEATS
+from gradbridge.watching.judging import judge
 from gradbridge.watching.options import Options
-from gradbridge.watching.record import MAX_CAVEATS, Record
+from gradbridge.watching.sampling import Sampler
 from gradbridge.watching.summary import coverage, not_observed
 from gradbridge.wording.names import counted
+
+# Only these are told while steps are being traced. The rest may be a dry run, or await an optimizer's turn.
+_URGENT = ("forward", "backward", "nonfinite_loss", "exploding")
 
 
 class Reporter:
     def __init__(
-        self, backend: Backend, options: Options, announcer: Announcer, record: Record, monitor: Monitor
+        self, backend: Backend, options: Options, announcer: Announcer, sampler: Sampler, monitor: Monitor
     ) -> None:
         self._backend, self._options, self._announcer = backend, options, announcer
-        self._record, self._monitor = record, monitor
+        self._history, self._schedule, self._monitor = sampler.history, sampler.schedule, monitor
         self.verifier = Verifier(options.verify)
         self._mismatches: dict[tuple[str, ...], Finding] = {}
         self._caveats: dict[str, None] = {}
@@ -39,13 +46,14 @@ class Reporter:
         return build_report(self._backend, assessment, self._options.excuses)
 
     def report(self, is_complete: bool, breakdown: str | None) -> Report | None:
-        record, steps = self._record, self._monitor.steps
-        report = self.report_of(outcome.final(record, steps, is_complete))
+        history, steps = self._history, self._monitor.steps
+        history.add(Progress(steps, is_final=True, is_complete=is_complete))
+        report = self.report_of(judge(history, self._with_hint))
         unobserved = not_observed(breakdown, steps, bool(report.parameters))
         findings = by_severity([*self._mismatches.values(), *self._with_rules(report.findings), *unobserved])
         if not report.parameters and not findings:
             return None
-        summary = () if unobserved else coverage(record, steps)
+        summary = () if unobserved else coverage(history)
         return replace(
             report,
             findings=findings,
@@ -53,18 +61,19 @@ class Reporter:
                 dict.fromkeys([*report.caveats, *self._caveats, *self.verifier.caveats(), *summary])
             ),
             structural=report.structural and bool(report.parameters),
-            history=tuple(record.history.samples),
+            history=tuple(history.samples.kept),
         )
 
     def announce_certain(self) -> None:
-        steps = self._monitor.steps
-        known = outcome.so_far(self._record, steps)
-        findings = self._with_rules(self.report_of(known).findings if known else ())
-        self._announce(findings, f"after {counted(steps, 'step')}")
+        """Tell the problems that later steps are unlikely to change."""
+        self._announce(self._with_rules(self._certain()), f"after {counted(self._monitor.steps, 'step')}")
 
     def announce_failure(self, found: Assessment, error: BaseException) -> None:
         step = self._monitor.steps + 1
-        found.judgements = {name: judgement.dated(step) for name, judgement in found.judgements.items()}
+        found.judgements = {
+            name: judgement._replace(fault=judgement.fault and self._with_hint(judgement.fault)).dated(step)
+            for name, judgement in found.judgements.items()
+        }
         self._announce(self.report_of(found).findings, f"the diagnosis of this {type(error).__name__}")
 
     def compare(self, reports: Sequence[Report]) -> None:
@@ -74,11 +83,32 @@ class Reporter:
         self._mismatches.update({finding.parameters: finding for finding in findings})
         self._announce(findings, f"in step {self._monitor.steps + 1}")
 
+    def _certain(self) -> Sequence[Finding]:
+        history, steps = self._history, self._monitor.steps
+        is_tracing = steps > 0 and not self._schedule.is_tracing_over(steps)
+        if is_tracing and (history.nans.current is None or follow_up.is_nan_worth_a_trace(history)):
+            return ()
+        history.add(Progress(steps))
+        found = judge(history, self._with_hint)
+        if not (found.conclusions or found.dead_terms or any(j.fault for j in found.judgements.values())):
+            return ()
+        return [each for each in self.report_of(found).findings if each.kind in _URGENT or not is_tracing]
+
+    def _with_hint(self, fault: Fault) -> Fault:
+        """With the command that traces its step, if that would give it a line."""
+        if (step := fault.trace_at) is None:
+            return fault
+        seen, nans, schedule = self._history.coverage, self._history.nans, self._schedule
+        # The inputs of a large loop are held only on request, even in the first steps.
+        was_traced = schedule.traces(step) if fault.step else schedule.is_asked_for(range(step, step + 1))
+        is_unchecked = nans.current is not None and not nans.unchecked.isdisjoint(nans.current.lost)
+        eager = seen.is_opaque or is_unchecked or (was_traced and not seen.needs_verify)
+        if command := self._options.rerun(step, eager, seen.needs_verify):
+            return fault._replace(hint=f"to get the line, repeat the run with the same seeds: `{command}`")
+        return fault
+
     def _with_rules(self, findings: Sequence[Finding]) -> Sequence[Finding]:
         return by_severity(map(self._options.excuses.softened, self.verifier.merged(findings)))
 
     def _announce(self, findings: Sequence[Finding], occasion: str) -> None:
-        monitor = self._monitor
-        self._announcer.announce(
-            findings, occasion, monitor.silent, save=monitor.steps == self._options.steps
-        )
+        self._announcer.announce(findings, occasion, self._monitor.silent, self._monitor.steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradbridge.report import Finding
-from gradbridge.watching.record import Record
+from gradbridge.watching.history import History
 from gradbridge.wording.catalogue import KINDS
 from gradbridge.wording.names import abridged, counted, in_natural_order
 
@@ -18,45 +18,35 @@ def not_observed(breakdown: str | None, steps: int, has_verdicts: bool) -> list[
     return [Finding("not_observed", kind.severity, kind.headline, kind.hint, detail=why)] if why else []
 
 
-def coverage(record: Record, steps: int) -> Iterator[str]:
+def coverage(history: History) -> Iterator[str]:
     """Which questions were answered, and for which steps."""
+    steps, updates, samples = history.progress.steps, history.updates.count, history.samples
     if not steps:
         return
-    updates = record.updates.count
     yield f"Judged over {counted(steps, 'step')}" + (
         f" and {counted(updates, 'update')}." if updates else "."
     )
-    if not record.samples:
+    if not samples.count:
         return
-    saw_weights = any(motion.looks > 1 for motion in record.motions.values())
-    is_applied = updates or record.motions.have_moved()
-    questions = (
-        "arrives"
-        if not saw_weights
-        else "arrives, is usable and is applied"
-        if is_applied
-        else "arrives and is usable"
+    saw_weights = any(weights.samples > 1 for weights in history.weights.values())
+    is_applied = updates or history.have_moved()
+    questions = "arrives, is usable and is applied" if is_applied else "arrives and is usable"
+    sampled = f"{counted(samples.count, 'step')}, up to step {samples.last_step:,}"
+    yield (
+        f"Whether the gradient {questions if saw_weights else 'arrives'} was checked in "
+        f"{'every step' if samples.count >= steps else sampled}."
     )
-    sampled = (
-        "every step"
-        if record.samples >= steps
-        else f"{counted(record.samples, 'step')}, up to step {record.last_sample:,}"
-    )
-    has_pulses = record.pulses >= steps > record.samples and record.episodes.trusts_pulses
-    yield f"Whether the gradient {questions} was checked in {sampled}."
-    if has_pulses:
-        limit = " that get past the script's own test for them" if record.has_guard else ""
-        unfelt = in_natural_order(record.episodes.unfelt)
-        limit += f", except in {abridged(unfelt)}" if unfelt else ""
+    if history.coverage.checked_steps >= steps > samples.count and history.nans.trusts_checks:
+        limit = " that get past the script's own test for them" if history.coverage.has_guard else ""
+        unchecked = in_natural_order(history.nans.unchecked)
+        limit += f", except in {abridged(unchecked)}" if unchecked else ""
         yield f"Every step was checked for NaN and Inf{limit}."
-    if record.swaps > 1:
-        yield "Several models seem to share these names. A fault in only one of them may have gone unseen."
     if not saw_weights:
         yield "The weights were not compared, so whether it is usable and applied was not checked."
     elif not is_applied:
         yield "No update was seen, and the weights did not change."
-    elif record.episodes.is_beyond_repair:
-        return
-    # No fault in itself: the rate may have decayed to 0, or the later gradients are only measured.
-    elif 0 < (last := max(m.moved_by for m in record.motions.values())) <= record.last_sample // 2:
-        yield f"No weight has changed since step {last:,}."
+    elif not history.nans.has_ruined_weights:
+        # No fault in itself: the rate may have decayed to 0, or the later gradients are only measured.
+        last = max(weights.moved_by for weights in history.weights.values())
+        if 0 < last <= samples.last_step // 2:
+            yield f"No weight has changed since step {last:,}."

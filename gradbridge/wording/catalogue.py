@@ -183,7 +183,7 @@ KINDS: dict[str, Kind] = {
         "the loss is {value}",
         "{op} produced NaN or Inf in the forward pass.",
         "keep its input in range, or use a stable form.",
-        "The loss itself is NaN or Inf.",
+        "The loss is NaN or Inf, though no gradient was seen to be.",
         "Never.",
     ),
     "not_in_optimizer": Kind(

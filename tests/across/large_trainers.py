@@ -9,7 +9,7 @@ import optax
 import tensorflow as tf
 
 from gradbridge.testing import Training
-from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.tensorflow.helpers import keras_2
@@ -19,7 +19,7 @@ from tests.backends.theano import blocks as pytensor
 RATE = 1e-3
 
 
-def training(blocks, activation, factors, size=MAX_SAVED_CALL_BYTES):
+def training(blocks, activation, factors, size=MAX_HELD_BYTES):
     """One weight has `size` bytes. Each batch is new, positive, and multiplied by one of `factors`."""
 
     def loss(p, x):

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_keras, with_optax
 from tests.support import blamed, problems, slow_but
 
@@ -85,7 +85,7 @@ def findings(blocks, train, step, size=SMALL, steps=48, **options):
 
 
 @pytest.mark.parametrize(("blocks", "train"), slow_but(ROUTES, "Optax", "tf.function"))
-@pytest.mark.parametrize(("step", "size"), [(33, SMALL), (30, SMALL), (33, MAX_SAVED_CALL_BYTES)])
+@pytest.mark.parametrize(("step", "size"), [(33, SMALL), (30, SMALL), (33, MAX_HELD_BYTES)])
 def test_it_is_not_blamed_on_the_update(blocks, train, step, size):
     (finding,) = findings(blocks, train, step, size)
     assert (finding.kind, finding.step) == ("forward", step)

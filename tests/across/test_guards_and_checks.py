@@ -12,11 +12,11 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
-from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_keras, with_optax
 from tests.support import blamed, problems, slow_but
 
-SMALL, LARGE = 4096, MAX_SAVED_CALL_BYTES
+SMALL, LARGE = 4096, MAX_HELD_BYTES
 
 
 def tensorflow_loop(treat, goes_on=False):

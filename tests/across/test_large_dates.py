@@ -51,7 +51,7 @@ def test_a_late_zero_has_its_step_and_its_line(blocks, train, capfd):
 
 def test_so_it_has_where_only_the_last_few_calls_fit_into_memory():
     blocks, train = SINGLE["Optax, RMSprop without donation"]
-    (finding,) = problems(judged(train, dying(blocks, 63, size=schedule.MAX_SAVED_CALL_BYTES // 3))[0])
+    (finding,) = problems(judged(train, dying(blocks, 63, size=schedule.MAX_HELD_BYTES // 3))[0])
     assert (finding.kind, finding.step) == ("zeroed", 63)
 
 
@@ -63,7 +63,7 @@ def test_a_late_zero_inside_a_loop_has_its_step_and_its_line(blocks, train, step
 
 
 @on(LOOPS, "a donating scan")
-@pytest.mark.parametrize("size", [4096, schedule.MAX_SAVED_CALL_BYTES])
+@pytest.mark.parametrize("size", [4096, schedule.MAX_HELD_BYTES])
 def test_a_pause_before_it_is_not_taken_for_its_onset(blocks, train, size):
     factors = [1 if step < 63 and step % 3 else -1 for step in range(1, 201)]
     report, _ = judged(train, training(blocks, blocks.relu, factors, size))

@@ -11,13 +11,13 @@ import pytest
 
 import gradbridge
 from gradbridge.testing import Training
-from gradbridge.watching.schedule import DEFAULT_STEPS, MAX_SAVED_BYTES, MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import DEFAULT_STEPS, MAX_HELD_BYTES
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.theano.blocks import BLOCKS as PYTENSOR
 from tests.support import blamed, problems
 
-LARGE = MAX_SAVED_CALL_BYTES
+LARGE = MAX_HELD_BYTES
 ROWS = np.random.default_rng(0).uniform(0.5, 1.5, (8, 4)).astype(np.float32)
 
 
@@ -94,7 +94,7 @@ def test_an_explosion_between_two_samples_is_no_plain_nan(blocks, route):
 
 @pytest.mark.parametrize(("blocks", "route"), [*SINGLE, LOOP])
 @pytest.mark.parametrize(
-    ("step", "size"), [(4, LARGE), (7, LARGE), (8, LARGE), (8, MAX_SAVED_BYTES), (32, LARGE)]
+    ("step", "size"), [(4, LARGE), (7, LARGE), (8, LARGE), (32, LARGE)]
 )
 def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step, size):
     factors = [-1 if number == step else 1 for number in range(1, step + 5)]

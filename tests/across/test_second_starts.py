@@ -97,7 +97,7 @@ def test_going_back_to_a_checkpoint_makes_it_a_note(make, steps_after):
 
 
 def test_also_shortly_before_the_end_of_a_run_that_is_too_large_to_keep(monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_SAVED_CALL_BYTES", 0)
+    monkeypatch.setattr(schedule, "MAX_HELD_BYTES", 0)
 
     def program(train):
         checkpoint = train(FIRST, GOOD * 3, 0.1)

@@ -10,7 +10,7 @@ import tensorflow as tf
 import torch
 
 import gradbridge
-from gradbridge.watching.schedule import MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, training
 from tests.backends.torch.blocks import BLOCKS as TORCH
 from tests.support import blamed, problems, slow_but
@@ -83,7 +83,7 @@ APART = {
 }
 ROUTES = slow_but(
     {name: (*route, SMALL) for name, route in (ONE_CALL | APART).items()}
-    | {f"{name}, large": (*route, MAX_SAVED_CALL_BYTES) for name, route in ONE_CALL.items()},
+    | {f"{name}, large": (*route, MAX_HELD_BYTES) for name, route in ONE_CALL.items()},
     "jit, large",
     "PyTorch",
 )

@@ -52,8 +52,6 @@ def check_case(path):
     dead = {finding.location[:2] for finding in report.findings if finding.kind == "dead_term"}
     assert dead == dead_lines, report
     kinds = {verdict.cause for verdict in report.parameters} | {"dead_term"}
-    if any(verdict.status == "nonfinite" for verdict in report.parameters):
-        kinds.add("nonfinite_loss")
     assert {finding.kind for finding in problems(report)} <= kinds, report
     if is_healthy:
         assert report.ok, report

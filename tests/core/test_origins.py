@@ -53,7 +53,7 @@ def test_a_nan_is_traced_to_the_overflow_that_caused_it():
     s, (w, power, ratio, loss) = chain("exp", "ratio", "square")
     values = {power: Health.POSITIVE_INF, ratio: NAN, loss: NAN}
     s.measures(loss=math.nan, w=math.nan).flows(values, {w: NAN, power: NAN, ratio: NAN, loss: FINE})
-    assert summary(s.report()) == [("error", "forward", 1, ("w",)), ("error", "nonfinite_loss", 1, ())]
+    assert summary(s.report()) == [("error", "forward", 1, ("w",))]
 
 
 def test_a_deliberate_mask_is_no_origin():

@@ -98,7 +98,7 @@ def test_a_network_that_is_cut_off_and_in_no_optimizer_is_meant_so():
 
 def test_the_step_of_a_late_nan_is_told(capsys):
     judged([GOOD] * 21 + [spoiled(4)] * 5)
-    assert "first seen in step 22" in capsys.readouterr().err
+    assert "in one of the steps 16 to 22" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_late_nan_or_cut_is_traced():
@@ -132,7 +132,7 @@ def test_memory_does_not_grow_with_the_steps():
         sizes = []
         for steps in (300, 3000):
             train([CUT] * steps)
-            sizes.append(len(pickle.dumps(SketchBackend.monitor._record.ledger)))
+            sizes.append(len(pickle.dumps(SketchBackend.monitor._history.gradients)))
     assert sizes[1] - sizes[0] < 10  # A count takes a byte more.
 
 

@@ -9,7 +9,9 @@ import pytest
 
 import gradbridge
 from gradbridge.plugin import Handling, Health, Observation, Pulse, Replayable, Update, Weight
-from gradbridge.watching.schedule import MAX_HISTORY, MAX_SAVED_CALL_BYTES
+from gradbridge.testing.expecting import steps_of
+from gradbridge.watching.history.samples import MAX_SAMPLES
+from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.core.sketches import Sketch, SketchBackend, at, summary
 
 READ, ROOT, UPDATE = 2, 4, 8
@@ -120,7 +122,7 @@ def test_a_nan_in_a_compiled_call_is_placed_from_its_saved_inputs(step, each):
 
 @pytest.mark.parametrize(
     "train",
-    [eager, lambda xs: eager(xs, lazy=True), lambda xs: compiled(xs, size=2 * MAX_SAVED_CALL_BYTES)],
+    [eager, lambda xs: eager(xs, lazy=True), lambda xs: compiled(xs, size=2 * MAX_HELD_BYTES)],
     ids=["eager", "on a device", "too large to keep"],
 )
 @pytest.mark.parametrize("step", [70, 150])
@@ -132,7 +134,7 @@ def test_a_nan_that_cannot_be_placed_gets_its_step_and_the_call_that_places_it(t
 
 
 def test_a_nan_in_a_loop_that_is_too_large_to_keep_gets_no_false_date():
-    options = {"each": 20, "size": 2 * MAX_SAVED_CALL_BYTES}
+    options = {"each": 20, "size": 2 * MAX_HELD_BYTES}
     (finding,) = judged(compiled, bad_at(70), **options).findings
     assert (finding.step, finding.location) == (None, None) and "trace_at=61" in finding.hint
     report = judged(compiled, bad_at(70), watch={"trace_at": 61}, **options)
@@ -167,33 +169,35 @@ def test_a_scale_that_collapses_stands_at_its_line():
     assert dated(report) == [("error", "forward", ROOT, 61)]
 
 
-@pytest.mark.parametrize(
-    "train", [eager, lambda xs: eager(xs, lazy=True), compiled, lambda xs: compiled(xs, 150)]
-)
-def test_a_late_zero_is_dated(train):
-    assert dated(judged(train, [1.0] * 69 + [0.0] * 81)) == [("warning", "zeroed", 6, 70)]
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_late_zero_that_the_checks_show_has_its_step(lazy):
+    assert dated(judged(eager, [1.0] * 69 + [0.0] * 81, lazy=lazy)) == [("warning", "zeroed", 6, 70)]
 
 
 @pytest.mark.parametrize("each", [1, 6, 400, 720])
 @pytest.mark.parametrize(
-    "pauses", [(4, 5), range(63, 82, 2), range(3, 82, 3)], ids=["early", "late", "always"]
+    "pauses", [(), (4, 5), range(63, 82, 2), range(3, 82, 3)], ids=["none", "early", "late", "always"]
 )
-def test_a_pause_is_not_taken_for_the_onset_of_a_late_zero(pauses, each):
+def test_one_that_only_samples_show_has_a_range_with_its_step_in_it(pauses, each):
     xs = [float(step < 84 and step not in pauses) for step in range(1, 721)]
-    assert dated(judged(compiled, xs, each)) == [("warning", "zeroed", 6, 84)]
+    (finding,) = judged(compiled, xs, each).findings
+    assert (finding.kind, finding.location.line) == ("zeroed", 6)
+    assert 84 in steps_of(finding) and len(steps_of(finding)) < 100
 
 
-@pytest.mark.parametrize(("zeros", "is_open"), [(0, False), (50, True)])
+@pytest.mark.parametrize(("zeros", "is_open"), [(0, False), (35, True)])
 def test_a_zero_that_only_the_last_samples_show_is_left_open(zeros, is_open):
-    report = judged(compiled, [1.0] * (180 - zeros) + [0.0] * zeros, size=2 * MAX_SAVED_CALL_BYTES)
+    report = judged(compiled, [1.0] * (155 - zeros) + [0.0] * zeros, size=2 * MAX_HELD_BYTES)
     assert not report.findings
     assert any("No gradient was seen for w after step 117" in each for each in report.caveats) == is_open
 
 
-def test_the_onset_in_a_very_long_loop_takes_few_replays():
-    Loop.replayed = 0
-    report = judged(compiled, [1.0] * 449 + [0.0] * 2951, 3400)
-    assert dated(report) == [("warning", "zeroed", 6, 450)] and Loop.replayed < 150
+@pytest.mark.parametrize(
+    "train", [eager, compiled, lambda xs: compiled(xs, size=2 * MAX_HELD_BYTES)], ids=["eager", "small", "large"]
+)
+def test_every_route_and_size_is_sampled_at_the_same_steps(train):
+    steps = [sample.step for sample in judged(train, [1.0] * 117).history]
+    assert steps == [*range(1, 11), 15, 22, 29, 36, 43, 50, 59, 88, 117]
 
 
 def test_a_gradient_that_pauses_now_and_then_is_healthy():
@@ -286,7 +290,7 @@ def test_the_history_is_bounded_and_spans_the_run_and_the_hook_gets_every_sample
     finally:
         gradbridge.unregister(sink)
     steps = [sample.step for sample in report.history]
-    assert len(steps) == MAX_HISTORY < len(sink.steps) and (steps[0], steps[-1]) == (1, sink.steps[-1])
+    assert len(steps) == MAX_SAMPLES < len(sink.steps) and (steps[0], steps[-1]) == (1, sink.steps[-1])
     assert max(np.diff(steps)) < 300 and "4,000 steps and 4,000 updates" in " ".join(report.caveats)
     assert report.history[0].weight_norms["w"] == pytest.approx(math.hypot(3, 5))
     assert report.history[-1].update_sizes["w"] == pytest.approx(1.5e-5, rel=0.1)
@@ -294,11 +298,10 @@ def test_the_history_is_bounded_and_spans_the_run_and_the_hook_gets_every_sample
 
 def test_memory_and_replays_do_not_follow_the_length_of_the_run():
     sizes = []
-    for steps in (1800, 3600):
+    for steps in (2600, 4000):
         with gradbridge.watch():
             eager([1.0] * steps, rate=1e-5)
-            record = SketchBackend.monitor._record
-            sizes.append(len(pickle.dumps([record.ledger, record.trends, record.history, record.motions])))
+            sizes.append(len(pickle.dumps(SketchBackend.monitor._history)))
     assert sizes[1] < 1.01 * sizes[0]
     Loop.replayed = 0
     assert judged(compiled, [1.0] * 3000, 3000).ok and Loop.replayed < 60

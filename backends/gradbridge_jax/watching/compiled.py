@@ -18,10 +18,10 @@ from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import is_mutable
 from gradbridge_jax.jaxprs.trees import is_inexact
-from gradbridge_jax.measuring import in_device_memory, quick_norm, safe_norm
+from gradbridge_jax.measuring import in_device_memory, safe_norm
 from gradbridge_jax.watching import updates
 from gradbridge_jax.watching.collector import Tap
-from gradbridge_jax.watching.inputs import Put, is_gone, kept, stored
+from gradbridge_jax.watching.inputs import is_gone, kept
 from gradbridge_jax.watching.lineage import OfGradient, OfWeight
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.replay import FEW_SLOTS, Shadow
@@ -83,7 +83,6 @@ class CompiledStep:
         is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
         self.loss = losses[:1] if is_plain else []
         self.norms = {i: survey.gradients[v] for i, v in floats.items() if is_plain and v in survey.gradients}
-        self.moments = _moments(survey)
         observer.trail.note_survey(survey, caller)
 
 
@@ -93,7 +92,6 @@ class CompiledCall(Replayable):
         self.function, self.steps, self.updates, self.size = step, step.shadow.steps, step.updates, step.size
         self.keeps_inputs, self.is_guarded = not step.changes_inputs, step.survey.is_guarded
         self.unfelt, self.is_uncounted = step.unfelt, step.has_while
-        self.runs_behind = step.is_on_host and self.keeps_inputs and not copies
         self._step, self._copies = step, copies
         self._find_inputs: Callable[[], Sequence[Any]] | None = inputs
         self._inputs: Sequence[Any] | None = None
@@ -130,10 +128,6 @@ class CompiledCall(Replayable):
         self._saved = None if self._copies and any(map(is_gone, inputs)) else kept(inputs, self._copies)
         return self._saved
 
-    def store(self, put: Put) -> Callable[[], Sequence[Any]] | None:
-        self.was_saved = True
-        return stored(self.inputs(), put)
-
     def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
         shadow, observer = self._step.shadow, self._step.observer
         with unguarded():
@@ -164,9 +158,9 @@ class CompiledCall(Replayable):
             return None
         with unguarded():
             self._look = _look(
-                *([results[i] for i in each] for each in (step.watched, step.moments, step.loss, step.norms))
+                *([results[i] for i in each] for each in (step.watched, step.loss, step.norms))
             )
-        return self._read_pulse() if step.is_on_host and not self.runs_behind else self._read_pulse
+        return self._read_pulse() if step.is_on_host else self._read_pulse
 
     def pulses(self, saved: Any) -> Sequence[Pulse] | None:
         shadow, observer = self._step.shadow, self._step.observer
@@ -212,15 +206,11 @@ class CompiledCall(Replayable):
         step = self._step
         with unguarded():
             numbers = iter(np.asarray(self._look).tolist())
-        sums, written = list(islice(numbers, len(step.watched))), step.survey.written.values()
-        # The weights come first among the watched.
-        imprints = dict(zip(written, sums, strict=False)) | dict(
-            zip(step.moments.values(), numbers, strict=False)
-        )
-        loss, total = next(numbers) if step.loss else None, sum(sums)
+        total = sum(islice(numbers, len(step.watched)))
+        loss = next(numbers) if step.loss else None
         norms = dict(zip(step.norms.values(), numbers, strict=True)) or None
-        level = total / _SHRINK if written else None
-        return Pulse(math.isfinite(total), loss, norms, level=level, imprints=imprints)
+        level = total / _SHRINK if step.survey.written else None
+        return Pulse(math.isfinite(total), loss, norms, level=level)
 
     def _offer_rules(self, inputs: Sequence[Any], wanted: Sequence[int]) -> None:
         shadow, observer = self._step.shadow, self._step.observer
@@ -262,23 +252,12 @@ def _bytes_of(aval: Any) -> int:
     return int(getattr(aval, "size", 0) * getattr(getattr(aval, "dtype", None), "itemsize", 8))
 
 
-def _moments(survey: Survey) -> dict[int, str]:
-    """For each weight that is written, the first result that holds its gradient value by value."""
-    found: dict[str, int] = {}
-    for position, value in enumerate(survey.outputs):
-        if type(mark := value.mark) is OfGradient and len(mark.sources) == 1 and is_inexact(value):
-            found.setdefault(next(iter(mark.sources)).parameter.name, position)
-    return {found[name]: name for name in survey.written.values() if name in found}
-
-
 @jax.jit
-def _look(
-    watched: Sequence[Any], moments: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]
-) -> Any:
+def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
     """A number for each of them. One array is one read."""
     # A sum is finite only if its terms are, and takes a third of the time of asking each.
     wide = (a.astype(jnp.float32) if a.dtype.itemsize < 4 else a for a in map(in_device_memory, watched))
     sums = [(array * _SHRINK).sum() for array in wide]
-    numbers = [*(each.real + each.imag for each in sums), *map(quick_norm, moments)]
+    numbers = [each.real + each.imag for each in sums]
     numbers += [*(loss.real.mean() for loss in losses), *map(safe_norm, gradients)]
     return jnp.stack([number.astype(float) for number in numbers])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,6 @@ import numpy as np
 
 from gradbridge_jax import recognition
 from gradbridge_jax.guards import unguarded
-
-Put = Callable[[Any], Callable[[], Any]]
 
 
 def is_gone(value: Any) -> bool:
@@ -27,35 +25,6 @@ def kept(inputs: Sequence[Any], copies: bool) -> list[Any]:
             for position, copy in zip(arrays, _copied([values[i] for i in arrays]), strict=True):
                 values[position] = copy
         return [value if type(value).__name__ == "ArrayImpl" else _snapshot(value) for value in values]
-
-
-def stored(inputs: Sequence[Any], put: Put) -> Callable[[], list[Any]] | None:
-    """None if one is gone, or lies partly on another host."""
-    if any(is_gone(each) or not getattr(each, "is_fully_addressable", True) for each in inputs):
-        return None
-    with unguarded():
-        getters = [_stored(each, put) for each in inputs]
-
-    def restore() -> list[Any]:
-        with unguarded():
-            return [get() for get in getters]
-
-    return restore
-
-
-def _stored(value: Any, put: Put) -> Callable[[], Any]:
-    if recognition.is_ref(value):
-        get = _stored(value[...], put)
-        return lambda: jax.new_ref(get())
-    if isinstance(value, np.ndarray):
-        return put(value)
-    if type(value).__name__ != "ArrayImpl" or value.weak_type:  # A key, or a scalar.
-        (copy,) = kept([value], copies=True)
-        return lambda: copy
-    # Off the CPU, the script's own array would hold on to its host copy.
-    get = put(np.asarray(jax.device_put(value, may_alias=jax.default_backend() == "cpu")))
-    place = value.sharding if value.committed else None
-    return lambda: jax.device_put(get(), place)
 
 
 def _snapshot(value: Any) -> Any:

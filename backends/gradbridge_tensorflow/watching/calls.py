@@ -24,7 +24,7 @@ from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import describe, identity, is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import rules, tapes
 from gradbridge_tensorflow.tracing.tapes import GradientCall, TracedCall
-from gradbridge_tensorflow.watching.clipping import Clip, stored_norms
+from gradbridge_tensorflow.watching.clipping import Clip
 from gradbridge_tensorflow.watching.intent import Owners
 from gradbridge_tensorflow.watching.names import Names
 
@@ -155,7 +155,6 @@ class Request:
             None if self.call.is_jacobian else measuring.silences(values.results),
             values.scale,
             self.call.location,
-            stored_norms=stored_norms(values.results, gradients),
         )
 
     def structural(self, graph: Graph, caveats: Sequence[str] = ()) -> list[Observation]:

@@ -1,4 +1,4 @@
-"""Following gradients through the script's calls that clip them or take their norm."""
+"""Following gradients through the script's calls that clip them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Handling, Pause, site_of, swallowed
+from gradbridge.plugin import site_of, swallowed
 from gradbridge_tensorflow import measuring
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.watching import clipping
@@ -20,8 +20,6 @@ Original = Callable[..., Any]
 class ClipHooks:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._monitor = observer, observer.monitor
-        self._clipping = Pause()
-        """A clip takes the norm itself, which is no reading by the script."""
 
     def by_optimizer(self, optimizer: Any, gradients: Sequence[Any]) -> None:
         if any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
@@ -29,8 +27,7 @@ class ClipHooks:
                 self._clipped(function, given, given, limit)
 
     def clip(self, function: str, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        with self._clipping:
-            result = original(*args, **kwargs)
+        result = original(*args, **kwargs)
         if args and not self._observer.is_off:
             with swallowed("following a clipped gradient"), self._observer.unseen():
                 position = 2 if function == "clip_by_value" else 1
@@ -40,15 +37,6 @@ class ClipHooks:
                 given, clipped = (args[0], result[0]) if is_list else (args[:1], [result])
                 self._clipped(function, given, clipped, limit, own_norm is not None)
         return result
-
-    def global_norm(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        is_seen = self._monitor.tracing and not (self._clipping or self._observer.is_off)
-        if is_seen and args and isinstance(args[0], Sequence):
-            with swallowed("following the norm of a gradient"):
-                sparse = (each for each in args[0] if isinstance(each, tf.IndexedSlices))
-                if names := list(filter(None, map(self._observer.handouts.name_of, sparse))):
-                    self._monitor.handled(Handling("read_repeats", names, places.running()))
-        return original(*args, **kwargs)
 
     def _clipped(
         self,

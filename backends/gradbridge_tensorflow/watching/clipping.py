@@ -33,7 +33,7 @@ class Clip(NamedTuple):
         if self.has_own_norm or not any(isinstance(g, tf.IndexedSlices) for g in given.values()):
             return
         true = dict(zip(given, filter(None, measuring.measure(list(given.values()))), strict=True))
-        if stored := stored_norms(given, true):
+        if stored := _stored_norms(given, true):
             if self.function == "clip_by_value":
                 amount = _by_value(given[self.names[0]], abs(self.limit))
             else:
@@ -46,7 +46,7 @@ class Clip(NamedTuple):
                 yield Handling("clipped_repeats", list(stored), self.location, amount)
 
 
-def stored_norms(results: Mapping[str, Any], gradients: Gradients) -> dict[str, float]:
+def _stored_norms(results: Mapping[str, Any], gradients: Gradients) -> dict[str, float]:
     """Of those that repeat rows."""
     names = [n for n, g in gradients.items() if isinstance(g, Gradient) and g.duplicate_indices]
     sparse = {n: results[n].values for n in names if isinstance(results.get(n), tf.IndexedSlices)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -49,9 +49,8 @@ class CompiledCall(Replayable):
         self._arguments = [a if type(a) is internals.EagerTensor else storage_of(a) for a in given]
         self.function, self.steps, self.updates = plan, plan.steps, len(plan.updates)
         values = (self._arguments[index] for index in plan.values)
-        self.size_once_stored = sum(internals.size(each) * each.dtype.size for each in values)
-        self.size_once_stored += sum(tee.element_bytes for tee in plan.tees.values()) * plan.steps
-        self.size = plan.variable_bytes + self.size_once_stored
+        self.size = plan.variable_bytes + sum(internals.size(each) * each.dtype.size for each in values)
+        self.size += sum(tee.element_bytes for tee in plan.tees.values()) * plan.steps
         self._batches: dict[int, list[Any]] = {index: [] for index in plan.tees}
         """What the call takes from each iterator."""
         self._counts, self._scales = self._read_counts(), self._read_scales()
@@ -88,16 +87,6 @@ class CompiledCall(Replayable):
         with self._observer.unseen():
             values, self._is_saved = self._plan.read(self._arguments), True
         return values
-
-    def store(self, put: Callable[[Any], Callable[[], Any]]) -> Callable[[], object]:
-        with self._observer.unseen():
-            get, self._is_saved = self._plan.store(self._arguments, put), True
-
-        def restore() -> object:
-            with self._observer.unseen():
-                return get()
-
-        return restore
 
     def pulse(self) -> LazyPulse | None:
         return self._pulse

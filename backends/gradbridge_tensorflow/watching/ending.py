@@ -64,7 +64,7 @@ class Ending:
         with self._observer.unseen():
             if (spoiled := self._spoiled(None)) is not None:
                 losses, flow = {TOTAL: measuring.total([spoiled])}, partial(self._flow, spoiled, {})
-                self._observer.monitor.skipped(lambda: Observation([], None, losses, flow=flow))
+                self._observer.monitor.observe(Observation([], None, losses, flow=flow))
 
     def _is_recent(self, value: Any) -> bool:
         is_tensor = type(value) is internals.EagerTensor and value.dtype.is_floating

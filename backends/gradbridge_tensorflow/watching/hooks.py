@@ -60,7 +60,6 @@ class Hooks(gradbridge_keras.Listener):
             (tf.compat.v1.train.Optimizer, "minimize", self._v1_minimize),
             (tf.compat.v1.train.Optimizer, "apply_gradients", self._v1_apply),
             *((tf, name, partial(self._clips.clip, name)) for name in clipping.LIMITS),
-            (tf.linalg, "global_norm", self._clips.global_norm),
         ]
         with ExitStack() as stack:
             for undo in (observer.updates.forget, recording.tapes.forget_calls, recording.stop):

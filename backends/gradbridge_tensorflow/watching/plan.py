@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -104,19 +104,6 @@ class Plan:
         else:
             values = _values(handles, self._dtypes.values())
         return dict(zip(map(internals.tensor_id, handles), values, strict=True))
-
-    def store(self, arguments: Sequence[Any], put: Callable[[Any], Any]) -> Callable[[], dict[int, Any]]:
-        """As `read`, by way of `put`."""
-
-        def stored(handle: Any, dtype: Any) -> Callable[[], Any]:
-            (value,) = _values([handle], [dtype])
-            if not dtype.is_numpy_compatible:
-                return lambda: value
-            get = put(internals.host_values(value))
-            return lambda: tf.constant(get(), dtype)
-
-        kept = {internals.tensor_id(arguments[i]): stored(arguments[i], d) for i, d in self._dtypes.items()}
-        return lambda: {key: get() for key, get in kept.items()}
 
     @cached_property
     def returned(self) -> tuple[Request, list[int], dict[str, int]] | None:

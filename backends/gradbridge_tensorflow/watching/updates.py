@@ -110,7 +110,6 @@ class Updates:
             return update._replace(
                 without_gradient=[name for name, size in sizes if not (size and size.norm)],
                 reused=[*update.reused, *repeated],
-                norms={name: size.norm for name, size in sizes if size},
             )
 
         if (period := calls_per_update(optimizer)) > 1 and (_count(optimizer) + 1) % period:

@@ -12,7 +12,6 @@ import tensorflow as tf
 from gradbridge.plugin import Pulse
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.moments import moments_of
 
 
 class Vitals:
@@ -35,30 +34,24 @@ class Vitals:
         ]
         names = {i: name for i in written if (name := trained.get(internals.tensor_id(arguments[i])))}
         others = [i for i in written if i not in names and internals.stored_bytes(arguments[i]) in sizes]
-        moments = moments_of(graph, arguments, names, others)
         # Gradients that add up hold a NaN before the weights do. A single number is more likely a metric.
         buffers = [
             i for i in others if internals.stored_bytes(arguments[i]) > 8 and (accumulates or not names)
         ]
-        self._summed, self._squared, self._dtypes = [*names, *buffers], list(moments.values()), dtypes
-        self._weights, self._moments = list(names.values()), [names[weight] for weight in moments]
+        self._summed, self._weight_count, self._dtypes = [*names, *buffers], len(names), dtypes
 
     def take(self, arguments: Sequence[Any]) -> Any:
         """A vector for `read`, or None if the function writes nothing that tells."""
-        handles = [arguments[index] for index in (*self._summed, *self._squared)]
+        handles = [arguments[index] for index in self._summed]
         return internals.call_unseen(self._function, handles) if handles else None
 
     def read(self, vector: Any) -> Pulse:
-        numbers = internals.host_values(vector).tolist()
-        sums, squares = numbers[: len(self._summed)], numbers[len(self._summed) :]
-        imprints = dict(zip(self._weights, sums, strict=False))
-        level = sum(imprints.values() or sums)
-        imprints |= zip(self._moments, squares, strict=True)
-        return Pulse(math.isfinite(sum(sums)), level=level, imprints=imprints)
+        sums = internals.host_values(vector).tolist()
+        return Pulse(math.isfinite(sum(sums)), level=sum(sums[: self._weight_count] or sums))
 
     @cached_property
     def _function(self) -> Any:
-        dtypes = [self._dtypes[index] for index in (*self._summed, *self._squared)]
+        dtypes = [self._dtypes[index] for index in self._summed]
 
         def reduced(*handles: Any) -> Any:
             values = (
@@ -66,9 +59,7 @@ class Vitals:
             )
             # A sum of float16 values would overflow.
             safe = [each * 0 if each.dtype == tf.float16 else each for each in values]
-            count = len(self._summed)
-            numbers = [*map(tf.reduce_sum, safe[:count]), *map(tf.nn.l2_loss, safe[count:])]
-            return tf.stack([tf.cast(each, tf.float32) for each in numbers])
+            return tf.stack([tf.cast(tf.reduce_sum(each), tf.float32) for each in safe])
 
         specs = [tf.TensorSpec((), tf.resource)] * len(dtypes)
         return tf.function(reduced, autograph=False).get_concrete_function(*specs)

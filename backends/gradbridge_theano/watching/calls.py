@@ -76,8 +76,8 @@ class Calls:
         return seen and replace(seen, graph=None, gradients=None, silence=None)
 
     def _pass_by(self) -> None:
-        if bad := self._bad_forward:
-            self._monitor.skipped(lambda: self._forward_pass(*bad) or Observation([]))
+        if self._bad_forward and (seen := self._forward_pass(*self._bad_forward)):
+            self._monitor.observe(Observation([], None, seen.losses, flow=seen.flow))
 
     def _weights(self) -> Observation:
         named = {name: v for v, name in self._training.names.items() if is_shared(v) and is_trainable(v)}

@@ -33,7 +33,6 @@ class CompiledStep:
         self._results = [key for key, output in outputs if formula_of(output, gradient_names)]
         direct = ((key, gradient_names(signature.outputs[key])) for key in self._results)
         self._returned = {min(names): key for key, names in direct if names and len(names) == 1}
-        self._imprinted = optimizer.variables | optimizer.moments
         self._written = list(optimizer.variables.values()) or optimizer.buffers
         is_mutable = any(getattr(each, "mutable", False) for each in signature.inputs)
         self.keeps_inputs = not is_mutable and set(replay.state).isdisjoint(signature.updates)
@@ -51,14 +50,12 @@ class CompiledStep:
     def pulse(self, result: Any) -> Pulse:
         losses = [output_at(result, key) for key in self.costs]
         gradients = {key: level_of(output_at(result, key)) for key in self._results}
-        levels = {each: level_of(stored_value(each)) for each in {*self._written, *self._imprinted.values()}}
-        level = sum(levels[each] for each in self._written)
+        level = sum(level_of(stored_value(each)) for each in self._written)
         finite = all(map(is_finite, (*losses, *gradients.values(), level)))
         self.is_spoiled = not finite
         loss = number_of(losses[0]) if len(losses) == 1 else None
         norms = {name: gradients[key] for name, key in self._returned.items()}
-        imprints = {name: levels[each] for name, each in self._imprinted.items()}
-        return Pulse(finite, loss, norms or None, level=level, imprints=imprints)
+        return Pulse(finite, loss, norms or None, level=level)
 
 
 class Call(Replayable):

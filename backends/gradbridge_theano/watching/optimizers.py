@@ -52,9 +52,6 @@ class Optimizer:
             name: each for name in self.formulas if (each := self._sum_applied(self.variables[name]))
         }
         """The running sum of gradients along which each parameter descends, if it does."""
-        moments = [each for each in self.buffers if len(buffers[each].names) == 1]
-        self.moments = {min(buffers[each].names): each for each in reversed(moments) if each.type.ndim}
-        """For a parameter, the first array in which the function gathers its gradient."""
         self.reused: list[str] = []
         """Those whose sum an earlier update had used, at the latest call."""
 

@@ -64,7 +64,7 @@ class Ending:
         """The script goes on, to another forward pass or to a gradient call."""
         if self.found and self._known_terms:
             loss, flow = self.found
-            self._monitor.skipped(lambda: Observation([], losses={TOTAL: loss}, flow=lambda: flow))
+            self._monitor.observe(Observation([], losses={TOTAL: loss}, flow=lambda: flow))
 
     def after_call(self, roots: Sequence[Any], is_checked: bool) -> None:
         self.fresh_from, self.found = internals.sequence_number(), None

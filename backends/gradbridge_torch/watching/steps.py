@@ -11,7 +11,7 @@ from typing import Any
 
 from gradbridge.plugin import Failure, Graph, Handling, Health, Monitor
 from gradbridge_torch import internals
-from gradbridge_torch.measuring import exact_norms, silence_of
+from gradbridge_torch.measuring import silence_of
 from gradbridge_torch.parameters import tensors_held_by
 from gradbridge_torch.tracing.backward import FailureFinder
 from gradbridge_torch.tracing.history import functions_behind
@@ -160,11 +160,6 @@ class Steps:
                 }
             ),
             scale=None if scale is None else float(scale),
-            stored_norms={
-                name: exact_norms([internals.stored_entries(values[name].detach())[1]])[0]
-                for name, gradient in gradients.items()
-                if gradient and gradient.duplicate_indices and values[name] is not None
-            },
         )
         if running.birth:
             spoiled = [name for name, g in gradients.items() if g and not math.isfinite(g.norm)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,7 +18,6 @@ from gradbridge.plugin import (
     Update,
     as_from_caller,
     glimpse_indices,
-    intercept,
 )
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import exact_norms, readable, stored_values
@@ -110,7 +108,6 @@ class Updates:
                 stack.enter_context(internals.route(owner, name, as_from_caller(around)))
             stack.enter_context(internals.route(torch.nn.utils, "clip_grad_value_", clip))
             stack.enter_context(internals.intercept_norm_clipping(clip))
-            stack.enter_context(intercept(torch.Tensor, "_values", self._stored_values))
 
     def detach(self) -> None:
         patches, self._patches = self._patches, None
@@ -231,7 +228,6 @@ class Updates:
             with_gradient=self._roster.names_of(handed.keys() - empty),
             reused=self._roster.names_of(leftovers.reused() - empty) if leftovers else (),
             sources=self._sources(present, origins),
-            norms={name: by_key[id(t)] for name, t in self._roster.known.items() if id(t) in by_key},
         )
 
     def _sources(self, handed: Mapping[int, Any], origins: Mapping[int, Any]) -> dict[str, str]:
@@ -260,13 +256,6 @@ class Updates:
                     "overwritten", dict.fromkeys(map(id, torch.nn.Module.parameters(module)), LOCATOR.here())
                 )
         return original(module, *args, **kwargs)
-
-    def _stored_values(self, original: Original, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if LOCATOR.is_user_file(sys._getframe(2).f_code.co_filename) and not self._monitor.paused:
-            with self._monitor.attempt("A sparse gradient"), internals.unobserved():
-                owners = (t for t in self._roster.known.values() if t.is_leaf and t.grad is tensor)
-                self.tell("read_repeats", dict.fromkeys(map(id, owners), LOCATOR.here()))
-        return original(tensor, *args, **kwargs)
 
     def _clip(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         if self._scaled is None or self._monitor.paused:

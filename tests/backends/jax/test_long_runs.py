@@ -12,7 +12,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import gradbridge
-from gradbridge.watching.schedule import MAX_SAVED_BYTES, MAX_SAVED_CALL_BYTES
+from gradbridge.watching.schedule import MAX_SAVED_BYTES, MAX_HELD_BYTES
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
@@ -211,7 +211,7 @@ def padded(size):
     return partial(jitted, padding=jnp.zeros(size, jnp.uint8)), start()
 
 
-@pytest.mark.parametrize(("size", "held"), [(2 * MAX_SAVED_CALL_BYTES, 1), (2 * MAX_SAVED_BYTES, 0)])
+@pytest.mark.parametrize(("size", "held"), [(2 * MAX_HELD_BYTES, 1), (2 * MAX_SAVED_BYTES, 0)])
 def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, held):
     (train, p), old = padded(size), []
     with gradbridge.watch() as watcher:
@@ -244,7 +244,7 @@ def test_a_zero_is_placed_in_a_step_that_takes_a_random_key():
 
 @pytest.mark.parametrize("step", [4, 7, 9])
 def test_a_nan_in_a_first_step_that_was_not_to_be_replayed_has_its_line(step):
-    train, p = padded(2 * MAX_SAVED_CALL_BYTES)
+    train, p = padded(2 * MAX_HELD_BYTES)
     with gradbridge.watch() as watcher:
         for index in range(BAD + 1 - step, BAD + 5):
             p = train(p, index)

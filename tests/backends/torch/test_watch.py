@@ -401,7 +401,7 @@ def test_faulty(program, kind, capsys):
     torch.manual_seed(0)
     with gradbridge.watch() as watcher:
         program()
-    found = [finding for finding in problems(watcher.reports[0]) if finding.kind != "nonfinite_loss"]
+    found = problems(watcher.reports[0])
     assert [finding.kind for finding in found] == [kind], watcher.reports
     assert blamed(found[0]).endswith("# culprit"), watcher.reports
     before, _, summary = capsys.readouterr().err.partition("at the end of the run")

@@ -1,0 +1,131 @@
+"""What `History.add` takes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+from gradbridge.analysis.assessment import Assessment
+from gradbridge.evidence.events import Handling, Pulse, Refusal, Update
+from gradbridge.evidence.location import Location
+from gradbridge.evidence.measurements import Parameter
+from gradbridge.evidence.observation import Observation
+from gradbridge.evidence.vocabulary import Form
+
+
+class Checked(NamedTuple):
+    """The cheap check of one step, or of all the steps of a compiled call."""
+
+    steps: range
+    pulse: Pulse
+    names: Collection[str] = ()
+    """The parameters of those steps, if they are known."""
+    is_compiled: bool = False
+    """It saw the call's results and not its gradients. Those stay finite when an update is skipped."""
+
+
+class Sampled(NamedTuple):
+    """One step that was measured, and its verdicts."""
+
+    step: int
+    observation: Observation
+    found: Assessment
+    updates: int
+    """How many came before it."""
+    requested: bool = True
+    """The gradient call named these parameters."""
+    scaled: bool = False
+    """A loss scaler is in use, whether or not its scale is known."""
+    passed_check: bool = False
+    """Its compiled call gave finite results."""
+
+
+class LastLook(NamedTuple):
+    """The weights when the script ended, and a forward pass that no gradient call has followed."""
+
+    step: int
+    observation: Observation
+    found: Assessment
+
+
+class Raised(NamedTuple):
+    """The framework raised at the gradient call of this step."""
+
+    step: int
+    found: Assessment
+
+
+class Compiled(NamedTuple):
+    """What the check of a compiled function cannot show."""
+
+    is_guarded: bool = False
+    """It tests for NaN itself, and may take it out before the check."""
+    unchecked: Collection[str] = ()
+    """The parameters that the check leaves out."""
+    is_opaque: bool = False
+    """A NaN in it can be placed only with compilation off."""
+
+
+class Held(NamedTuple):
+    """An optimizer holds these parameters, and has just updated them if `stepped`."""
+
+    names: Collection[str]
+    stepped: bool
+
+
+class Updated(NamedTuple):
+    """So many updates were made. Only a few of a run are `inspected`."""
+
+    step: int
+    updates: int
+    inspected: Update | None = None
+
+
+class Declared(NamedTuple):
+    """The script shows that these are `fixed`, so not meant to learn, or are `inputs` and no parameters."""
+
+    role: Literal["fixed", "inputs"]
+    names: Collection[str]
+
+
+class Irregular(NamedTuple):
+    """These get a sparse or ragged gradient."""
+
+    parameters: Collection[Parameter]
+    form: Form
+    lookups: Mapping[str, Location] = MappingProxyType({})
+
+
+class Crashed(NamedTuple):
+    """The script has ended with this exception."""
+
+    error: str
+    is_from_gradient_call: bool = False
+    refusal: Refusal | None = None
+
+
+class Progress(NamedTuple):
+    """Where the run stands when it is judged."""
+
+    steps: int = 0
+    is_final: bool = False
+    """No later step will settle anything, so the rules tell all that they know."""
+    is_complete: bool = False
+    """The script ran to its end, and neither `--stop` nor an exception cut it short."""
+
+
+Event = (
+    Checked
+    | Sampled
+    | LastLook
+    | Raised
+    | Compiled
+    | Held
+    | Updated
+    | Handling
+    | Declared
+    | Irregular
+    | Crashed
+    | Progress
+)

@@ -1,0 +1,66 @@
+"""The samples of a run, and how much of it they and the checks have covered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from gradbridge.analysis.assessment import Assessment
+from gradbridge.evidence.observation import Observation
+from gradbridge.report import Sample
+
+MAX_SAMPLES, MAX_CAVEATS = 64, 20
+
+
+class Samples:
+    def __init__(self) -> None:
+        self.kept: list[Sample] = []
+        """Thinned, so that their number is bounded. The first and the latest always stay."""
+        self.count = self.last_step = 0
+        self.losses: dict[str, float] = {}
+        """By term, the latest that were finite."""
+
+    def add(self, sample: Sample, losses: Mapping[str, float]) -> None:
+        self.count += sample.step > self.last_step
+        self.last_step = sample.step
+        if losses and all(map(math.isfinite, losses.values())):
+            self.losses = dict(losses)
+        self.kept.append(sample)
+        if len(self.kept) > MAX_SAMPLES:
+            del self.kept[min(range(1, len(self.kept) - 1), key=self._gap_without)]
+
+    def _gap_without(self, index: int) -> float:
+        """Early steps, where much happens, may lie closer together."""
+        before, sample, after = self.kept[index - 1 : index + 2]
+        return (after.step - before.step) / math.sqrt(sample.step)
+
+
+@dataclass
+class Coverage:
+    checked_steps: int = 0
+    last_look: int = 0
+    """The latest step whose values or weights were measured."""
+    has_guard: bool = False
+    """Some compiled step may take NaN and Inf out before its check."""
+    is_opaque: bool = False
+    """Some compiled step can be looked into only with compilation off."""
+    needs_verify: bool = False
+    """Some step can be measured only by running the user's code a second time."""
+    caveats: dict[str, None] = field(default_factory=dict)
+    _last_check: int = 0
+
+    def add_check(self, steps: range) -> None:
+        self.checked_steps += len(range(max(steps.start, self._last_check + 1), steps.stop))
+        self._last_check = max(self._last_check, steps[-1])
+
+    def add_sample(self, step: int, observation: Observation, found: Assessment) -> None:
+        if observation.weights or not found.structural:  # A symbolic gradient call comes before its step.
+            self.last_look = step
+        self.needs_verify |= observation.needs_verify
+        self.is_opaque |= observation.graph is not None and observation.graph.blind is not None
+        self.add_caveats(found.caveats)
+
+    def add_caveats(self, sentences: Iterable[str]) -> None:
+        if len(self.caveats) < MAX_CAVEATS:
+            self.caveats.update(dict.fromkeys(sentences))

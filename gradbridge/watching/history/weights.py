@@ -1,0 +1,97 @@
+"""Totals of one parameter's weights: how they change between samples, told from their fingerprints."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradbridge.evidence.weights import Weight
+
+GROWN_SHARE = 0.25
+"""Weight decay only shrinks values, so a weight has learnt if this share of its values has grown."""
+# A weight that starts at zero has no size to compare its change with.
+_LEAST_SIZE = 0.01
+
+
+class Change(NamedTuple):
+    """The mean change for each update between two samples."""
+
+    size: float | None
+    """Over the weight's norm. None if that is zero."""
+    speed: float
+    """The same, but also defined for a weight that is zero."""
+
+
+@dataclass
+class WeightTotals:
+    first: Weight
+    first_updates: int
+    """How many updates the run had made when `first` was read."""
+    previous: Weight
+    latest: Weight
+    last_finite: Weight
+    step: int
+    updates: int
+    """Those two are of the `latest`."""
+    samples: int = 1
+    samples_at_rest: int = 1
+    updates_at_rest: int = 0
+    """Those two count how long it stayed as it was at first."""
+    first_moved_by: int = 0
+    last_move: range = range(0)
+    """The steps between the latest two samples that differ, and are finite."""
+    moved_by: int = 0
+    """The latest sample that found it changed, finite or not."""
+
+    @classmethod
+    def begin(cls, step: int, updates: int, weight: Weight) -> WeightTotals:
+        return cls(weight, updates, weight, weight, weight, step, updates)
+
+    @property
+    def has_moved(self) -> bool:
+        return self.moved_by > 0
+
+    @property
+    def is_moving(self) -> bool:
+        return self.moved_by == self.step
+
+    @property
+    def is_still(self) -> bool:
+        return self.samples > 1 and not self.has_moved
+
+    @property
+    def has_turned_nonfinite(self) -> bool:
+        """A mask may hold Inf from the start, which is no fault."""
+        return math.isfinite(self.first.norm) and not math.isfinite(self.latest.norm)
+
+    def add(self, step: int, updates: int, weight: Weight) -> Change | None:
+        """Gives the change since the sample before, if there was an update or a change."""
+        has_moved, is_finite = self.latest.checksum != weight.checksum, math.isfinite(weight.norm)
+        change = None
+        if (has_moved or updates > self.updates) and is_finite and weight.glimpse.size:
+            change = _change(self.latest, weight, updates - self.updates or max(step - self.step, 1))
+        self.samples += 1
+        if has_moved:
+            self.moved_by, self.first_moved_by = step, self.first_moved_by or step
+            self.last_move = range(self.step, step) if is_finite else self.last_move
+        elif not self.has_moved:
+            self.samples_at_rest, self.updates_at_rest = self.samples, updates - self.first_updates
+        self.previous, self.latest, self.step, self.updates = self.latest, weight, step, updates
+        self.last_finite = weight if is_finite else self.last_finite
+        return change
+
+
+def has_grown(earlier: Weight, later: Weight) -> bool:
+    grown = abs(later.glimpse) > abs(earlier.glimpse)
+    return bool(grown.sum() > GROWN_SHARE * grown.size)
+
+
+def _change(earlier: Weight, later: Weight, updates: int) -> Change:
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        change = float(np.linalg.norm(np.subtract(later.glimpse, earlier.glimpse, dtype=float))) / updates
+        size = float(np.linalg.norm(earlier.glimpse.astype(float)))
+    least = _LEAST_SIZE * math.sqrt(later.glimpse.size)
+    return Change(change / size if size else None, change / max(size, least))

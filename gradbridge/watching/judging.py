@@ -1,0 +1,59 @@
+"""From a history to one assessment, in which each fault is told once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gradbridge.analysis.assessment import Assessment, Judgement, connection_of
+from gradbridge.analysis.fault import Conclusion, Fault
+from gradbridge.evidence.vocabulary import TOTAL
+from gradbridge.watching.history import History
+from gradbridge.watching.rules import RULES, nonfinite
+
+
+def judge(history: History, with_hint: Callable[[Fault], Fault] = lambda fault: fault) -> Assessment:
+    """Apply the rules. `with_hint` gives a fault that has no line the command that would find it."""
+    verdicts: dict[str, Judgement] = {}
+    conclusions: list[Conclusion] = []
+    caveats, explained, unlisted = list(history.coverage.caveats), set[str](), set[str]()
+    for row in RULES:
+        earlier = set(explained)
+        for result in (result for rule in row for result in rule.check(history)):
+            if isinstance(result, str):
+                caveats.append(result)
+            elif isinstance(result, Judgement):
+                name = result.parameter.name
+                verdicts.setdefault(name, result._replace(fault=result.fault and with_hint(result.fault)))
+                explained.update([name] if result.fault else [])
+            elif finding := _unexplained(result, earlier):
+                conclusions.append(finding._replace(fault=with_hint(finding.fault)))
+                explained.update(finding.explained)
+                unlisted.update(finding.explained)
+
+    healthy = {name: totals.best._replace(fault=None) for name, totals in history.gradients.items()}
+    judgements = healthy | verdicts
+    streak = history.nans.current if nonfinite.stands(history) else None
+    return Assessment(
+        judgements,
+        losses=(streak and streak.origin.losses) or history.samples.losses,
+        connectivity={TOTAL: {name: connection_of(each) for name, each in judgements.items()}},
+        dead_terms=list(history.dead_terms.values()),
+        partial_cuts=[
+            cut
+            for cut in history.partial_cuts.values()
+            if all(name in judgements and not judgements[name].fault for name in cut.parameters)
+        ],
+        conclusions=conclusions,
+        unlisted=unlisted,
+        structural=not history.samples.count,
+        caveats=caveats,
+        lookups=history.forms.lookups,
+    )
+
+
+def _unexplained(finding: Conclusion, explained: set[str]) -> Conclusion | None:
+    """What is left of a finding without the parameters that an earlier one explains."""
+    if not finding.parameters:  # It is about the loss, so about all of them.
+        return None if explained else finding
+    names = [name for name in finding.parameters if name not in explained]
+    return finding._replace(parameters=names) if names else None

@@ -1,0 +1,46 @@
+"""The rules of a watch. Each is a module with a function `check(history)`, its thresholds and its wording.
+
+The docstring of a rule is its entry in docs/rules.md, with the fields filled in from its constants.
+"""
+
+from gradbridge.watching.rules import (
+    dead_units,
+    exploding,
+    flat_derivative,
+    gradient_cleared,
+    gradient_wasted,
+    held_fixed,
+    never_stepped,
+    no_gradient,
+    nonfinite,
+    not_dense,
+    not_in_optimizer,
+    raised,
+    requested_in_vain,
+    stale_gradient,
+    update_dropped,
+    update_rounded,
+    update_undone,
+    vanishing,
+    weights_unchanged,
+    wrong_update,
+    zero_rate,
+    zeroed,
+)
+
+# A finding explains those of the later rows: the parameters that it names are left out of them.
+# So the NaN that ends an explosion makes no second finding, nor do the still weights behind a cut.
+# The rules of one row find faults that are independent of each other.
+RULES = [
+    [exploding],
+    [nonfinite, not_in_optimizer, requested_in_vain, not_dense],
+    [raised, held_fixed, no_gradient, zeroed],
+    [update_dropped, stale_gradient, wrong_update, dead_units, flat_derivative],
+    [gradient_cleared],
+    [never_stepped],
+    [zero_rate],
+    [update_undone],
+    [update_rounded],
+    [gradient_wasted, vanishing],
+    [weights_unchanged],
+]

@@ -1,0 +1,160 @@
+"""NaN or Inf, judged by what it does.
+
+It is an error if it reaches the weights and they are not restored from a checkpoint, or if it lasts for
+{BAD_STEPS} steps in which the weights do not learn. So it is if the run ends in it, unless the script has a
+loss scaler, tests for it or has recovered from it before. A scaler explains no NaN loss, and nothing once its
+scale is below 1. A loss that is NaN in each of the last {NAN_LOSSES} steps is at least a warning. Any other
+is a note, and the overflows of a loss scaler are not reported.
+
+The line is that of its birth, or the update if the gradients were finite. A line that only reads such a
+weight is never named.
+"""
+
+from __future__ import annotations
+
+from gradbridge.analysis.fault import Conclusion, Fault, sourced
+from gradbridge.evidence.vocabulary import Severity
+from gradbridge.evidence.weights import Weight
+from gradbridge.watching.history import History
+from gradbridge.watching.history.nans import NanStreak
+from gradbridge.watching.rules.common import Results, dated
+from gradbridge.wording.names import counted
+
+BAD_STEPS, NAN_LOSSES = 30, 10
+# So many steps that no loss scale can explain, or that train on such weights, are no accident.
+_FEW_STEPS = 3
+# Without a gradient, momentum moves a weight by less than this share of the step before.
+_COASTING = 0.95
+# A weight and a checkpoint of it correlate so much. With fewer values that may be chance.
+_ALIKE, _ENOUGH_VALUES = 0.5, 16
+# A search over learning rates goes too far on purpose, and the loss or the weights grow so much first.
+_OVERSHOOT = 100
+
+_BY_UPDATE = Fault(
+    "forward",
+    detail="The gradients were finite, and the update left NaN or Inf in the weights.",
+    hint="check the optimizer's settings and whatever else writes the weights. In float16, an epsilon "
+    "below 1e-7 is 0: keep the weights in float32.",
+)
+_FROM_THE_START = Fault(
+    "forward",
+    detail="The weights hold NaN or Inf before the first update.",
+    hint="check how they are made or loaded.",
+)
+_UNPLACED = "The place where it was born was not observed."
+
+
+def check(history: History) -> Results:
+    nans, streak = history.nans, history.nans.current
+    if streak and (severity := _severity(history, streak)):
+        yield from _problem(history, streak, severity)
+    elif streak and _goes_on_learning(history, streak):
+        yield _note(history, streak, "This happens in each step, and the weights learn all the same.")
+        yield "In steps with NaN or Inf, whether the gradient is usable and is applied was not checked."
+    elif streak and streak.is_scaled and not nans.past:
+        yield "The loss scaler was skipping steps when the watch ended."
+    elif (streaks := [*nans.past, *([streak] if streak and _is_real(streak) else [])]) and not any(
+        _was_abandoned(history, each) for each in nans.past
+    ):
+        steps = counted(nans.past_steps + (streak.steps if streak else 0), "step")
+        end = "the weights were replaced" if streaks[0].lost else "the run went on with finite weights"
+        yield _note(history, streaks[0], f"This happened in {steps}, and {end}.")
+    if history.progress.is_final:
+        for ended in [each for each in nans.past if _was_abandoned(history, each)][:1]:
+            aside = f"These weights were never restored, and step {ended.last + 1:,} began with others."
+            yield from _problem(history, ended, "error", aside)
+
+
+def stands(history: History) -> bool:
+    """Whether the run is in a streak of NaN or Inf that is a problem."""
+    return history.nans.current is not None and _severity(history, history.nans.current) is not None
+
+
+def has_lasted(streak: NanStreak) -> bool:
+    is_beyond_scaling = streak.is_scaled and (streak.least_scale < 1 or streak.nan_losses)
+    return streak.steps >= (_FEW_STEPS if is_beyond_scaling else BAD_STEPS)
+
+
+def _severity(history: History, streak: NanStreak) -> Severity | None:
+    if streak.in_weights_from:
+        return "error"
+    is_excused = streak.is_scaled or history.nans.past or history.coverage.has_guard or not _is_real(streak)
+    is_fatal = has_lasted(streak) or (history.progress.is_final and not is_excused)
+    if is_fatal and not _goes_on_learning(history, streak):
+        return "error"
+    return "warning" if streak.nan_losses >= NAN_LOSSES and history.progress.is_final else None
+
+
+def _is_real(streak: NanStreak) -> bool:
+    """A compiled step may return a NaN that is no loss and no weight."""
+    return not (streak.began_in == "results" and streak.has_finite_sample and streak.reached is None)
+
+
+def _goes_on_learning(history: History, streak: NanStreak) -> bool:
+    """From what the script leaves of each gradient: the weights grow, and faster than momentum explains."""
+
+    def learns(name: str) -> bool:
+        grown_by, first = streak.grown_by.get(name, 0), streak.first
+        samples = (sample for sample in history.samples.kept if first < sample.step <= grown_by)
+        sizes = [(s.step, s.update_sizes[name]) for s in samples if name in s.update_sizes]
+        if first == 1 or not sizes:  # There was no momentum yet.
+            return bool(sizes)
+        start, speed = sizes[0]
+        return any(size > speed * _COASTING ** (step - start) for step, size in sizes)
+
+    return bool(streak.reached) and not streak.is_scaled and all(map(learns, streak.reached or ()))
+
+
+def _was_abandoned(history: History, ended: NanStreak) -> bool:
+    """Whether the script trained on with such weights, and then took up another model."""
+    first, before = history.curve.first, ended.before
+    growths = ((before.loss, first.loss), (before.weights, first.weights), (before.level, first.weights))
+    has_overshot = any(now and then and abs(now) >= _OVERSHOOT * abs(then) for now, then in growths)
+    if ended.replacements is None or ended.steps < _FEW_STEPS or has_overshot:
+        return False
+    restored = sum(_are_alike(ended.lost[name], weight) for name, weight in ended.replacements.items())
+    return 2 * restored < len(ended.lost)
+
+
+def _are_alike(one: Weight, other: Weight) -> bool:
+    import numpy as np
+
+    if one.glimpse.shape != other.glimpse.shape or not np.isfinite(other.norm):
+        return False
+    with np.errstate(all="ignore"):
+        is_doubtful = one.glimpse.size < _ENOUGH_VALUES or one.checksum == other.checksum
+        return is_doubtful or bool(np.corrcoef(one.glimpse, other.glimpse)[0, 1] > _ALIKE)
+
+
+def _fault(history: History, streak: NanStreak, aside: str) -> Fault:
+    origin = streak.origin
+    # The last update of a run has no step after it that would read its weights.
+    is_last_update = streak.began_in == "new weights" and streak.has_finite_sample
+    if origin.source == "update" or (origin.source is None and is_last_update):
+        location, _ = history.updates.line_and_rate(streak.reached or streak.names)
+        fault = _BY_UPDATE._replace(location=sourced(location))
+    elif origin.source == "start":
+        fault = _FROM_THE_START
+    elif origin.fault and origin.fault.location:
+        fault = origin.fault
+    else:
+        kind = origin.fault.kind if origin.fault else "forward"
+        step = streak.first if streak.first in origin.onset else origin.onset[-1]
+        fault = Fault(kind, detail=_UNPLACED, trace_at=step)
+    return dated(fault._replace(aside=aside), origin.onset)
+
+
+def _note(history: History, streak: NanStreak, aside: str) -> Conclusion:
+    fault = _fault(history, streak, aside)._replace(benign=True)
+    return Conclusion(fault, list(streak.origin.judgements), "note", explains=())
+
+
+def _problem(history: History, streak: NanStreak, severity: Severity, aside: str = "") -> Results:
+    """One finding for the parameters in whose gradient it was born, or else for the loss."""
+    fault, arriving = _fault(history, streak, aside), history.arriving()
+    # A check speaks for all that learn.
+    unsampled = {name: history.gradients[name].best._replace(gradient=None) for name in arriving}
+    reached = (unsampled if streak.reached is None else streak.reached) | streak.origin.judgements
+    yield from (judgement._replace(fault=fault) for judgement in reached.values())
+    explained = [*reached, *(arriving if streak is history.nans.current else ())]
+    yield Conclusion(fault, list(streak.origin.judgements or reached), severity, explained)

@@ -1,0 +1,108 @@
+"""A parameter gets a gradient, and no optimizer holds it.
+
+The line is where the layer is made, if it came after the optimizer, sits in a plain list, is made in each
+forward pass or is only a copy. Otherwise it is the optimizer, if there is only one. It is told after
+{SAMPLES} samples. Weights that move anyway are exempt, and those that the script shows to be fixed get
+a note.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from gradbridge.analysis.findings import unheld_conclusions
+from gradbridge.evidence.events import Action
+from gradbridge.watching.history import History
+from gradbridge.watching.rules.common import Results, Wording, by_line, optimizer_made
+
+# An optimizer shows itself by its first update, so a new parameter is given some time to get one.
+SAMPLES = 10
+
+_wording = partial(Wording, "not_in_optimizer")
+# The first that is known tells best why no optimizer holds a parameter.
+_CAUSES: dict[Action, Wording] = {
+    "made_in_forward": _wording(
+        "They are made anew in each forward pass, with new random values, so they can never learn.",
+        "make the layer once, when the model is built.",
+    ),
+    "copied_from_parameter": _wording(
+        "The model keeps a converted copy of the parameter, so nothing owns the parameter itself.",
+        "convert or reshape the values first, and wrap them as a parameter last.",
+    ),
+    "kept_in_plain_container": _wording(
+        "They are in a plain list or dict, where the model does not find its parameters.",
+        "keep the layers in the framework's own container of modules.",
+    ),
+    "made_after_optimizer": _wording(
+        "They came into the model after the optimizer was made, so it does not know them.",
+        "make the optimizer after this line.",
+    ),
+    "replaced": _wording(
+        "They replaced others after the optimizer was made, and it still holds the old ones.",
+        "make the optimizer after this line.",
+    ),
+    "left_out": _wording(
+        "The loss depends on them, but this step does not ask for their gradient.",
+        "add them to the step's variables, or freeze them. A compiled step keeps the variables that it was "
+        "built with, so compile it again after unfreezing.",
+    ),
+}
+_COPIED = _wording(
+    "This optimizer holds another copy of them, which the loss does not use.",
+    "make the optimizer from the model that is trained, after any copying or loading.",
+)
+
+
+def check(history: History) -> Results:
+    script, handlings, waiting = history.script, history.script.handlings, history.waiting()
+    unheld, fixed = _unheld(history), {*script.fixed, *handlings.lines("masked")}
+    names = [name for name in (*unheld, *_heirs(history)) if name not in fixed]
+    # The old parameters that an optimizer holds in their place are the same fault.
+    unused = [n for n in waiting if n in (script.held or ()) and waiting[n].best.status == "unused"]
+    copies = unused if _shapes(history, unused) == _shapes(history, names) else []
+    old = [*copies, *(waiting.keys() & handlings.lines("replaced"))]
+    names = _not_updated_by_hand(history, names)
+    for action, wording in _CAUSES.items():
+        lines = handlings.lines(action)
+        for line, group in by_line(filter(lines.__contains__, names), lines.get):
+            finding = wording.at(line, group, related=optimizer_made(history, group))
+            yield finding._replace(explains=[*group, *old])
+        names = [name for name in names if name not in lines]
+    if names and copies:
+        yield _COPIED.at(handlings.optimizer_line(names), names)._replace(explains=[*names, *old])
+        names = []
+    names += [name for name in unheld if name in script.fixed and not history.have_moved([name])]
+    for finding in unheld_conclusions(names, script.fixed, handlings.optimizer_line(names)):
+        yield finding._replace(explains=[*finding.parameters, *(n for n in old if n not in copies)])
+
+
+def _unheld(history: History) -> list[str]:
+    script, least = history.script, 0 if history.progress.is_final else SAMPLES
+    if script.held is None:
+        return []
+    names = (name for name in history.arriving() if name not in script.held and name not in script.inputs)
+    return [name for name in names if history.gradients[name].samples >= least]
+
+
+def _heirs(history: History) -> list[str]:
+    """A layer that replaces another takes over its name, which the optimizer seems to hold."""
+    script = history.script
+    newcomers = script.handlings.lines("made_after_optimizer") if script.handlings.lines("replaced") else ()
+    return [name for name in newcomers if name in (script.held or ()) and history.have_moved([name])]
+
+
+def _not_updated_by_hand(history: History, names: Sequence[str]) -> list[str]:
+    remade = history.script.handlings.lines("made_in_forward")
+    newcomers = history.script.handlings.lines("made_after_optimizer")
+
+    def moves(name: str) -> bool:
+        # A newcomer may have the name, and so the past, of the layer that it replaced.
+        return history.have_moved([name]) and (name not in newcomers or history.weights[name].is_moving)
+
+    return [name for name in names if name in remade or not moves(name)]
+
+
+def _shapes(history: History, names: Iterable[str]) -> Counter[object]:
+    return Counter(history.gradients[name].best.parameter.shape for name in names)

@@ -1,0 +1,33 @@
+"""The new weights are computed and then dropped, or the function that updates them is never called.
+
+It is told after {AGREEING_UPDATES} steps. The line is where they are computed.
+"""
+
+from __future__ import annotations
+
+from gradbridge.evidence.events import Action
+from gradbridge.watching.history import History
+from gradbridge.watching.rules.common import AGREEING_UPDATES, Results, Wording, by_line, standing_still
+
+_CAUSES: dict[Action, Wording] = {
+    "dropped": Wording(
+        "not_updated",
+        "The new weights are computed, and then dropped: the next step starts from the old ones.",
+        "keep the result of the update. A compiled step must return it, or declare it as its update.",
+    ),
+    "left_uncalled": Wording(
+        "not_updated",
+        "The function that updates the weights is never called, while the same loss keeps coming back.",
+        "call this function in the training loop.",
+    ),
+}
+
+
+def check(history: History) -> Results:
+    if history.nans.current or 0 < history.progress.steps < AGREEING_UPDATES:
+        return
+    still = standing_still(history)
+    for action, wording in _CAUSES.items():
+        lines = history.script.handlings.lines(action)
+        for line, names in by_line(filter(lines.__contains__, still), lines.get):
+            yield wording.at(line, names)

@@ -1,0 +1,91 @@
+"""A gradient is all zeros.
+
+One that has always been zero is told after {PATIENCE} steps, unless its weights have learnt all the same. One
+that becomes zero must stay so for {ZERO_STEPS} steps and {ZERO_SAMPLES} samples, and {PAUSES} times as long
+as any earlier pause. If it has paused before and only samples show the zeros, their odds must also be below
+{CHANCE}.
+
+Late zeros are no fault if the loss or the summand concerned has reached 0, the gradient decayed to zero at
+the lowest loss, or one summand has been given a weight of 0 while others train. Nor are they once the loss
+has fallen to {CONVERGED} of its first value, or to {EXACT} if other parameters still get a gradient.
+"""
+
+from __future__ import annotations
+
+import math
+
+from gradbridge.watching.history import History
+from gradbridge.watching.history.gradients import GradientGap, GradientTotals
+from gradbridge.watching.history.weights import has_grown
+from gradbridge.watching.rules.common import CONVERGED, PATIENCE, Results
+from gradbridge.watching.rules.no_gradient import has_had_its_chance, is_supplied, verdict_of
+from gradbridge.wording.names import abridged, in_natural_order
+
+ZERO_STEPS, ZERO_SAMPLES, PAUSES, CHANCE = 30, 3, 5, 1e-4
+# A bias alone can take the loss far down from a poor start, so a layer may stop beside others only here.
+EXACT = 1e-6
+_DECAYED = 1e-4
+# A weight that first moves after so many samples at rest was not moved by weight decay.
+_LONG_REST = 20
+
+
+def check(history: History) -> Results:
+    waiting, undecided = history.waiting(), {}
+    others_learn = len(waiting) < sum(bool(totals.last_good) for totals in history.gradients.values())
+    for name, totals in waiting.items():
+        gap = totals.gap
+        if gap is None and _was_always_zero(history, name):
+            yield totals.best
+        elif gap and is_lasting(totals, gap):
+            # An input may be another one in each step.
+            is_excused = name in history.script.inputs or _is_at_minimum(history, totals, gap, others_learn)
+            is_due = history.progress.is_final or history.progress.steps >= gap.first + PATIENCE
+            if is_due and not is_excused:
+                yield verdict_of(gap)
+        elif gap and gap.is_zero and _is_no_pause(totals, gap.last - totals.last_good):
+            undecided[name] = totals.last_good
+    if undecided:
+        yield (
+            f"No gradient was seen for {abridged(in_natural_order(undecided))} after step "
+            f"{max(undecided.values()):,}. Whether that lasts was not checked: too few samples followed."
+        )
+
+
+def is_lasting(totals: GradientTotals, gap: GradientGap) -> bool:
+    is_long = gap.samples >= ZERO_SAMPLES and _is_no_pause(totals, gap.last - gap.first + 1)
+    return gap.is_zero and is_long and not _may_be_chance(totals, gap)
+
+
+def _is_no_pause(totals: GradientTotals, steps: int) -> bool:
+    return steps >= max(ZERO_STEPS, PAUSES * totals.longest_pause)
+
+
+def _may_be_chance(totals: GradientTotals, gap: GradientGap) -> bool:
+    """Samples may all miss the batches of one task, say. The odds are by Laplace's rule of succession."""
+    if not totals.paused_samples or gap.is_checked or gap.samples > gap.last - gap.first:
+        return False
+    zeros = range(totals.paused_samples, totals.paused_samples + gap.samples)
+    return math.prod((count + 1) / (count + totals.good_samples + 2) for count in zeros) > CHANCE
+
+
+def _was_always_zero(history: History, name: str) -> bool:
+    is_zero = history.gradients[name].best.status == "zero" and has_had_its_chance(history, name)
+    return is_zero and not (_has_learnt(history, name) or is_supplied(history, name))
+
+
+def _has_learnt(history: History, name: str) -> bool:
+    """Whether a rare batch has trained it between two samples."""
+    if (weights := history.weights.get(name)) is None or not weights.has_moved:
+        return False
+    return weights.samples_at_rest > _LONG_REST or has_grown(weights.first, weights.latest)
+
+
+def _is_at_minimum(history: History, totals: GradientTotals, gap: GradientGap, others_learn: bool) -> bool:
+    """Whether the gradient has become zero because there is nothing left to learn."""
+    if (fault := gap.judgement.fault) and fault.zero_term:
+        return fault.zero_term == "reached" or others_learn
+    curve, last_norm = history.curve, totals.best.gradient.norm if totals.best.gradient else 0.0
+    loss, least = curve.latest.loss, curve.least_loss
+    is_lowest = loss is not None and loss <= least + 1e-3 * abs(least)
+    has_decayed = is_lowest and last_norm <= _DECAYED * totals.largest_norm
+    return has_decayed or curve.has_fallen_to(EXACT if others_learn else CONVERGED)

@@ -1,0 +1,69 @@
+"""Taking a measured step into the history: what to ask of it, and who hears of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from gradbridge.analysis.assessment import Assessment, assess
+from gradbridge.evidence.graph import Graph
+from gradbridge.evidence.measurements import Gradient, Parameter
+from gradbridge.evidence.observation import Observation
+from gradbridge.report import Sample
+from gradbridge.watching.history import History
+from gradbridge.watching.history.events import Sampled
+from gradbridge.watching.rules import flat_derivative
+from gradbridge.watching.schedule import Schedule
+
+
+class Sampler:
+    def __init__(self, history: History, schedule: Schedule, publish: Callable[[Sample], None]) -> None:
+        self.history, self.schedule, self._publish = history, schedule, publish
+        self.has_news = False
+        """The history has gained something since it was last judged."""
+        self._searched: WeakKeyDictionary[Graph, Sequence[Parameter]] = WeakKeyDictionary()
+        """The graphs whose hidden cuts are all known. A compiled step shows the same one each time."""
+
+    def assess(self, step: int, observation: Observation) -> Assessment:
+        """Judge one step alone. This runs its flow, if there is something to explain."""
+        if not self._wants_flow(step):
+            observation = replace(observation, flow=None)
+        graph, sized = observation.graph, self.wants_sizes(step) and observation.gradients is not None
+        is_known = graph is not None and self._searched.get(graph) == observation.parameters
+        found = assess(_unscaled(observation), sized=sized, is_known=is_known)
+        if graph is not None and not any(judgement.fault for judgement in found.judgements.values()):
+            self._searched[graph] = observation.parameters
+        return found
+
+    def add(self, sample: Sampled) -> None:
+        self.schedule.count_sample(sample.step)
+        self.history.add(sample)
+        self.has_news = True
+        if not sample.found.structural:
+            self._publish(self.history.samples.kept[-1])
+
+    def wants_sizes(self, step: int) -> bool:
+        sizes = self.history.sizes
+        is_open = not sizes.traces or 0 < (sizes.flat_traces or 0) < flat_derivative.TRACES
+        return self.schedule.sizes(step) or (is_open and self.schedule.traces(step))
+
+    def _wants_flow(self, step: int) -> bool:
+        """A flow costs a second pass, which a NaN that already has its line does not need."""
+        streak = self.history.nans.current
+        if streak is None or streak.in_weights_from:
+            return streak is None
+        return self.schedule.traces(step) if streak.is_scaled else not streak.origin.is_placed
+
+
+def _unscaled(observation: Observation) -> Observation:
+    scale, gradients, losses = observation.scale, observation.gradients, observation.losses
+    if not scale or scale == 1:
+        return observation
+    if gradients is not None:
+        gradients = {
+            n: g._replace(norm=g.norm / scale) if isinstance(g, Gradient) else g for n, g in gradients.items()
+        }
+    return replace(
+        observation, gradients=gradients, losses=losses and {t: v / scale for t, v in losses.items()}
+    )
