@@ -255,9 +255,8 @@ class RunMonitor(Monitor):
             if isinstance(error, Exception):
                 with self.attempt("The script's exception"):
                     refusal = self._backend.refusal(error) if self._history.forms.irregular else None
-                    self._history.add(
-                        events.Crashed(describe_error(error), id(error) == self._explained, refusal)
-                    )
+                    text = f"{type(error).__name__}: {str(error).strip()}"
+                    self._history.add(events.Crashed(text, id(error) == self._explained, refusal))
 
     def release(self) -> None:
         """Let go of the script's tensors."""

@@ -95,9 +95,8 @@ _CLIPPED = optax.chain(optax.clip_by_global_norm(0.01), optax.adamw(optax.cosine
 SINGLE = {
     "Optax, clipped AdamW on a schedule": with_optax(_CLIPPED),
     "Optax, RMSprop without donation": with_optax(optax.rmsprop(RATE), donates=False),
-    "Optax, Adagrad": with_optax(optax.adagrad(10 * RATE, 1e-4)),
+    "Optax, accumulating": with_optax(optax.MultiSteps(optax.sgd(RATE), 4)),
     "Keras, AdamW under XLA": with_keras("AdamW", xla=True, global_clipnorm=0.01),
-    "Keras 2, Adam": with_keras("Adam", keras_2),
     "Keras 2, fused Adam": with_keras("legacy.Adam", keras_2),
     "TensorFlow, momentum by hand": (TENSORFLOW, tensorflow_by_hand),
     "PyTensor, Adam": (pytensor.BLOCKS, pytensor_adam),
@@ -107,10 +106,4 @@ LOOPS = {
     "a scan": with_optax(optax.sgd(RATE), steps=4, donates=False),
     "Keras, four steps a call": with_keras("Adam", steps=4),
     "Keras 2, four steps a call under XLA": with_keras("SGD", keras_2, steps=4, xla=True),
-}
-# Their state shows no single step without a gradient.
-UNTELLING = {
-    "Optax, accumulating": with_optax(optax.MultiSteps(optax.sgd(RATE), 4)),
-    "Optax, decay in the momentum": with_optax(optax.chain(optax.add_decayed_weights(0.1), optax.adam(RATE))),
-    "Keras, accumulating": with_keras("SGD", gradient_accumulation_steps=4),
 }

@@ -1,5 +1,7 @@
 """A NaN that waits in a sum of gradients, through finite steps, until the update hands it to the weights."""
 
+import re
+
 import jax
 import keras
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
+from gradbridge.testing.expecting import steps_of
 from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_keras, with_optax
 from tests.support import blamed, problems, slow_but
@@ -88,10 +91,10 @@ def findings(blocks, train, step, size=SMALL, steps=48, **options):
 @pytest.mark.parametrize(("step", "size"), [(33, SMALL), (30, SMALL), (33, MAX_HELD_BYTES)])
 def test_it_is_not_blamed_on_the_update(blocks, train, step, size):
     (finding,) = findings(blocks, train, step, size)
-    assert (finding.kind, finding.step) == ("forward", step)
+    assert finding.kind == "forward" and step in steps_of(finding)
     if finding.location is None:
-        assert f"trace_at={step})" in finding.hint
-        (finding,) = findings(blocks, train, step, size, trace_at=step)
+        asked = int(re.search(r"trace_at=(\d+)\)", finding.hint)[1])
+        (finding,) = findings(blocks, train, step, size, trace_at=asked)
     assert finding.step == step and "log" in blamed(finding)
 
 

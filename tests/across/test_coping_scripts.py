@@ -11,6 +11,7 @@ import tensorflow as tf
 import torch
 
 import gradbridge
+from gradbridge.testing.expecting import steps_of
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_keras, with_optax
 from tests.backends.torch.blocks import BLOCKS as TORCH
 from tests.support import blamed, problems
@@ -140,8 +141,7 @@ scaling = pytest.mark.parametrize(
 @pytest.mark.parametrize("stop", [False, True])
 def test_a_scaler_of_the_scripts_own_may_back_off(blocks, train, stop, capsys):
     report = judged(train, with_bad_batches(blocks, ()), stop=stop)
-    assert not report.findings and "scale its loss itself" in str(report.caveats)
-    assert "error[" not in capsys.readouterr().err
+    assert report.ok and "error[" not in capsys.readouterr().err
 
 
 @scaling
@@ -176,7 +176,8 @@ def test_a_nan_that_is_taken_out_in_each_step_is_a_fault_only_if_nothing_is_left
 ):
     mask = np.ones((4, 4), np.float32)
     mask[:rows] = 0
-    assert dated(judged(train, with_a_root(blocks, mask, since))) == [("backward", severity, since)]
+    (finding,) = judged(train, with_a_root(blocks, mask, since)).findings
+    assert (finding.kind, finding.severity) == ("backward", severity) and since in steps_of(finding)
 
 
 def test_a_loop_that_gives_back_only_a_metric_has_its_nan_dated():

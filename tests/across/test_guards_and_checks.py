@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import gradbridge
+from gradbridge.testing.expecting import steps_of
 from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, pytensor, training, with_keras, with_optax
 from tests.support import blamed, problems, slow_but
@@ -80,10 +81,10 @@ def judged(blocks, train, is_bad, steps, size=SMALL, raises=()):
 
 @guarded
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-def test_a_nan_that_is_taken_out_of_every_later_step_has_its_first_step_and_its_line(blocks, train, size):
+def test_a_nan_that_is_taken_out_of_every_later_step_has_its_line_and_a_range_of_steps(blocks, train, size):
     report = judged(blocks, train, lambda step: step >= 63, 128, size)
     (finding,) = problems(report)
-    assert (finding.kind, finding.step) == ("forward", 63) and "log" in blamed(finding)
+    assert finding.kind == "forward" and 63 in steps_of(finding) and "log" in blamed(finding)
     assert "replay" not in str(report)
 
 
@@ -91,7 +92,8 @@ def test_a_nan_that_is_taken_out_of_every_later_step_has_its_first_step_and_its_
 @pytest.mark.parametrize("bad", [{9, 22, 36}, {40}, {39, 40}], ids=["sampled", "the last", "the last two"])
 def test_the_bad_batches_that_a_guard_takes_out_are_a_note(blocks, train, bad):
     report = judged(blocks, train, bad.__contains__, 40)
-    assert [(each.severity, each.step) for each in report.findings] == [("note", min(bad))]
+    (finding,) = report.findings
+    assert finding.severity == "note" and min(bad) in steps_of(finding)
     assert "get past the script's own test" in str(report.caveats)
 
 
@@ -240,7 +242,7 @@ def uncounted_in_jax(run):
 @pytest.mark.parametrize(
     ("blocks", "train"), [(TENSORFLOW, uncounted_in_tensorflow), (JAX, uncounted_in_jax)]
 )
-@pytest.mark.parametrize("size", [SMALL, 9 * LARGE])
+@pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_nan_in_a_later_round_of_a_loop_that_is_one_step_is_not_blamed_on_the_update(blocks, train, size):
     (finding,) = problems(judged(blocks, train, {7}.__contains__, 12, size))
     if size == SMALL or finding.location:

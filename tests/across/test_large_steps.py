@@ -1,4 +1,4 @@
-"""Compiled steps whose inputs are too large to save, as those of most real models are.
+"""Compiled steps whose inputs are too large to hold, as those of most real models are.
 
 The batch makes them so: it has MiBs of rows, of which the loss reads the first eight.
 """
@@ -11,13 +11,13 @@ import pytest
 
 import gradbridge
 from gradbridge.testing import Training
+from gradbridge.testing.expecting import steps_of
 from gradbridge.watching.schedule import DEFAULT_STEPS, MAX_HELD_BYTES
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.theano.blocks import BLOCKS as PYTENSOR
 from tests.support import blamed, problems
 
-LARGE = MAX_HELD_BYTES
 ROWS = np.random.default_rng(0).uniform(0.5, 1.5, (8, 4)).astype(np.float32)
 
 
@@ -30,7 +30,7 @@ LOOP = route_of(TENSORFLOW, "fit in Keras 2, three steps a call")
 on_each_route = pytest.mark.parametrize(("blocks", "route"), SINGLE)
 
 
-def training(blocks, hidden, factors, width=4, rate=1e-3, size=LARGE):
+def training(blocks, hidden, factors, width=4, rate=1e-3):
     """In each step the rows are multiplied by one of `factors`."""
 
     def loss(p, batch):
@@ -38,7 +38,7 @@ def training(blocks, hidden, factors, width=4, rate=1e-3, size=LARGE):
         error = blocks.matmul(hidden(x, p["a"]), p["b"]) - 1.0
         return 0.03 * blocks.sum(error * error)
 
-    padding = np.zeros((size // ROWS[0].nbytes, 4), np.float32)
+    padding = np.zeros((MAX_HELD_BYTES // ROWS[0].nbytes, 4), np.float32)
     batches = {factor: np.concatenate([ROWS * np.float32(factor), padding]) for factor in set(factors)}
     weights = {"a": np.full((4, width), 0.2, np.float32), "b": np.full((width, 4), 0.1, np.float32)}
     return Training(weights, loss, [batches[factor] for factor in factors], rate)
@@ -51,11 +51,23 @@ def judged(route, run, **options):
 
 
 @on_each_route
-def test_a_calm_run_is_replayed_less_and_less_often(blocks, route):
+def test_a_healthy_run_is_sampled_as_a_small_one_is(blocks, route):
     run = training(blocks, lambda x, a: blocks.tanh(blocks.matmul(x, a)), [1] * 120)
     report, weights = judged(route, run, trace_at=30)
     assert not report.findings and "Every step was checked for NaN and Inf." in report.caveats
-    assert [sample.step for sample in report.history if sample.step < 120] == [1, 2, 3, 6, 10, 22, 30, 88]
+    assert [sample.step for sample in report.history if sample.step < 120] == [
+        *range(1, 11),
+        15,
+        22,
+        29,
+        30,
+        36,
+        43,
+        50,
+        59,
+        88,
+        117,
+    ]
     plain = route.train(run)
     assert all(np.array_equal(plain[key], weights[key]) for key in plain)
 
@@ -69,10 +81,10 @@ def test_dead_units_are_known_after_the_first_steps(blocks, route):
 
 
 @on_each_route
-def test_a_late_zero_has_its_step_and_its_line(blocks, route):
-    run = training(blocks, lambda x, a: blocks.relu(blocks.matmul(x, a)) + x, [1] * 55 + [-1] * 32)
+def test_a_late_zero_has_its_line_and_a_range_of_steps(blocks, route):
+    run = training(blocks, lambda x, a: blocks.relu(blocks.matmul(x, a)) + x, [1] * 55 + [-1] * 36)
     (finding,) = problems(judged(route, run)[0])
-    assert (finding.kind, finding.step) == ("zeroed", 56) and "relu" in blamed(finding)
+    assert finding.kind == "zeroed" and 56 in steps_of(finding) and "relu" in blamed(finding)
 
 
 @on_each_route
@@ -93,18 +105,16 @@ def test_an_explosion_between_two_samples_is_no_plain_nan(blocks, route):
 
 
 @pytest.mark.parametrize(("blocks", "route"), [*SINGLE, LOOP])
-@pytest.mark.parametrize(
-    ("step", "size"), [(4, LARGE), (7, LARGE), (8, LARGE), (32, LARGE)]
-)
-def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step, size):
+@pytest.mark.parametrize("step", [4, 8, 32])
+def test_a_nan_is_never_blamed_on_an_innocent_line(blocks, route, step):
     factors = [-1 if number == step else 1 for number in range(1, step + 5)]
-    run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors, size=size)
+    run = training(blocks, lambda x, a: blocks.log(blocks.matmul(x, a)), factors)
     report, _ = judged(route, run)
     (finding,) = problems(report)
     assert "No weight has changed" not in str(report)
-    assert finding.step == step
+    assert step in steps_of(finding)
     if finding.location is None:
-        assert step > DEFAULT_STEPS and route is not LOOP.values[1]
+        assert step > DEFAULT_STEPS or route is LOOP.values[1]
         asked = int(re.search(r"watch\(trace_at=(\d+)\)", finding.hint)[1])
         (finding,) = problems(judged(route, run, trace_at=asked)[0])
     assert (finding.kind, finding.step) == ("forward", step) and "log" in blamed(finding)

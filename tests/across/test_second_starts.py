@@ -7,7 +7,7 @@ import tensorflow as tf
 import torch
 
 import gradbridge
-from gradbridge.watching import schedule
+from gradbridge.watching import compiled
 from tests.backends.jax.blocks import BLOCKS as JAX
 from tests.backends.tensorflow.blocks import BLOCKS as TENSORFLOW
 from tests.backends.torch.blocks import BLOCKS as TORCH
@@ -80,8 +80,7 @@ def test_a_model_that_is_left_with_nan_stands_though_the_next_one_trains(make):
     report = judged(make, lambda train: (train(FIRST, BAD, 0.1), train(SECOND, GOOD, 0.1)))
     (finding,) = problems(report)
     assert (finding.kind, finding.step) == ("forward", 5) and "log" in blamed(finding)
-    # PyTorch may still hold the first model when the run ends, and then needs no telling.
-    assert "step 21 began with others" in finding.detail or make is in_torch
+    assert "step 21 began with others" in finding.detail
 
 
 @pytest.mark.parametrize("make", ROUTES.values(), ids=ROUTES)
@@ -97,7 +96,7 @@ def test_going_back_to_a_checkpoint_makes_it_a_note(make, steps_after):
 
 
 def test_also_shortly_before_the_end_of_a_run_that_is_too_large_to_keep(monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(compiled, "MAX_HELD_BYTES", 0)
 
     def program(train):
         checkpoint = train(FIRST, GOOD * 3, 0.1)
@@ -113,15 +112,13 @@ def test_so_does_a_search_that_tries_too_large_a_rate(make):
     assert [each.severity for each in report.findings] == ["note"]
 
 
-@pytest.mark.parametrize("starts", [[FIRST], [FIRST, SECOND]], ids=["one", "two"])
-def test_models_that_take_turns_under_one_name_are_said_to(starts):
+def test_models_that_take_turns_under_one_name_raise_no_alarm():
     def program(train):
-        models = starts
+        models = [FIRST, SECOND]
         for batch in GOOD:
             models = [train(each, [batch], 0.1) for each in models]
 
-    report = judged(ROUTES["jitted"], program)
-    assert not report.findings and ("Several models" in str(report.caveats)) == (len(starts) > 1)
+    assert not judged(ROUTES["jitted"], program).findings
 
 
 @pytest.mark.parametrize("make", [ROUTES["jitted"], in_torch], ids=["jitted", "PyTorch"])

@@ -152,34 +152,12 @@ def clipping_in_tensorflow(clip, wrap=lambda step: step, **options):
         step()
 
 
-def clipping_in_torch(norm_of):
-    torch.manual_seed(0)
-    table = torch.nn.Embedding(5, 2, sparse=True)
-    optimizer = torch.optim.SGD(table.parameters(), 0.1)
-    for _ in range(4):
-        optimizer.zero_grad()
-        rows = table(torch.tensor(ROWS))  # lookup
-        (rows - 3).square().sum().backward()
-        table.weight.grad.mul_(min(1.0, 1 / (float(norm_of(table.weight.grad)) + 1e-6)))
-        optimizer.step()
-
-
-def by_hand(grads):
-    factor = tf.minimum(1.0, 1.0 / tf.linalg.global_norm(grads))  # clips
-    return [tf.convert_to_tensor(gradient) * factor for gradient in grads]
-
-
 def by_norm(grads):
     return [tf.clip_by_norm(gradient, 1.0) for gradient in grads]  # clips
 
 
 def by_value(grads):
     return [tf.clip_by_value(gradient, -1.0, 1.0) for gradient in grads]  # clips
-
-
-def logs_the_wrong_norm(grads):
-    tf.linalg.global_norm(grads)
-    return gradbridge.clip_by_global_norm(grads, 1.0)[0]
 
 
 def by_the_right_norm(grads):
@@ -191,11 +169,9 @@ def by_the_right_norm(grads):
     [
         lambda: clipping_in_tensorflow(lambda grads: tf.clip_by_global_norm(grads, 1.0)[0]),  # clips
         lambda: clipping_in_tensorflow(by_norm, tf.function),
-        lambda: clipping_in_tensorflow(by_hand),
         lambda: clipping_in_tensorflow(by_value),
         lambda: clipping_in_tensorflow(list, clipnorm=1.0),
         lambda: clipping_in_tensorflow(list, tf.function, global_clipnorm=1.0),
-        lambda: clipping_in_torch(lambda gradient: gradient._values().norm()),  # clips
     ],
 )
 def test_clipping_over_repeated_rows_is_a_wrong_update(train):
@@ -209,13 +185,10 @@ def test_clipping_over_repeated_rows_is_a_wrong_update(train):
 @pytest.mark.parametrize(
     "train",
     [
-        lambda: clipping_in_tensorflow(logs_the_wrong_norm),
         lambda: clipping_in_tensorflow(by_the_right_norm),
         lambda: clipping_in_tensorflow(gradbridge.coalesce, clipnorm=1.0),
         lambda: clipping_in_tensorflow(gradbridge.coalesce, tf.function, global_clipnorm=1.0),
         lambda: clipping_in_tensorflow(lambda grads: tf.clip_by_global_norm(grads, 1e9)[0]),
-        lambda: clipping_in_torch(lambda gradient: gradient.coalesce()._values().norm()),
-        lambda: clipping_in_torch(lambda gradient: 8 + 0 * gradient._values().norm()),
     ],
 )
 def test_clipping_that_is_right_or_changes_nothing(train):

@@ -10,12 +10,13 @@ import tensorflow as tf
 import torch
 
 import gradbridge
+from gradbridge.testing.expecting import steps_of
 from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.across.large_trainers import JAX, RATE, TENSORFLOW, training
 from tests.backends.torch.blocks import BLOCKS as TORCH
 from tests.support import blamed, problems, slow_but
 
-SMALL, ROUND = 4096, 33
+SMALL, ROUND, ROUNDS = 4096, 33, 44
 
 
 def in_jax(runs):
@@ -92,7 +93,7 @@ ROUTES = slow_but(
 def findings(train, blocks, activation, turn, bad_rounds, size=SMALL, **options):
     """From ROUND on, the model whose turn is given gets some negative batches."""
     factors = [
-        [1] * (ROUND - 1) + [-1 if each == turn else 1] * bad_rounds + [1] * (36 - bad_rounds)
+        [1] * (ROUND - 1) + [-1 if each == turn else 1] * bad_rounds + [1] * (ROUNDS - bad_rounds)
         for each in (0, 1)
     ]
     with gradbridge.watch(**options) as watcher:
@@ -103,22 +104,26 @@ def findings(train, blocks, activation, turn, bad_rounds, size=SMALL, **options)
 @pytest.mark.parametrize(("blocks", "train", "size"), ROUTES)
 @pytest.mark.parametrize("turn", [0, 1])
 def test_a_late_zero_has_the_step_of_its_own_model(blocks, train, size, turn):
-    (finding,) = problems(findings(train, blocks, blocks.relu, turn, 36, size))
-    assert (finding.kind, finding.step) == ("zeroed", 2 * ROUND - 1 + turn) and "relu" in blamed(finding)
+    (finding,) = problems(findings(train, blocks, blocks.relu, turn, ROUNDS, size))
+    assert finding.kind == "zeroed" and "relu" in blamed(finding)
+    assert 2 * ROUND - 1 + turn in steps_of(finding)
+    assert finding.step or train not in (in_torch, APART["eager TensorFlow"][1])
 
 
 @pytest.mark.parametrize(("blocks", "train", "size"), ROUTES)
 @pytest.mark.parametrize("turn", [0, 1])
 def test_a_nan_in_one_model_is_not_blamed_on_its_update(blocks, train, size, turn):
     (finding,) = problems(findings(train, blocks, blocks.log, turn, 1, size))
-    assert (finding.kind, finding.step) == ("forward", 2 * ROUND - 1 + turn)
+    step = 2 * ROUND - 1 + turn
+    assert finding.kind == "forward" and step in steps_of(finding)
     if size > SMALL or train is APART["eager TensorFlow"][1]:  # A tape shows none of its values.
-        assert finding.location is None and f"trace_at={finding.step}" in finding.hint
-        (finding,) = problems(findings(train, blocks, blocks.log, turn, 1, size, trace_at=finding.step))
-    assert "log" in blamed(finding)
+        asked = steps_of(finding)[0]
+        assert finding.location is None and f"trace_at={asked}" in finding.hint
+        (finding,) = problems(findings(train, blocks, blocks.log, turn, 1, size, trace_at=asked))
+    assert finding.step == step and "log" in blamed(finding)
 
 
-@pytest.mark.parametrize(("bad_rounds", "severity"), [(1, "note"), (2, "note"), (36, "error")])
+@pytest.mark.parametrize(("bad_rounds", "severity"), [(1, "note"), (2, "note"), (ROUNDS, "error")])
 def test_only_a_model_s_own_steps_count_as_skipped(bad_rounds, severity):
     (finding,) = findings(partial(in_torch, skips=True), TORCH, TORCH.log, 0, bad_rounds).findings
     assert (finding.severity, finding.step) == (severity, 2 * ROUND - 1)

@@ -193,7 +193,9 @@ def test_a_zero_that_only_the_last_samples_show_is_left_open(zeros, is_open):
 
 
 @pytest.mark.parametrize(
-    "train", [eager, compiled, lambda xs: compiled(xs, size=2 * MAX_HELD_BYTES)], ids=["eager", "small", "large"]
+    "train",
+    [eager, compiled, lambda xs: compiled(xs, size=2 * MAX_HELD_BYTES)],
+    ids=["eager", "small", "large"],
 )
 def test_every_route_and_size_is_sampled_at_the_same_steps(train):
     steps = [sample.step for sample in judged(train, [1.0] * 117).history]

@@ -101,6 +101,7 @@ class Crashed(NamedTuple):
     """The script has ended with this exception."""
 
     error: str
+    """Its type and all its text."""
     is_from_gradient_call: bool = False
     refusal: Refusal | None = None
 

@@ -219,8 +219,9 @@ class NanStreaks:
             return replace(origin, source="start")
         if not self.unchecked.isdisjoint(streak.lost):
             return replace(origin, onset=range(min(since, step - 1), step))
-        if accumulated := next(filter(self._may_await_its_update, self.past), None):
-            return accumulated.origin
+        for ended in self.past:
+            if self._awaited_the_update(ended, streak.lost):
+                return ended.origin
         if not (streak.has_finite_sample or origin.onset == range(step, step + 1)):
             return origin
         written = min(
@@ -230,11 +231,11 @@ class NanStreaks:
         start = written if is_read or streak.has_finite_sample else min(since, written)
         return replace(origin, onset=range(start, written + 1), source="update")
 
-    def _may_await_its_update(self, ended: NanStreak) -> bool:
-        """Under accumulation a NaN waits in the sum, through finite steps, while the weights stand still."""
-        weights = [totals for name, totals in self._weights.items() if name in ended.names or not ended.names]
-        has_moved = any(totals.last_move and totals.last_move.start >= ended.first for totals in weights)
-        return not has_moved and ended.began_in != "lone forward pass"
+    def _awaited_the_update(self, ended: NanStreak, names: Collection[str]) -> bool:
+        """Under accumulation a NaN waits in the sum through finite steps, while the weights stand still."""
+        moves = [self._weights[name].last_move for name in names if name in ended.names or not ended.names]
+        is_still = bool(moves) and all(move.start < ended.first for move in moves)
+        return is_still and ended.began_in != "lone forward pass"
 
 
 def _best_placed(found: Assessment, nonfinite: Mapping[str, Judgement]) -> Fault | None:

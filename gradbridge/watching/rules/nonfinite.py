@@ -1,10 +1,10 @@
 """NaN or Inf, judged by what it does.
 
 It is an error if it reaches the weights and they are not restored from a checkpoint, or if it lasts for
-{BAD_STEPS} steps in which the weights do not learn. So it is if the run ends in it, unless the script has a
-loss scaler, tests for it or has recovered from it before. A scaler explains no NaN loss, and nothing once its
-scale is below 1. A loss that is NaN in each of the last {NAN_LOSSES} steps is at least a warning. Any other
-is a note, and the overflows of a loss scaler are not reported.
+{BAD_STEPS} steps in which the weights do not learn. So it is if the run ends in it, unless it has lasted
+under {LAST_STEPS} steps in a script that tests for it or has recovered from it before. A loss that is NaN in
+the last {LAST_STEPS} steps is a warning even if the weights learn. Any other is a note. The overflows of a
+loss scaler are not reported, but a scaler explains no NaN loss, and nothing once its scale is below 1.
 
 The line is that of its birth, or the update if the gradients were finite. A line that only reads such a
 weight is never named.
@@ -20,7 +20,7 @@ from gradbridge.watching.history.nans import NanStreak
 from gradbridge.watching.rules.common import Results, dated
 from gradbridge.wording.names import counted
 
-BAD_STEPS, NAN_LOSSES = 30, 10
+BAD_STEPS, LAST_STEPS = 30, 10
 # So many steps that no loss scale can explain, or that train on such weights, are no accident.
 _FEW_STEPS = 3
 # Without a gradient, momentum moves a weight by less than this share of the step before.
@@ -78,11 +78,12 @@ def has_lasted(streak: NanStreak) -> bool:
 def _severity(history: History, streak: NanStreak) -> Severity | None:
     if streak.in_weights_from:
         return "error"
-    is_excused = streak.is_scaled or history.nans.past or history.coverage.has_guard or not _is_real(streak)
+    is_coping = (history.nans.past or history.coverage.has_guard) and streak.steps < LAST_STEPS
+    is_excused = is_coping or streak.is_scaled or not _is_real(streak)
     is_fatal = has_lasted(streak) or (history.progress.is_final and not is_excused)
     if is_fatal and not _goes_on_learning(history, streak):
         return "error"
-    return "warning" if streak.nan_losses >= NAN_LOSSES and history.progress.is_final else None
+    return "warning" if streak.nan_losses >= LAST_STEPS and history.progress.is_final else None
 
 
 def _is_real(streak: NanStreak) -> bool:

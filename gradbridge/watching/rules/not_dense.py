@@ -27,7 +27,7 @@ def check(history: History) -> Results:
         return
     # The script may have raised while its first step was being compiled.
     yield from (Judgement(each, None) for name, each in parameters.items() if name not in history.gradients)
-    sentence = (refusal.message or crash.error).partition("\n")[0].partition(". ")[0].rstrip(". ")
+    sentence = (refusal.message or crash.error).partition("\n")[0].partition(". ")[0].rstrip(".: ")
     detail = f"The gradient is {refusal.form}, and this line raises {sentence}."
     fault = Fault("not_dense", None, sourced(refusal.location), detail)
     yield Conclusion(fault._replace(related=told_lookups(parameters, forms.lookups)), list(parameters))

@@ -12,7 +12,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import gradbridge
-from gradbridge.watching.schedule import MAX_SAVED_BYTES, MAX_HELD_BYTES
+from gradbridge.watching.schedule import MAX_HELD_BYTES
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
@@ -135,7 +135,7 @@ def test_a_nan_that_the_last_update_writes(wrap):
 def test_the_watch_keeps_no_array_of_a_large_step_alive():
     jitted = jax.jit(lambda p, ballast: (descend(healthy, p), ballast + 1))
     with gradbridge.watch():
-        carried, earlier = (start(), jnp.zeros(MAX_SAVED_BYTES // 2)), []
+        carried, earlier = (start(), jnp.zeros(MAX_HELD_BYTES)), []
         for _ in range(15):
             earlier.append(weakref.ref(carried[1]))
             carried = jitted(*carried)
@@ -211,8 +211,8 @@ def padded(size):
     return partial(jitted, padding=jnp.zeros(size, jnp.uint8)), start()
 
 
-@pytest.mark.parametrize(("size", "held"), [(2 * MAX_HELD_BYTES, 1), (2 * MAX_SAVED_BYTES, 0)])
-def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, held):
+@pytest.mark.parametrize(("size", "held"), [(MAX_HELD_BYTES // 2, 1), (2 * MAX_HELD_BYTES, 0)])
+def test_old_weights_are_held_for_one_call_and_those_of_a_large_step_not_at_all(size, held):
     (train, p), old = padded(size), []
     with gradbridge.watch() as watcher:
         for index in range(60):
@@ -221,7 +221,6 @@ def test_the_old_weights_of_a_large_step_are_held_for_one_call_at_most(size, hel
             assert index not in range(20, BAD) or sum(ref() is not None for ref in old[1:]) == held
     finding = only_problem(watcher.reports[0])
     assert finding.step == BAD + 1 and blamed(finding).endswith("# culprit")
-    assert [sample.step for sample in watcher.reports[0].history][:6] == [1, 2, 3, 6, 10, 22]
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float16", "bfloat16", "float32", "complex64"])

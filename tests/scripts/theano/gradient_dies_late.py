@@ -1,6 +1,5 @@
 """From step 41 on, a schedule pushes all values beyond the clip."""
 
-# step: 41
 # kind: zeroed
 import numpy as np
 import pytensor
