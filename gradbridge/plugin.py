@@ -14,7 +14,7 @@ from gradbridge.contract.dense import DenseRequest
 from gradbridge.contract.hookspecs import Explanation, hookimpl
 from gradbridge.contract.problem import Problem
 from gradbridge.contract.watching import LazyPulse, Monitor, Replayable, read_pulse
-from gradbridge.debug import log_answer, log_fallback, may_raise, swallowed
+from gradbridge.debug import log_fallback, swallowed
 from gradbridge.errors import describe_error, describe_type, may_reject_values
 from gradbridge.evidence.events import Action, Handling, Pulse, Refusal, Update
 from gradbridge.evidence.graph import Cut, Graph, Reason, Role, ancestors, descendants
@@ -36,7 +36,6 @@ from gradbridge.evidence.observation import Flow, FlowBuilder, Observation, Size
 from gradbridge.evidence.vocabulary import TOTAL, CutCause, Form, FrozenCause, Nature
 from gradbridge.evidence.weights import Silence, Weight, glimpse_indices
 from gradbridge.toolkit.frames import call_from, hide_frames, is_stand_in
-from gradbridge.toolkit.hooks import Guard, as_from_caller, guarded
 from gradbridge.toolkit.locator import Frame, Locator
 from gradbridge.toolkit.nesting import (
     container_items,
@@ -76,7 +75,6 @@ __all__ = [
     "Gradient",
     "Gradients",
     "Graph",
-    "Guard",
     "Handling",
     "Health",
     "LazyPulse",
@@ -103,7 +101,6 @@ __all__ = [
     "Verifier",
     "Weight",
     "ancestors",
-    "as_from_caller",
     "below_decorators",
     "call_from",
     "container_items",
@@ -113,7 +110,6 @@ __all__ = [
     "exact_norm",
     "frozen_cause",
     "glimpse_indices",
-    "guarded",
     "hide_frames",
     "hookimpl",
     "host_norm",
@@ -126,9 +122,7 @@ __all__ = [
     "join_name",
     "joint_health",
     "leaves",
-    "log_answer",
     "log_fallback",
-    "may_raise",
     "may_reject_values",
     "name_uniquely",
     "read_pulse",

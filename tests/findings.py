@@ -7,6 +7,7 @@ of each test. Whether a test passes does not matter here.
 import argparse
 import difflib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def describe(finding):
     """Without the wording, which may change."""
     place = f"{Path(finding.location.file).name}:{finding.location.line}" if finding.location else "no line"
     names = " ".join(sorted(finding.parameters))
+    names = re.sub(r"_\d+/", "/", names)  # Keras numbers its layers through all the tests of a process.
     return f"{finding.severity}[{finding.kind}] {place}, step {finding.step}, {names:.80}"
 
 

@@ -20,7 +20,8 @@ import numpy as np
 from jax.extend import core, linear_util, source_info_util
 
 import gradbridge
-from gradbridge.plugin import Guard, guarded, intercept
+from gradbridge.plugin import intercept
+from gradbridge.toolkit.hooks import Guard, guarded
 
 _DISPATCH = ("_run_python_pjit", "_pjit_call_impl_python", "_need_to_rebuild_with_fdo", "_infer_params")
 _CACHES = ("_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes")

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import FrameType
 from typing import Any
 
-from gradbridge.plugin import Handling, Locator, Monitor, as_from_caller, guarded, intercept
+from gradbridge.plugin import Handling, Locator, Monitor, intercept
+from gradbridge.toolkit.hooks import as_from_caller, guarded
 from gradbridge_keras.optimizers import loss_scale, optimizer_variables
 from gradbridge_keras.places import placed_definitions
 

@@ -16,13 +16,13 @@ import tensorflow as tf
 from gradbridge.plugin import (
     Application,
     CustomRule,
-    Guard,
     Location,
     UnverifiableError,
     Verifier,
     swallowed,
     users_definition,
 )
+from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals, state
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.rules import gradient_override

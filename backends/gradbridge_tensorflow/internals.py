@@ -28,7 +28,8 @@ from tensorflow.python.framework import (
 from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, script_ops
 from tensorflow.python.util import tf_stack
 
-from gradbridge.plugin import Frame, Guard, guarded, intercept, log_fallback
+from gradbridge.plugin import Frame, intercept, log_fallback
+from gradbridge.toolkit.hooks import Guard, guarded
 
 _FUNCTIONS = "eager.polymorphic_function"
 # A variable that is created while tracing is no ResourceVariable, which has these methods of its own.

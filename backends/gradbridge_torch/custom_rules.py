@@ -19,11 +19,11 @@ from gradbridge.plugin import (
     Location,
     UnverifiableError,
     Verifier,
-    as_from_caller,
     intercept,
     swallowed,
     users_definition,
 )
+from gradbridge.toolkit.hooks import as_from_caller
 from gradbridge_torch import internals
 from gradbridge_torch.state import SavedState, copy_memory
 from gradbridge_torch.tracing.history import leaves_behind

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradbridge.plugin import Guard, as_from_caller, guarded, intercept
+from gradbridge.plugin import intercept
+from gradbridge.toolkit.hooks import Guard, as_from_caller, guarded
 
 Around = Callable[..., Any]
 

@@ -15,7 +15,8 @@ def judge(history: History, with_hint: Callable[[Fault], Fault] = lambda fault: 
     """Apply the rules. `with_hint` gives a fault that has no line the command that would find it."""
     verdicts: dict[str, Judgement] = {}
     conclusions: list[Conclusion] = []
-    caveats, explained, unlisted = list(history.coverage.caveats), set[str](), set[str]()
+    caveats, explained = list(history.coverage.caveats), set[str]()
+    unlisted = set(history.script.handlings.lines("replaced"))  # They have left the model.
     for row in RULES:
         earlier = set(explained)
         for result in (result for rule in row for result in rule.check(history)):

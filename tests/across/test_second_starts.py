@@ -80,7 +80,7 @@ def test_a_model_that_is_left_with_nan_stands_though_the_next_one_trains(make):
     report = judged(make, lambda train: (train(FIRST, BAD, 0.1), train(SECOND, GOOD, 0.1)))
     (finding,) = problems(report)
     assert (finding.kind, finding.step) == ("forward", 5) and "log" in blamed(finding)
-    assert "step 21 began with others" in finding.detail
+    assert "never restored, though the run went on after step 20" in finding.detail
 
 
 @pytest.mark.parametrize("make", ROUTES.values(), ids=ROUTES)

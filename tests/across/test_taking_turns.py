@@ -1,5 +1,6 @@
 """Two models whose steps alternate, as in a GAN. A fault of one is not cured by a sound step of the other."""
 
+import re
 from functools import partial
 
 import jax
@@ -117,8 +118,8 @@ def test_a_nan_in_one_model_is_not_blamed_on_its_update(blocks, train, size, tur
     step = 2 * ROUND - 1 + turn
     assert finding.kind == "forward" and step in steps_of(finding)
     if size > SMALL or train is APART["eager TensorFlow"][1]:  # A tape shows none of its values.
-        asked = steps_of(finding)[0]
-        assert finding.location is None and f"trace_at={asked}" in finding.hint
+        asked = int(re.search(r"trace_at=(\d+)", finding.hint)[1])
+        assert finding.location is None and asked in steps_of(finding)
         (finding,) = problems(findings(train, blocks, blocks.log, turn, 1, size, trace_at=asked))
     assert finding.step == step and "log" in blamed(finding)
 

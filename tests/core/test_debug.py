@@ -3,7 +3,8 @@
 import pytest
 
 import gradbridge
-from gradbridge.plugin import Graph, may_raise, swallowed
+from gradbridge.debug import may_raise
+from gradbridge.plugin import Graph, swallowed
 
 
 def refuse(error):

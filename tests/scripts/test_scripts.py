@@ -10,8 +10,6 @@ A script lies in the folder of its backend, and is skipped where a library that 
 Comment lines of their own say more:
 
 - `# kind: KIND KIND` has one word for each problem. Every faulty script needs it.
-- `# spurious: KIND` admits a problem that it gets and should not. The test is then an expected failure, and
-  fails once that problem is gone.
 - `# options: --eager --allow KIND` gives options of `gradbridge run`.
 - `# step: N` means that a finding has this step. It names the line at once, or else under `--trace-at N`.
 - `# needs: pymc 5.28` skips it on an older version.
@@ -102,22 +100,17 @@ def test_healthy(script, run):
 
 @pytest.mark.parametrize("script", list(scripts("faulty")))
 def test_faulty(script, run):
-    kinds, spurious = header(script, "kind"), header(script, "spurious")
-
     def problems(*options):
         watched = run.watched(*options)
-        real = [finding for finding in watched.problems if finding.kind not in spurious]
-        assert watched.status != 0 and len(watched.problems) == len(real) + len(spurious), watched.stderr
-        assert_problems(real, kinds, script)
-        return real
+        assert watched.status != 0, watched.stderr
+        assert_problems(watched.problems, header(script, "kind"), script)
+        return watched.problems
 
     found = problems()
     for step in header(script, "step"):
         assert int(step) in [finding.step for finding in found], found
         found = found if places(found) else problems("--trace-at", step)
     assert places(found), found
-    if spurious:
-        pytest.xfail(f"It also gets {', '.join(spurious)}.")
 
 
 @pytest.mark.parametrize("script", list(scripts("check")))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from gradbridge import GradbridgeError, UsageError
+from gradbridge.debug import log_answer, may_raise
 from gradbridge.plugin import (
     Experiment,
     Failure,
@@ -23,9 +24,7 @@ from gradbridge.plugin import (
     Verifier,
     describe_error,
     isolate_failures,
-    log_answer,
     log_fallback,
-    may_raise,
 )
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.custom_rules import offer_rules, uses_in

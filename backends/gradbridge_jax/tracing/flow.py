@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from gradbridge.plugin import TOTAL, Flow, FlowBuilder, Graph, Health, Role, Size, may_raise
+from gradbridge.debug import may_raise
+from gradbridge.plugin import TOTAL, Flow, FlowBuilder, Graph, Health, Role, Size
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.jaxprs.devices import Devices
 from gradbridge_jax.jaxprs.program import Program, apply, called_body, is_mutable, opened, silenced, variables

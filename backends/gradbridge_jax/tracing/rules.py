@@ -10,7 +10,8 @@ import jax
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from gradbridge.plugin import Role, describe_error, log_answer
+from gradbridge.debug import log_answer
+from gradbridge.plugin import Role, describe_error
 from gradbridge_jax import internals
 from gradbridge_jax.jaxprs.program import CUSTOM_RULES, bind
 from gradbridge_jax.jaxprs.trees import is_inexact

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from gradbridge import GradbridgeWarning
-from gradbridge.plugin import guarded
+from gradbridge.toolkit.hooks import guarded
 from gradbridge_jax import internals
 from gradbridge_jax.guards import own_work
 from gradbridge_jax.jaxprs.program import nested_equations

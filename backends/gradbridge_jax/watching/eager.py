@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 import gradbridge_keras
-from gradbridge.plugin import TOTAL, Parameter, as_from_caller, guarded, intercept, unique_names
+from gradbridge.plugin import TOTAL, Parameter, intercept, unique_names
+from gradbridge.toolkit.hooks import as_from_caller, guarded
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.jaxprs.program import Program
 from gradbridge_jax.jaxprs.trees import is_inexact

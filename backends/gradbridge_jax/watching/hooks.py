@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 
-from gradbridge.plugin import Monitor, Pause, guarded
+from gradbridge.plugin import Monitor, Pause
+from gradbridge.toolkit.hooks import guarded
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import own_work
 from gradbridge_jax.jaxprs.trees import is_inexact

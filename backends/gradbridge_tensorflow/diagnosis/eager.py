@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge import UsageError
+from gradbridge.debug import log_answer
 from gradbridge.plugin import (
     TOTAL,
     Experiment,
@@ -23,7 +24,6 @@ from gradbridge.plugin import (
     Run,
     Verifier,
     ancestors,
-    log_answer,
 )
 from gradbridge_tensorflow import internals, measuring, state
 from gradbridge_tensorflow.custom_rules import Listener

@@ -9,16 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import (
-    Experiment,
-    Flow,
-    Gradient,
-    Gradients,
-    Nudge,
-    Run,
-    intercept,
-    log_answer,
-)
+from gradbridge.debug import log_answer
+from gradbridge.plugin import Experiment, Flow, Gradient, Gradients, Nudge, Run, intercept
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.diagnosis.eager import EagerExperiment, EagerRun
 from gradbridge_tensorflow.parameters import unwrapped

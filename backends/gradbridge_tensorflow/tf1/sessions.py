@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
+from gradbridge.debug import log_answer
 from gradbridge.plugin import (
     Failure,
     Flow,
@@ -20,7 +21,6 @@ from gradbridge.plugin import (
     Gradients,
     describe_error,
     joint_health,
-    log_answer,
     log_fallback,
 )
 from gradbridge_tensorflow import internals, measuring

@@ -8,19 +8,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradbridge.debug import log_answer
 from gradbridge.plugin import (
     Failure,
     FlowBuilder,
     Graph,
-    Guard,
     Observation,
     Parameter,
     ancestors,
     describe_error,
     joint_health,
-    log_answer,
     swallowed,
 )
+from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.builder import Builder

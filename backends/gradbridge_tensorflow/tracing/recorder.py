@@ -9,18 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import (
-    Flow,
-    Gradients,
-    Graph,
-    Guard,
-    Health,
-    Location,
-    Nudge,
-    Role,
-    joint_health,
-    log_answer,
-)
+from gradbridge.debug import log_answer
+from gradbridge.plugin import Flow, Gradients, Graph, Health, Location, Nudge, Role, joint_health
+from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import escapes, places, rules

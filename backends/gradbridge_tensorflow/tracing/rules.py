@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
-from gradbridge.plugin import CutCause, Role, log_answer, log_fallback
+from gradbridge.debug import log_answer
+from gradbridge.plugin import CutCause, Role, log_fallback
 from gradbridge_tensorflow import internals
 
 Edge = Literal["passes", "unread"] | CutCause

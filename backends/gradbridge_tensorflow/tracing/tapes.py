@@ -13,7 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import TOTAL, Graph, Guard, Location, ancestors, descendants
+from gradbridge.plugin import TOTAL, Graph, Location, ancestors, descendants
+from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import places

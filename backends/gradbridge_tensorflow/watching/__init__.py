@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import gradbridge_keras
-from gradbridge.plugin import Locator, Monitor, as_from_caller, guarded, intercept
+from gradbridge.plugin import Locator, Monitor, intercept
+from gradbridge.toolkit.hooks import as_from_caller, guarded
 from gradbridge_tensorflow.recognition import HIDDEN_PACKAGES
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 import gradbridge_keras
-from gradbridge.plugin import Monitor, Pause, guarded, intercept
+from gradbridge.plugin import Monitor, Pause, intercept
+from gradbridge.toolkit.hooks import guarded
 from gradbridge_keras.hooks import split_pairs
 from gradbridge_tensorflow import internals, state
 from gradbridge_tensorflow.parameters import is_variable

@@ -11,16 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge import UsageError
-from gradbridge.plugin import (
-    TOTAL,
-    Observation,
-    Pulse,
-    Replayable,
-    Update,
-    Weight,
-    log_fallback,
-    may_raise,
-)
+from gradbridge.debug import may_raise
+from gradbridge.plugin import TOTAL, Observation, Pulse, Replayable, Update, Weight, log_fallback
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import describe, is_variable, storage_of
 from gradbridge_tensorflow.tf1 import graphs, sessions

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.plugin import log_answer
+from gradbridge.debug import log_answer
 from gradbridge_theano.evaluation.scan import run_loop
 from gradbridge_theano.internals import Body, Library, body_of
 from gradbridge_theano.parameters import stored_value

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Silence, log_answer, log_fallback
+from gradbridge.debug import log_answer
+from gradbridge.plugin import Failure, Flow, Gradient, Gradients, Silence, log_fallback
 from gradbridge_theano.evaluation.flow import UnrollingTape, observed_flow
 from gradbridge_theano.evaluation.interpreter import Failed, Interpreter, NeedsCompilerError
 from gradbridge_theano.evaluation.tape import SILENT, Tape

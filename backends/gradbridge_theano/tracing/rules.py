@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gradbridge.plugin import describe_error, log_answer, may_raise
+from gradbridge.debug import log_answer, may_raise
+from gradbridge.plugin import describe_error
 from gradbridge_theano.internals import Library, body_of
 from gradbridge_theano.recognition import (
     is_a,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from gradbridge.plugin import Monitor, as_from_caller, guarded, intercept
+from gradbridge.plugin import Monitor, intercept
+from gradbridge.toolkit.hooks import as_from_caller, guarded
 from gradbridge_theano.internals import Library
 from gradbridge_theano.watching.observer import Observer
 

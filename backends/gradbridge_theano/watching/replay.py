@@ -11,17 +11,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from gradbridge.plugin import (
-    TOTAL,
-    Flow,
-    Gradient,
-    Observation,
-    Pause,
-    Verifier,
-    Weight,
-    may_raise,
-    without_warnings,
-)
+from gradbridge.debug import may_raise
+from gradbridge.plugin import TOTAL, Flow, Gradient, Observation, Pause, Verifier, Weight, without_warnings
 from gradbridge_theano.custom_rules import UsersRules, holders_of, users_nodes
 from gradbridge_theano.evaluation.interpreter import Interpreter
 from gradbridge_theano.evaluation.measurement import Measurement

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import gradbridge_keras
 from gradbridge import UsageError
+from gradbridge.debug import log_answer
 from gradbridge.plugin import (
     Experiment,
     Failure,
@@ -24,7 +25,6 @@ from gradbridge.plugin import (
     Run,
     Verifier,
     describe_type,
-    log_answer,
 )
 from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.distributed.job import Job, joined

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradbridge.plugin import Failure, Graph, Location, describe_error, intercept, log_answer
+from gradbridge.debug import log_answer
+from gradbridge.plugin import Failure, Graph, Location, describe_error, intercept
 from gradbridge_torch import internals
 from gradbridge_torch.tracing.history import History, functions_behind, leaf_of, leaves_behind, op_of
 from gradbridge_torch.tracing.places import LOCATOR

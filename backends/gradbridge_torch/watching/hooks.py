@@ -15,7 +15,8 @@ from torch.nn.modules.module import (
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import gradbridge_keras
-from gradbridge.plugin import Monitor, as_from_caller, guarded
+from gradbridge.plugin import Monitor
+from gradbridge.toolkit.hooks import as_from_caller, guarded
 from gradbridge_keras.optimizers import calls_per_update, update_counter
 from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.parameters import tensor_of

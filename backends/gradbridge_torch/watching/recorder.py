@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Flow, Gradients, Graph, Location, Monitor, ancestors, call_from, guarded
+from gradbridge.plugin import Flow, Gradients, Graph, Location, Monitor, ancestors, call_from
+from gradbridge.toolkit.hooks import guarded
 from gradbridge_torch import internals
 from gradbridge_torch.parameters import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment

@@ -10,15 +10,8 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from gradbridge.plugin import (
-    Action,
-    Handling,
-    Location,
-    Monitor,
-    Update,
-    as_from_caller,
-    glimpse_indices,
-)
+from gradbridge.plugin import Action, Handling, Location, Monitor, Update, glimpse_indices
+from gradbridge.toolkit.hooks import as_from_caller
 from gradbridge_torch import internals
 from gradbridge_torch.measuring import exact_norms, readable, stored_values
 from gradbridge_torch.parameters import describe, tensors_held_by

@@ -129,8 +129,7 @@ class History:
         step, observation, found = look
         weights = observation.weights or {}
         self._add_weights(step, self.updates.count, weights)
-        turned = [] if self.nans.may_discard_weights else self._turned_nonfinite(weights)
-        in_weights = [name for name in turned if math.isfinite(self.weights[name].previous.norm)]
+        in_weights = [] if self.nans.may_discard_weights else self._turned_nonfinite(weights)
         if in_weights or found.loss_fault:
             known = {name: totals.best for name, totals in self.gradients.items()}
             judged = Assessment(known, found.losses, found.loss_fault, structural=True)

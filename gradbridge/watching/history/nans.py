@@ -119,7 +119,7 @@ class NanStreaks:
             streak.names.update(nonfinite or check.names)
 
     def add_sample(self, sample: Sampled, in_weights: Collection[str]) -> None:
-        """`in_weights` are the weights that were finite and no longer are."""
+        """`in_weights` are the weights that were finite in the sample before, and no longer are."""
         step, found, streak = sample.step, sample.found, self.current
         nonfinite = {name: j for name, j in found.judgements.items() if j.status == "nonfinite"}
         if nonfinite or found.loss_fault or in_weights:

@@ -62,8 +62,8 @@ class WeightTotals:
 
     @property
     def has_turned_nonfinite(self) -> bool:
-        """A mask may hold Inf from the start, which is no fault."""
-        return math.isfinite(self.first.norm) and not math.isfinite(self.latest.norm)
+        """Since the sample before. A mask may hold Inf from the start, which is no fault."""
+        return math.isfinite(self.previous.norm) and not math.isfinite(self.latest.norm)
 
     def add(self, step: int, updates: int, weight: Weight) -> Change | None:
         """Gives the change since the sample before, if there was an update or a change."""

@@ -12,6 +12,8 @@ weight is never named.
 
 from __future__ import annotations
 
+import math
+
 from gradbridge.analysis.fault import Conclusion, Fault, sourced
 from gradbridge.evidence.vocabulary import Severity
 from gradbridge.evidence.weights import Weight
@@ -46,6 +48,7 @@ _UNPLACED = "The place where it was born was not observed."
 
 def check(history: History) -> Results:
     nans, streak = history.nans, history.nans.current
+    abandoned = [ended for ended in nans.past if _was_abandoned(history, ended)]
     if streak and (severity := _severity(history, streak)):
         yield from _problem(history, streak, severity)
     elif streak and _goes_on_learning(history, streak):
@@ -53,16 +56,13 @@ def check(history: History) -> Results:
         yield "In steps with NaN or Inf, whether the gradient is usable and is applied was not checked."
     elif streak and streak.is_scaled and not nans.past:
         yield "The loss scaler was skipping steps when the watch ended."
-    elif (streaks := [*nans.past, *([streak] if streak and _is_real(streak) else [])]) and not any(
-        _was_abandoned(history, each) for each in nans.past
-    ):
+    elif not abandoned and (first := nans.past[0] if nans.past else streak) and _is_real(first):
         steps = counted(nans.past_steps + (streak.steps if streak else 0), "step")
-        end = "the weights were replaced" if streaks[0].lost else "the run went on with finite weights"
-        yield _note(history, streaks[0], f"This happened in {steps}, and {end}.")
-    if history.progress.is_final:
-        for ended in [each for each in nans.past if _was_abandoned(history, each)][:1]:
-            aside = f"These weights were never restored, and step {ended.last + 1:,} began with others."
-            yield from _problem(history, ended, "error", aside)
+        end = "the weights were replaced" if first.lost else "the run went on with finite weights"
+        yield _note(history, first, f"This happened in {steps}, and {end}.")
+    if abandoned and history.progress.is_final:
+        aside = f"These weights were never restored, though the run went on after step {abandoned[0].last:,}."
+        yield from _problem(history, abandoned[0], "error", aside)
 
 
 def stands(history: History) -> bool:
@@ -107,7 +107,10 @@ def _goes_on_learning(history: History, streak: NanStreak) -> bool:
 
 
 def _was_abandoned(history: History, ended: NanStreak) -> bool:
-    """Whether the script trained on with such weights, and then took up another model."""
+    """Whether the script still holds such weights, or trained on with them and then took up another model."""
+    later = (history.weights[name] for name in ended.lost if history.weights[name].step > ended.last)
+    if not all(math.isfinite(weights.latest.norm) for weights in later):
+        return True
     first, before = history.curve.first, ended.before
     growths = ((before.loss, first.loss), (before.weights, first.weights), (before.level, first.weights))
     has_overshot = any(now and then and abs(now) >= _OVERSHOOT * abs(then) for now, then in growths)
@@ -120,7 +123,7 @@ def _was_abandoned(history: History, ended: NanStreak) -> bool:
 def _are_alike(one: Weight, other: Weight) -> bool:
     import numpy as np
 
-    if one.glimpse.shape != other.glimpse.shape or not np.isfinite(other.norm):
+    if one.glimpse.shape != other.glimpse.shape:
         return False
     with np.errstate(all="ignore"):
         is_doubtful = one.glimpse.size < _ENOUGH_VALUES or one.checksum == other.checksum

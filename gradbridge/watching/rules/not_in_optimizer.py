@@ -62,20 +62,18 @@ def check(history: History) -> Results:
     # The old parameters that an optimizer holds in their place are the same fault.
     unused = [n for n in waiting if n in (script.held or ()) and waiting[n].best.status == "unused"]
     copies = unused if _shapes(history, unused) == _shapes(history, names) else []
-    old = [*copies, *(waiting.keys() & handlings.lines("replaced"))]
     names = _not_updated_by_hand(history, names)
     for action, wording in _CAUSES.items():
         lines = handlings.lines(action)
         for line, group in by_line(filter(lines.__contains__, names), lines.get):
             finding = wording.at(line, group, related=optimizer_made(history, group))
-            yield finding._replace(explains=[*group, *old])
+            yield finding._replace(explains=[*group, *copies])
         names = [name for name in names if name not in lines]
     if names and copies:
-        yield _COPIED.at(handlings.optimizer_line(names), names)._replace(explains=[*names, *old])
+        yield _COPIED.at(handlings.optimizer_line(names), names)._replace(explains=[*names, *copies])
         names = []
     names += [name for name in unheld if name in script.fixed and not history.have_moved([name])]
-    for finding in unheld_conclusions(names, script.fixed, handlings.optimizer_line(names)):
-        yield finding._replace(explains=[*finding.parameters, *(n for n in old if n not in copies)])
+    yield from unheld_conclusions(names, script.fixed, handlings.optimizer_line(names))
 
 
 def _unheld(history: History) -> list[str]:

@@ -462,7 +462,7 @@ def test_gradient_penalties_are_not_steps_and_stop_unpatches():
 
 
 def test_memory_does_not_grow_and_models_are_freed(monkeypatch):
-    monkeypatch.setattr("gradbridge.watching.history.MAX_HISTORY", 8)  # Or it would still be filling.
+    monkeypatch.setattr("gradbridge.watching.history.samples.MAX_SAMPLES", 8)  # Or it would still be filling.
     with gradbridge.watch():
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -1,7 +1,6 @@
 """The gradient is stopped for the network that an update is meant to train."""
 
 # kind: stop_gradient
-# spurious: not_updated
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
