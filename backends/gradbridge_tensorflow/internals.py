@@ -292,11 +292,11 @@ def is_plain_function(function: Any) -> bool:
 
 
 def moment() -> int:
-    """A number that is larger than the `birth` of every graph so far."""
+    """A number that is larger than the `graph_number` of every graph so far."""
     return int(ops.uid())
 
 
-def birth(graph: Any) -> int:
+def graph_number(graph: Any) -> int:
     return int(graph._graph_key.rstrip("/").rpartition("-")[2])
 
 

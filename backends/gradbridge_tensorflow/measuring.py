@@ -178,9 +178,9 @@ def across_replicas(results: Sequence[Mapping[str, Any]]) -> list[dict[str, Grad
     )
     found = [{name: None if g is None else totals[name] for name, g in each.items()} for each in results]
     # A NaN is told only of the replicas on which it arose, since only there can its place be found.
-    spoiled = [name for name, total in totals.items() if total and not math.isfinite(total.norm)]
+    nonfinite = [name for name, total in totals.items() if total and not math.isfinite(total.norm)]
     for own, each in zip(found, results, strict=True) if len(results) > 1 else ():
-        own |= {name: measure([each[name]])[0] for name in spoiled if name in each}
+        own |= {name: measure([each[name]])[0] for name in nonfinite if name in each}
     return found
 
 

@@ -203,8 +203,8 @@ class FreshFunctions:
 
     def caveats(self) -> list[str]:
         found = [] if self._keeps_xla else [_WITHOUT_XLA]
-        for function, twin in self._copies.values():
-            old, new = (list(map(_variables_of, internals.traces_of(each))) for each in (function, twin))
+        for function, untraced in self._copies.values():
+            old, new = (list(map(_variables_of, internals.traces_of(each))) for each in (function, untraced))
             if any(old) and new and not any(fresh <= cached for fresh in new for cached in old):
                 found.append(_STALE.format(name=getattr(function, "__name__", "function")))
         return found
@@ -215,8 +215,8 @@ class FreshFunctions:
         if eagerly and can_run_eagerly(function):
             return run_eagerly(function, args, kwargs)
         if id(function) not in self._copies:
-            twin = internals.untraced_copy(function, keeps_xla=self._keeps_xla)
-            self._copies[id(function)] = (function, twin)
+            untraced = internals.untraced_copy(function, keeps_xla=self._keeps_xla)
+            self._copies[id(function)] = (function, untraced)
         return original(self._copies[id(function)][1], *args, **kwargs)
 
 

@@ -44,7 +44,7 @@ class Table(NamedTuple):
 
     taps: Any
     """Which tap has filled the slot, or -1."""
-    is_spoiled: Any
+    is_nonfinite: Any
     columns: dict[str, Any]
     """The extracted values, joined by dtype, since XLA is slow to compile a loop with many arrays."""
 
@@ -140,11 +140,13 @@ class Collector:
         reading = reading_at(eqn, operands)
         originals = [self._originals.get(id(w), (w, w))[1] for w in reading.weights]
         slot = jnp.searchsorted(wanted, index, method="scan_unrolled")
-        is_taken, is_spoiled = wanted[jnp.minimum(slot, len(wanted) - 1)] == index, jnp.bool(False)
+        is_taken, is_nonfinite = wanted[jnp.minimum(slot, len(wanted) - 1)] == index, jnp.bool(False)
         if layout.taps[number].is_in_while:
-            is_spoiled = ~jnp.stack([jnp.isfinite(v).all() for v in (operands[0], *reading.gradients)]).all()
+            is_nonfinite = ~jnp.stack(
+                [jnp.isfinite(v).all() for v in (operands[0], *reading.gradients)]
+            ).all()
             is_taken &= (table.taps[0, slot] < 0) | (
-                self._seeks_nan & is_spoiled & ~table.is_spoiled[0, slot]
+                self._seeks_nan & is_nonfinite & ~table.is_nonfinite[0, slot]
             )
         slot = jnp.where(is_taken, slot, len(wanted))
         parts: dict[str, list[Any]] = {}
@@ -152,7 +154,7 @@ class Collector:
             array = whole(jnp.asarray(leaf))
             parts.setdefault(str(array.dtype), []).append(array.ravel())
         entry = Table(
-            jnp.int32(number), is_spoiled, {key: jnp.concatenate(each) for key, each in parts.items()}
+            jnp.int32(number), is_nonfinite, {key: jnp.concatenate(each) for key, each in parts.items()}
         )
 
         def put(column: Any, value: Any) -> Any:

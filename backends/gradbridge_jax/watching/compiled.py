@@ -24,7 +24,7 @@ from gradbridge_jax.watching.collector import Tap
 from gradbridge_jax.watching.inputs import is_gone, kept
 from gradbridge_jax.watching.lineage import OfGradient, OfWeight
 from gradbridge_jax.watching.observer import Observer
-from gradbridge_jax.watching.replay import FEW_SLOTS, Shadow
+from gradbridge_jax.watching.replay import FEW_SLOTS, ReplayProgram
 from gradbridge_jax.watching.survey import Survey
 from gradbridge_jax.watching.taps import Reading
 
@@ -50,8 +50,10 @@ _IN_WHILE = (
 class CompiledStep:
     """What all calls of one jaxpr have in common during a watch."""
 
-    def __init__(self, jaxpr: Any, shadow: Shadow, observer: Observer, caller: Location | None) -> None:
-        self.shadow, self.observer, self.caller = shadow, observer, caller
+    def __init__(
+        self, jaxpr: Any, replay: ReplayProgram, observer: Observer, caller: Location | None
+    ) -> None:
+        self.replay, self.observer, self.caller = replay, observer, caller
         self.arity, self.size = len(jaxpr.in_avals), sum(map(_bytes_of, jaxpr.in_avals))
         self.changes_inputs = any(map(is_mutable, (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars)))
         """It writes to refs, or has been seen to donate."""
@@ -60,7 +62,7 @@ class CompiledStep:
         """Whether the monitor kept the inputs of the last call."""
         self.survey = survey = Survey(jaxpr, (), observer.parameters_of)
         # New weights that are only tried out, as in few-shot evaluation, are no update.
-        is_kept = survey.written or survey.feeds_optax or self.changes_inputs or shadow.steps > 1
+        is_kept = survey.written or survey.feeds_optax or self.changes_inputs or replay.steps > 1
         self.made = survey.changes if is_kept and not survey.proposes else []
         groups = updates.by_call(self.made)
         self.gated = [c for group in groups.values() if any(c.by.is_gated for c in group) for c in group]
@@ -77,10 +79,10 @@ class CompiledStep:
         self.watched = [] if survey.proposes else [*(survey.written or gradients or floats), *losses]
         """The results that the pulse looks at. A NaN in a metric, say, is the script's own affair."""
         is_blind = not (survey.written or gradients or losses or self.changes_inputs)
-        self.unfelt = [change.owner.parameter.name for change in self.made if is_blind]
+        self.unchecked = [change.owner.parameter.name for change in self.made if is_blind]
         """It trains them, and gives back neither them nor their loss."""
-        self.has_while = any(tap.is_in_while for tap in shadow.taps)
-        is_plain = shadow.steps == 1 and not any(site.factor for site in shadow.sites)
+        self.has_while = any(tap.is_in_while for tap in replay.taps)
+        is_plain = replay.steps == 1 and not any(site.factor for site in replay.sites)
         self.loss = losses[:1] if is_plain else []
         self.norms = {i: survey.gradients[v] for i, v in floats.items() if is_plain and v in survey.gradients}
         observer.trail.note_survey(survey, caller)
@@ -89,9 +91,9 @@ class CompiledStep:
 class CompiledCall(Replayable):
     def __init__(self, step: CompiledStep, inputs: Callable[[], Sequence[Any]], copies: bool) -> None:
         """`copies` says that the script donates buffers, so that an array that is kept may be deleted."""
-        self.function, self.steps, self.updates, self.size = step, step.shadow.steps, step.updates, step.size
+        self.function, self.steps, self.updates, self.size = step, step.replay.steps, step.updates, step.size
         self.keeps_inputs, self.is_guarded = not step.changes_inputs, step.survey.is_guarded
-        self.unfelt, self.is_uncounted = step.unfelt, step.has_while
+        self.unfelt, self.is_uncounted = step.unchecked, step.has_while
         self._step, self._copies = step, copies
         self._find_inputs: Callable[[], Sequence[Any]] | None = inputs
         self._inputs: Sequence[Any] | None = None
@@ -129,28 +131,28 @@ class CompiledCall(Replayable):
         return self._saved
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> list[Observation]:
-        shadow, observer = self._step.shadow, self._step.observer
+        replay, observer = self._step.replay, self._step.observer
         with unguarded():
             inputs = self.inputs() if saved is None else saved
-            for site in shadow.sites:
+            for site in replay.sites:
                 if site.unexamined:
                     observer.monitor.caveat(site.unexamined)
             if self._step.survey.proposes:
                 observer.monitor.caveat(_PROPOSES)
                 wanted = [index for index in wanted if index == 0]
-            if not wanted or any(map(is_gone, inputs)) or not any(s.parameters for s in shadow.sites):
+            if not wanted or any(map(is_gone, inputs)) or not any(s.parameters for s in replay.sites):
                 return []
             if self._described is None and self._find_inputs is not None:
                 self._described = self._describe(inputs)
             self._offer_rules(inputs, wanted)
             try:
-                if shadow.obstacle is None:
+                if replay.obstacle is None:
                     return list(self._observe(inputs, wanted))
             except Exception as error:
                 log_fallback("a jitted step is judged by its structure")
-                shadow.obstacle = _NOT_MEASURED.format(describe_error(error))
-            observer.monitor.caveat(shadow.obstacle)
-            return [found for site in shadow.sites if (found := observer.structure(site, wanted[0]))]
+                replay.obstacle = _NOT_MEASURED.format(describe_error(error))
+            observer.monitor.caveat(replay.obstacle)
+            return [found for site in replay.sites if (found := observer.structure(site, wanted[0]))]
 
     def pulse(self) -> Pulse | Callable[[], Pulse] | None:
         step, results = self._step, self._results
@@ -163,11 +165,11 @@ class CompiledCall(Replayable):
         return self._read_pulse() if step.is_on_host else self._read_pulse
 
     def pulses(self, saved: Any) -> Sequence[Pulse] | None:
-        shadow, observer = self._step.shadow, self._step.observer
+        replay, observer = self._step.replay, self._step.observer
         saved = self.inputs() if saved is None else saved
-        widest = max(len(site.parameters) for site in shadow.sites)
+        widest = max(len(site.parameters) for site in replay.sites)
         if (
-            shadow.obstacle
+            replay.obstacle
             or not widest
             or self.steps * widest > MAX_PULSE_VALUES
             or any(map(is_gone, saved))
@@ -177,8 +179,10 @@ class CompiledCall(Replayable):
         # A short call is spared the compilation of one more program.
         extract = Reading.summary if self.steps <= FEW_SLOTS else Reading.pulse
         with unguarded():
-            for index, tap, summary in shadow.summaries(saved, range(self.steps), self._is_spoiled, extract):
-                if summary.is_finite or self._is_spoiled or not tap.is_in_while:
+            for index, tap, summary in replay.summaries(
+                saved, range(self.steps), self._is_nonfinite, extract
+            ):
+                if summary.is_finite or self._is_nonfinite or not tap.is_in_while:
                     pulses[index] = observer.pulse(tap.eqn.params["site"], summary)
         return pulses
 
@@ -192,7 +196,7 @@ class CompiledCall(Replayable):
         return self._described
 
     @property
-    def _is_spoiled(self) -> bool:
+    def _is_nonfinite(self) -> bool:
         return self._look is not None and not self._read_pulse().finite
 
     def _look_for_old_weights(self) -> None:
@@ -213,16 +217,16 @@ class CompiledCall(Replayable):
         return Pulse(math.isfinite(total), loss, norms, level=level)
 
     def _offer_rules(self, inputs: Sequence[Any], wanted: Sequence[int]) -> None:
-        shadow, observer = self._step.shadow, self._step.observer
+        replay, observer = self._step.replay, self._step.observer
         taps = [
-            tap for tap in shadow.taps if shadow.may_verify and observer.wants_rules(tap.eqn.params["site"])
+            tap for tap in replay.taps if replay.may_verify and observer.wants_rules(tap.eqn.params["site"])
         ]
         values = kept(inputs, self._copies) if taps else []
 
         def sample(tap: Tap) -> Sample:
             # A loop's first step comes last, since weights that start at 0 or 1 hide many a mistake.
-            indices = [*wanted[1 : 1 + len(shadow.taps)], wanted[0]]
-            samples = (shadow.sample(values, index, tap, False) for index in indices)
+            indices = [*wanted[1 : 1 + len(replay.taps)], wanted[0]]
+            samples = (replay.sample(values, index, tap, False) for index in indices)
             return next((each for each in samples if each.inputs), Sample(()))
 
         for tap in taps:
@@ -233,10 +237,10 @@ class CompiledCall(Replayable):
         return list(map(updates.describe, updates.by_call(changes).values()))
 
     def _observe(self, inputs: Sequence[Any], wanted: Sequence[int]) -> Iterator[Observation]:
-        step, observer, seeks_nan = self._step, self._step.observer, self._is_spoiled
+        step, observer, seeks_nan = self._step, self._step.observer, self._is_nonfinite
         if step.gated:
             observer.trail.note_gated(updates.in_call(step.gated, (), step.caller))
-        for index, tap, summary in step.shadow.summaries(inputs, wanted, seeks_nan):
+        for index, tap, summary in step.replay.summaries(inputs, wanted, seeks_nan):
             site = tap.eqn.params["site"]
             if tap.is_in_while:
                 observer.monitor.caveat(_IN_WHILE)
@@ -244,7 +248,7 @@ class CompiledCall(Replayable):
                 is_trial = observer.was_finite(site) and all(np.isfinite(w[0]) for w in summary.weights)
                 if is_trial and not (summary.is_finite or seeks_nan):
                     continue
-            sample = partial(step.shadow.sample, inputs, index, tap, seeks_nan)
+            sample = partial(step.replay.sample, inputs, index, tap, seeks_nan)
             yield observer.observation(site, summary, sample, index=index)
 
 

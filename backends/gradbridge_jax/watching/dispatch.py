@@ -23,7 +23,7 @@ from gradbridge_jax.jaxprs.program import nested_equations
 from gradbridge_jax.watching.compiled import CompiledCall, CompiledStep
 from gradbridge_jax.watching.lineage import has_gradient
 from gradbridge_jax.watching.observer import Observer
-from gradbridge_jax.watching.replay import Shadow, shadow_of
+from gradbridge_jax.watching.replay import ReplayProgram, replay_program_of
 
 STEP = "A jitted step"
 _UPDATE = "What the script does with a gradient"
@@ -38,7 +38,7 @@ class _Running(threading.local):
 
 
 # It outlives a watch, as the taps in JAX's caches do, so that the next watch compiles nothing again.
-_shadows: weakref.WeakKeyDictionary[Any, Shadow | None] = weakref.WeakKeyDictionary()
+_replays: weakref.WeakKeyDictionary[Any, ReplayProgram | None] = weakref.WeakKeyDictionary()
 
 
 class Dispatch:
@@ -183,11 +183,11 @@ class Dispatch:
             return None
         if jaxpr not in self._steps:
             self._steps[jaxpr] = None
-            if jaxpr not in _shadows:
-                _shadows[jaxpr] = shadow_of(jaxpr)
-            if (shadow := _shadows[jaxpr]) is not None:
+            if jaxpr not in _replays:
+                _replays[jaxpr] = replay_program_of(jaxpr)
+            if (replay := _replays[jaxpr]) is not None:
                 self._steps[jaxpr] = CompiledStep(
-                    jaxpr, shadow, self._observer, self._observer.locator.here()
+                    jaxpr, replay, self._observer, self._observer.locator.here()
                 )
             elif function is not None:
                 self._warn_if_compiled_earlier(jaxpr, name)

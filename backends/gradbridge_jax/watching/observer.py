@@ -229,8 +229,8 @@ class Observer:
             name: Weight(float(n), int(c), glimpse.astype(float)) for name, (n, c, glimpse) in prints.items()
         }
         # No step has read them, so they do not show that the script keeps its updates.
-        is_spoiled = not all(math.isfinite(weight.norm) for weight in weights.values())
-        return Observation([known[name] for name in weights], weights=weights) if is_spoiled else None
+        is_nonfinite = not all(math.isfinite(weight.norm) for weight in weights.values())
+        return Observation([known[name] for name in weights], weights=weights) if is_nonfinite else None
 
     def explain_backward(self, site: GradientCall, error: Exception) -> None:
         if internals.operation_with_nan(error):

@@ -49,7 +49,7 @@ def note_discarded_gradients(jaxpr: Any) -> None:
             note_discarded_gradients(body)
 
 
-class Shadow:
+class ReplayProgram:
     def __init__(self, closed: Any, taps: Sequence[Tap]) -> None:
         jaxpr = closed.jaxpr
         self.taps = list({tap.eqn: tap for tap in taps}.values())
@@ -112,8 +112,8 @@ class Shadow:
         return layout, jax.device_get(program(inputs, np.array(wanted, np.int32), seeks_nan))
 
 
-def shadow_of(closed: Any) -> Shadow | None:
-    return Shadow(closed, taps_in(closed.jaxpr.eqns)) if steps_in(closed.jaxpr.eqns) else None
+def replay_program_of(closed: Any) -> ReplayProgram | None:
+    return ReplayProgram(closed, taps_in(closed.jaxpr.eqns)) if steps_in(closed.jaxpr.eqns) else None
 
 
 def _collect(body: _Body, layout: Layout, inputs: Sequence[Any], wanted: Any, seeks_nan: Any) -> Log:

@@ -110,8 +110,8 @@ class Reading(NamedTuple):
         while reading.batch_axes:
             axes = reading.batch_axes[0]
             measured = zip([reading.operands[0], *reading.gradients], axes, strict=False)
-            spoiled = [_first_nonfinite(value, axis) for value, axis in measured if axis is not None]
-            index = min((found for found in spoiled if found is not None), default=None)
+            nonfinite = [_first_nonfinite(value, axis) for value, axis in measured if axis is not None]
+            index = min((found for found in nonfinite if found is not None), default=None)
             first_cotangent = len(axes) - len(self.site.program.outputs if self.site.program else ())
             input_axes = axes[1 + len(self.site.parameters) : first_cotangent]
             is_jacobian = index is None and all(axis is None for axis in input_axes)

@@ -9,7 +9,7 @@ from gradbridge.plugin import CustomRule, Experiment, Flow, Gradients, Graph, Nu
 from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import named_parameters
 from gradbridge_tensorflow.tf1.graphs import described, session_of, terms_of, traced
-from gradbridge_tensorflow.tf1.sessions import Evaluation, Shadow, ancestors, is_tied, missing_inputs
+from gradbridge_tensorflow.tf1.sessions import Evaluation, ReplayProgram, ancestors, is_tied, missing_inputs
 from gradbridge_tensorflow.tracing import places
 
 
@@ -58,6 +58,6 @@ class SymbolicExperiment(Experiment, Run):
     def _evaluated(self) -> Evaluation:
         if self._evaluation is None:
             trainable = {p.name: self._variables[p.name] for p in self.parameters if not p.frozen}
-            shadow = Shadow(self._trace, self._terms, trainable)
-            self._evaluation = shadow.evaluate(self._feed or {}, self._session)
+            program = ReplayProgram(self._trace, self._terms, trainable)
+            self._evaluation = program.evaluate(self._feed or {}, self._session)
         return self._evaluation

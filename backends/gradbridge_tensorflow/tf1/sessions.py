@@ -109,7 +109,7 @@ def current_values(session: Any, wanted: Sequence[Any]) -> dict[str, Any]:
         return {name: value for half in halves for name, value in current_values(session, half).items()}
 
 
-class Shadow:
+class ReplayProgram:
     """The gradients of a loss, built once and evaluated for any feed and any variable values."""
 
     def __init__(self, builder: Builder, terms: Mapping[str, Any], trainable: Mapping[str, Any]) -> None:

@@ -191,7 +191,9 @@ class Backward:
         if isinstance(operation, tf.Operation):
             original = self._originals.get(operation.graph)
             key: object = original.get_operation_by_name(operation.name) if original else operation
-            tolerant = self.tolerant and (bool(original) or internals.birth(operation.graph) > self._start)
+            tolerant = self.tolerant and (
+                bool(original) or internals.graph_number(operation.graph) > self._start
+            )
         else:
             key, tolerant = self.aliases.get(id(operation.attrs), (None, None))[1], self.tolerant
         uses = self.builder.uses.get(key)

@@ -11,7 +11,7 @@ from gradbridge.plugin import site_of, swallowed
 from gradbridge_tensorflow import measuring
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.watching import clipping
-from gradbridge_tensorflow.watching.handouts import key_of
+from gradbridge_tensorflow.watching.gradient_index import key_of
 from gradbridge_tensorflow.watching.observer import Observer
 
 Original = Callable[..., Any]
@@ -46,22 +46,22 @@ class ClipHooks:
         limit: Any,
         has_own_norm: bool = False,
     ) -> None:
-        handouts, raw = self._observer.handouts, dict[str, Any]()
-        handouts.clip_sites.add(site_of(places.running()))
+        gradient_index, raw = self._observer.gradient_index, dict[str, Any]()
+        gradient_index.clip_sites.add(site_of(places.running()))
         for old, new in zip(given, clipped, strict=True):
-            if found := handouts.holding(old):
-                handout, name = found, found.names[key_of(old)]
-                handout.names[key_of(new)] = name
-                raw |= {name: old} if key_of(old) in handout.results else {}
+            if found := gradient_index.holding(old):
+                entry, name = found, found.names[key_of(old)]
+                entry.names[key_of(new)] = name
+                raw |= {name: old} if key_of(old) in entry.results else {}
         if not raw or tf.is_symbolic_tensor(limit):
             return
         if not tf.executing_eagerly():
             with tf.init_scope():
                 number = measuring.number(limit) or 0.0
-            handout.clips.append(clipping.Clip(function, list(raw), number, places.here(), has_own_norm))
+            entry.clips.append(clipping.Clip(function, list(raw), number, places.here(), has_own_norm))
         elif self._monitor.tracing:
             clip = clipping.Clip(
                 function, list(raw), measuring.number(limit) or 0.0, places.running(), has_own_norm
             )
-            for handling in clip.handlings(raw, measuring.number(handout.scale)):
+            for handling in clip.handlings(raw, measuring.number(entry.scale)):
                 self._monitor.handled(handling)

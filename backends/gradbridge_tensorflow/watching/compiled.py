@@ -13,7 +13,7 @@ from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import tapes
 from gradbridge_tensorflow.watching.compiled_call import STEP, CompiledCall
-from gradbridge_tensorflow.watching.fates import Fates
+from gradbridge_tensorflow.watching.gradient_uses import GradientUses
 from gradbridge_tensorflow.watching.observer import RULES, Observer
 from gradbridge_tensorflow.watching.plan import Part, Plan, parts_of
 from gradbridge_tensorflow.watching.rule_inputs import offer_rules
@@ -21,8 +21,8 @@ from gradbridge_tensorflow.watching.symbolic import SymbolicCalls
 
 
 class CompiledSteps:
-    def __init__(self, observer: Observer, symbolic: SymbolicCalls, fates: Fates) -> None:
-        self._fates = fates
+    def __init__(self, observer: Observer, symbolic: SymbolicCalls, gradient_uses: GradientUses) -> None:
+        self._gradient_uses = gradient_uses
         self._observer, self._monitor, self._symbolic = observer, observer.monitor, symbolic
         self._parts: weakref.WeakKeyDictionary[Any, list[Part]] = weakref.WeakKeyDictionary()
         self._plans: weakref.WeakKeyDictionary[Any, tuple[Plan, dict[int, Graph]]] = (
@@ -89,9 +89,9 @@ class CompiledSteps:
         call.finish(losses, gradients)
         if plan.returned and gradients:
             request = plan.returned[0]
-            self._observer.handouts.add(gradients, request.scale, [])
-            self._fates.knows(request.handles() if self._monitor.tracing else {})
-            self._fates.follow(gradients)
+            self._observer.gradient_index.add(gradients, request.scale, [])
+            self._gradient_uses.knows(request.handles() if self._monitor.tracing else {})
+            self._gradient_uses.follow(gradients)
         # Whether a py_function passes gradient shows only when it has run.
         if not plan.is_described and any(view.blind for view in views.values()):
             views.update(self._views_of(plan))

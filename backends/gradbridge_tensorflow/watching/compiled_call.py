@@ -23,8 +23,8 @@ from gradbridge.plugin import (
 from gradbridge_keras.optimizers import calls_per_update, finite_steps, loss_scale, update_counter
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import storage_of
+from gradbridge_tensorflow.watching.call_replay import CallReplay
 from gradbridge_tensorflow.watching.calls import Request, Values, by_turn
-from gradbridge_tensorflow.watching.looks import Looks
 from gradbridge_tensorflow.watching.observer import RULES, Observer
 from gradbridge_tensorflow.watching.plan import Plan, requests_in
 from gradbridge_tensorflow.watching.rule_inputs import offer_rules
@@ -54,7 +54,7 @@ class CompiledCall(Replayable):
         self._batches: dict[int, list[Any]] = {index: [] for index in plan.tees}
         """What the call takes from each iterator."""
         self._counts, self._scales = self._read_counts(), self._read_scales()
-        self.is_guarded, self.unfelt = plan.is_guarded, plan.vitals.unfelt
+        self.is_guarded, self.unfelt = plan.is_guarded, plan.weight_check.unchecked
         self.is_rejected = False
         """Set if an operation refuses its input, as an assertion does."""
         self._has_run = self._is_saved = False
@@ -92,16 +92,19 @@ class CompiledCall(Replayable):
         return self._pulse
 
     def pulses(self, saved: Any) -> Sequence[Pulse] | None:
-        looks, pulses = Looks(self._plan, self._replay_arguments, saved or {}), [Pulse(True)] * self.steps
+        replay, pulses = (
+            CallReplay(self._plan, self._replay_arguments, saved or {}),
+            [Pulse(True)] * self.steps,
+        )
 
-        def feel(index: int, request: Request, values: Values) -> None:
+        def check(index: int, request: Request, values: Values) -> None:
             if not _is_finite(values):
                 pulses[index] = Pulse(False)
 
         with self._observer.unseen():
-            looks.visit(range(self.steps), feel)
+            replay.visit(range(self.steps), check)
             self._collect_batches()
-        return pulses if looks.is_complete else None
+        return pulses if replay.is_complete else None
 
     def may_be_check(self, error: Exception) -> bool:
         return self.is_rejected
@@ -115,24 +118,24 @@ class CompiledCall(Replayable):
         plan = self._plan
         if saved is None:  # Later rounds of a loop would need a copy of all the weights.
             wanted = [index for index in wanted if index < len(plan.turns)] or [0]
-        looks = Looks(plan, self._replay_arguments, saved or {})
+        replay = CallReplay(plan, self._replay_arguments, saved or {})
         with self._observer.working(RULES):
             offer_rules(self._observer.rules, plan.graph, self._replay_arguments, saved or {})
         with self._observer.unseen():
             self._collect_batches()
-            shift = self._first_spoiled_round(looks) if saved and self._seeks_nan else 0
-            reached = looks.values([index + shift for index in wanted])
+            shift = self._first_nonfinite_round(replay) if saved and self._seeks_nan else 0
+            reached = replay.values([index + shift for index in wanted])
             self._collect_batches()
             found = [
                 replace(each, index=index - shift)
                 for index in sorted(reached)
-                for each in self._measured(looks, index, reached[index])
+                for each in self._measured(replay, index, reached[index])
             ]
             seen = {id(request) for pairs in reached.values() for request, _ in pairs}
-            for index in [] if looks.is_complete and plan.is_described else wanted:
+            for index in [] if replay.is_complete and plan.is_described else wanted:
                 turn = plan.turns[index] if index < len(plan.turns) else []
                 for request in [each for each in turn if id(each) not in seen]:
-                    found += self._described(looks, index, request)
+                    found += self._described(replay, index, request)
             plan.is_described |= wanted[-1] + 1 >= len(plan.turns)
         return sorted(found, key=lambda observation: observation.index)
 
@@ -140,40 +143,40 @@ class CompiledCall(Replayable):
     def _seeks_nan(self) -> bool:
         return self.is_uncounted and self._pulse is not None and not read_pulse(self._pulse).finite
 
-    def _first_spoiled_round(self, looks: Looks) -> int:
+    def _first_nonfinite_round(self, replay: CallReplay) -> int:
         """The index of its first gradient call. 0 if all are finite."""
 
-        def feel(index: int, request: Request, values: Values) -> None:
+        def check(index: int, request: Request, values: Values) -> None:
             if not _is_finite(values):
                 raise _Found(index - index % len(self._plan.turns))
 
         try:
-            looks.visit(range(_MAX_ROUNDS), feel)
+            replay.visit(range(_MAX_ROUNDS), check)
         except _Found as found:
             return int(found.args[0])
         return 0
 
-    def _measured(self, looks: Looks, index: int, replicas: Sequence[Any]) -> Iterator[Observation]:
+    def _measured(self, replay: CallReplay, index: int, replicas: Sequence[Any]) -> Iterator[Observation]:
         totals = measuring.across_replicas([values.results for _, values in replicas])
         for (request, values), gradients in zip(replicas, totals, strict=True):
             for clip in request.clips:
                 for handling in clip.handlings(values.results, values.scale):
                     self._observer.monitor.handled(handling)
-            flow = partial(self._flow, looks, index, request, gradients)
+            flow = partial(self._flow, replay, index, request, gradients)
             yield request.measured(self._views[id(request)], values, gradients, flow)
 
-    def _described(self, looks: Looks, index: int, request: Request) -> Iterator[Observation]:
+    def _described(self, replay: CallReplay, index: int, request: Request) -> Iterator[Observation]:
         """The structure of a gradient call that the replay could not run, or did not reach."""
-        caveats = () if looks.is_complete else (_UNMEASURED,)
-        weights, _ = looks.settings(request, self._plan.requests)
+        caveats = () if replay.is_complete else (_UNMEASURED,)
+        weights, _ = replay.settings(request, self._plan.requests)
         for observation in request.structural(self._views[id(request)], caveats):
             yield replace(observation, index=index, weights=weights)
             weights = None
 
-    def _flow(self, looks: Looks, index: int, request: Request, gradients: Gradients) -> Flow | None:
+    def _flow(self, replay: CallReplay, index: int, request: Request, gradients: Gradients) -> Flow | None:
         with self._observer.unseen():
             try:
-                return looks.flow(index, request, gradients)
+                return replay.flow(index, request, gradients)
             finally:
                 self._collect_batches()
 
@@ -230,22 +233,22 @@ class CompiledCall(Replayable):
         if losses or gradients:
             scale = self._scales[0] if self._scales else plan.requests[0].scale
             of_results = measuring.pulse_of(losses, gradients, scale)
-        vitals, before, after = plan.vitals.take(self._arguments), self._scales, self._read_scales()
-        if of_results is None and vitals is None:
+        sums, before, after = plan.weight_check.take(self._arguments), self._scales, self._read_scales()
+        if of_results is None and sums is None:
             return None
 
         def read() -> Pulse:
             pulse = read_pulse(of_results or Pulse(True))
             old, new = ([measuring.total([each]) for each in state] for state in (before, after))
             has_skipped = any(map(_has_skipped, old[::2], new[::2], new[1::2]))
-            written = Pulse(True) if vitals is None else plan.vitals.read(vitals)
+            written = Pulse(True) if sums is None else plan.weight_check.read(sums)
             is_finite, scale = (
                 pulse.finite and written.finite and not has_skipped,
                 old[0] if old else pulse.scale,
             )
             return written._replace(finite=is_finite, loss=pulse.loss, norms=pulse.norms or None, scale=scale)
 
-        is_away = callable(of_results) or (vitals is not None and not measuring.is_on_host(vitals))
+        is_away = callable(of_results) or (sums is not None and not measuring.is_on_host(sums))
         return read if is_away else read()
 
 

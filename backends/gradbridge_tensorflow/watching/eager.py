@@ -80,7 +80,7 @@ class EagerSteps:
         arrived = self._replicas if tf.distribute.has_strategy() else []
         arrived.append(_Arrival(request, recording.view(request), recording.recorder))
         if not request.call.is_inner:
-            recording.fates.follow(request.results)
+            recording.gradient_uses.follow(request.results)
         recording.called(request)
         if not _is_last_replica():
             return False

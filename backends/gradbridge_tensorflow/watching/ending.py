@@ -55,22 +55,24 @@ class Ending:
             named = {n: v for n, v in observer.variables.items() if not tf.is_symbolic_tensor(storage_of(v))}
             parameters = [describe(name, variable) for name, variable in named.items()]
             weights = {n: weight for n, v in named.items() if (weight := weight_of(v, n in observer.tables))}
-            if (spoiled := self._spoiled(error)) is None:
+            if (nonfinite := self._nonfinite_value(error)) is None:
                 return Observation(parameters, weights=weights)
-            losses = {TOTAL: measuring.total([spoiled])}
-        return Observation(parameters, None, losses, flow=lambda: self._flow(spoiled, named), weights=weights)
+            losses = {TOTAL: measuring.total([nonfinite])}
+        return Observation(
+            parameters, None, losses, flow=lambda: self._flow(nonfinite, named), weights=weights
+        )
 
     def _pass_by(self) -> None:
         with self._observer.unseen():
-            if (spoiled := self._spoiled(None)) is not None:
-                losses, flow = {TOTAL: measuring.total([spoiled])}, partial(self._flow, spoiled, {})
+            if (nonfinite := self._nonfinite_value(None)) is not None:
+                losses, flow = {TOTAL: measuring.total([nonfinite])}, partial(self._flow, nonfinite, {})
                 self._observer.monitor.observe(Observation([], None, losses, flow=flow))
 
     def _is_recent(self, value: Any) -> bool:
         is_tensor = type(value) is internals.EagerTensor and value.dtype.is_floating
         return is_tensor and internals.tensor_id(value) > self._recording.opened_at
 
-    def _spoiled(self, error: BaseException | None) -> Any:
+    def _nonfinite_value(self, error: BaseException | None) -> Any:
         """An Inf counts only in a scalar, since masks hold some on purpose."""
         if self._scalars is None:
             return None
@@ -86,9 +88,9 @@ class Ending:
             found += [t for t in tensors if measuring.health_of(measuring.numbers_of(t)) & Health.NAN]
         return max(found, key=internals.tensor_id, default=None)
 
-    def _flow(self, spoiled: Any, named: dict[str, Any]) -> Flow | None:
+    def _flow(self, nonfinite: Any, named: dict[str, Any]) -> Flow | None:
         recorder = self._recording.recorder
-        if recorder is None or (term := recorder.find(spoiled)) is None:
+        if recorder is None or (term := recorder.find(nonfinite)) is None:
             return None
         graph = copy.copy(recorder.builder.graph)
         graph.terms = {TOTAL: term}

@@ -40,7 +40,7 @@ class Hooks(gradbridge_keras.Listener):
         )
         self._eager, self._ending = EagerSteps(observer, self._recording), Ending(observer, self._recording)
         self._symbolic = SymbolicCalls(observer, self._recording)
-        self._compiled = CompiledSteps(observer, self._symbolic, self._recording.fates)
+        self._compiled = CompiledSteps(observer, self._symbolic, self._recording.gradient_uses)
         self._clips, self._in_model = ClipHooks(observer), Pause()
 
     @contextmanager
@@ -86,7 +86,9 @@ class Hooks(gradbridge_keras.Listener):
         if all(map(is_variable, variables)) and tf.compat.v1.executing_eagerly_outside_functions():
             with observer.working("An update"):
                 named = dict(zip(observer.names.of(variables), variables, strict=True))
-                observer.updates.applying(optimizer, named, gradients, self._recording.fates.source_of)
+                observer.updates.applying(
+                    optimizer, named, gradients, self._recording.gradient_uses.source_of
+                )
                 self._clips.by_optimizer(optimizer, gradients)
         with self._recording.updating, self._explaining():
             yield
@@ -141,7 +143,7 @@ class Hooks(gradbridge_keras.Listener):
         return original(variable, *args, **kwargs)
 
     def _assigning(self, adds: bool, variable: Any, value: Any) -> None:
-        observer, source_of = self._observer, self._recording.fates.source_of
+        observer, source_of = self._observer, self._recording.gradient_uses.source_of
         if variable.trainable:
             observer.intent.assigned(variable)
         if name := observer.names.get(variable):
@@ -160,7 +162,7 @@ class Hooks(gradbridge_keras.Listener):
             and not self._observer.is_off
         ):
             step = self._monitor.steps if self._recording.tapes.is_open_here() else None
-            self._observer.births.add(variable, places.running(), step)
+            self._observer.creations.add(variable, places.running(), step)
 
     def _uncompiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._observer.is_off or not state.can_run_eagerly(function):

@@ -15,9 +15,9 @@ from gradbridge_tensorflow.custom_rules import Listener
 from gradbridge_tensorflow.parameters import describe, is_variable
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.tapes import GradientCall
-from gradbridge_tensorflow.watching.births import Births
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.handouts import Handouts, key_of
+from gradbridge_tensorflow.watching.creations import VariableCreations
+from gradbridge_tensorflow.watching.gradient_index import GradientIndex, key_of
 from gradbridge_tensorflow.watching.intent import Intent
 from gradbridge_tensorflow.watching.names import Names
 from gradbridge_tensorflow.watching.updates import Updates
@@ -29,8 +29,13 @@ _STATISTIC = re.compile(r"(moving|running)_(mean|var|std)")
 
 class Observer:
     def __init__(self, monitor: Monitor) -> None:
-        self.monitor, self.names, self.intent, self.handouts = monitor, Names(), Intent(), Handouts()
-        self.births = Births(self.intent.owners)
+        self.monitor, self.names, self.intent, self.gradient_index = (
+            monitor,
+            Names(),
+            Intent(),
+            GradientIndex(),
+        )
+        self.creations = VariableCreations(self.intent.owners)
         self.updates = Updates(monitor)
         self.rules = Listener(monitor.verifier)
         self.is_working = Pause()
@@ -79,11 +84,11 @@ class Observer:
                 self.tables.update([name] if request.is_large_table(name) else [])
         for name in request.lacking:
             source = request.sources[name]
-            if not is_variable(source) and self.handouts.holding(source):
+            if not is_variable(source) and self.gradient_index.holding(source):
                 request.natures[name] = "gradient"
             elif is_variable(source) and not source.trainable and _STATISTIC.search(source.name):
                 request.natures[name] = "statistic"
-        self.handouts.add(request.results, request.scale, request.clips)
+        self.gradient_index.add(request.results, request.scale, request.clips)
         self.updates.expect(request.results)
         return request
 
@@ -101,7 +106,9 @@ class Observer:
             location = places.running() if self.has_thawed(request) else request.call.location
             request.frozen = others.keys() - learning.keys()
             left_out = Handling("left_out", list(learning), location)
-            for handling in (*self.births.stories(request, learning), left_out) if learning else ():
+            for handling in (
+                (*self.creations.explain_left_out(request, learning), left_out) if learning else ()
+            ):
                 monitor.handled(handling)
             parameters = [describe(name, value, name not in learning) for name, value in others.items()]
             monitor.observe(Observation(parameters, graph), requested=False)

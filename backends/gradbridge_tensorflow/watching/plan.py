@@ -16,9 +16,9 @@ from gradbridge_tensorflow.tracing import tapes
 from gradbridge_tensorflow.tracing.walk import BRANCHES, CALLS, functions_of
 from gradbridge_tensorflow.watching.calls import Request, by_turn
 from gradbridge_tensorflow.watching.iterators import TAKES, Tee, uses_of
-from gradbridge_tensorflow.watching.twin import NoReplayError, Twin
+from gradbridge_tensorflow.watching.replay_program import NoReplayError, ReplayProgram
 from gradbridge_tensorflow.watching.updates import UpdateCall, updates_in
-from gradbridge_tensorflow.watching.vitals import Vitals
+from gradbridge_tensorflow.watching.weight_check import WeightCheck
 
 _EAGER_READS = 10
 """Tracing a function that reads all variables pays only in a run that saves them in every step."""
@@ -82,19 +82,21 @@ class Plan:
         self.variable_bytes = sum(internals.stored_bytes(arguments[index]) for index in self.variables)
         self._dtypes = {index: internals.stored_type(arguments[index]) for index in self.variables}
         accumulates = is_periodic or any(part.in_branch and not tapes.calls_in(part.graph) for part in parts)
-        self.vitals = Vitals(graph, arguments, self._dtypes, self.requests, accumulates)
+        self.weight_check = WeightCheck(graph, arguments, self._dtypes, self.requests, accumulates)
         self._reads = 0
-        self._twins: dict[tuple[Any, bool], Twin | None] = {}
+        self._programs: dict[tuple[Any, bool], ReplayProgram | None] = {}
 
-    def twin(self, graph: Any, whole: bool) -> Twin:
-        if (graph, whole) not in self._twins:
-            self._twins[graph, whole] = None
+    def program(self, graph: Any, whole: bool) -> ReplayProgram:
+        if (graph, whole) not in self._programs:
+            self._programs[graph, whole] = None
             requests = requests_in(graph)
             taps = [tensor for request in requests for tensor in tensors_of(request)]
-            self._twins[graph, whole] = Twin(graph, taps, whole=whole, is_xla=requests[0].call.is_xla)
-        if (twin := self._twins[graph, whole]) is None:
+            self._programs[graph, whole] = ReplayProgram(
+                graph, taps, whole=whole, is_xla=requests[0].call.is_xla
+            )
+        if (program := self._programs[graph, whole]) is None:
             raise NoReplayError
-        return twin
+        return program
 
     def read(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """The values of all variables, by the `tensor_id` of each handle. Writes will not change them."""

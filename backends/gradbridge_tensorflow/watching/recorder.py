@@ -28,7 +28,7 @@ from gradbridge_tensorflow.tracing.owner import Owner
 from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.tracing.tapes import Tapes, TracedCall
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.fates import Fates
+from gradbridge_tensorflow.watching.gradient_uses import GradientUses
 from gradbridge_tensorflow.watching.intent import in_memory
 from gradbridge_tensorflow.watching.observer import Observer
 
@@ -68,7 +68,7 @@ class Recording(Owner):
         self._lock = threading.RLock()
         self._home = threading.get_ident()
         self._open: list[ExitStack] = []
-        self.fates = Fates(observer, lambda: self.recorder)
+        self.gradient_uses = GradientUses(observer, lambda: self.recorder)
         self._untaped: deque[tuple[weakref.ref[Any], Location | None, list[int]]] = deque(
             maxlen=_REMEMBERED_CALLS
         )
@@ -126,7 +126,7 @@ class Recording(Owner):
         for stack in self._open[::-1]:
             self._close(stack)
         self._thread.recorder = None
-        self.fates.forget()
+        self.gradient_uses.forget()
         self.tapes.forget_eager()
 
     def _opening(self) -> None:
@@ -146,7 +146,9 @@ class Recording(Owner):
                     if ids and (model := reference()) is not None:
                         thread.recorder.add_unseen(model.name, location, model.weights, ids)
                 thread.recorder.backward.sizing = self._monitor.sizing
-                thread.recorder.forget_writes([handle for _, handle in list(self.fates.handles.values())])
+                thread.recorder.forget_writes(
+                    [handle for _, handle in list(self.gradient_uses.handles.values())]
+                )
                 if thread.numpy_hooks not in self._open:
                     thread.numpy_hooks = self._entered(escapes.through_numpy(thread.recorder))
 
@@ -191,7 +193,7 @@ class Recording(Owner):
 
     def before_write(self, handle: Any) -> None:
         """A script that updates a variable by hand is its optimizer."""
-        if known := self.fates.handles.get(internals.tensor_id(handle)):
+        if known := self.gradient_uses.handles.get(internals.tensor_id(handle)):
             self._observer.updates.hold([known[0]])
 
     def leaves_out(self, function: Any) -> bool:
@@ -223,7 +225,7 @@ class Recording(Owner):
         thread = self._thread
         thread.has_gap = False
         if thread.recorder is not None:
-            self.fates.knows(request.handles())
+            self.gradient_uses.knows(request.handles())
             thread.busy_at = thread.recorder.position()
         if not self.tapes.is_any_open():
             self._close(thread.numpy_hooks)

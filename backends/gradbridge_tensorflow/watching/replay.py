@@ -17,7 +17,7 @@ from gradbridge_tensorflow import internals, state
 from gradbridge_tensorflow.tracing import places, rules
 from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.tracing.walk import CALLS, LOOPS, bodies_of, in_order
-from gradbridge_tensorflow.watching.twin import CHECKS, NoReplayError, Twin, is_harmless
+from gradbridge_tensorflow.watching.replay_program import CHECKS, NoReplayError, ReplayProgram, is_harmless
 
 Visit = Callable[[Any, Sequence[Any]], "Sequence[Any] | None"]
 """Is given a graph and its arguments. It may run the graph in its own way, and give the results."""
@@ -70,11 +70,13 @@ class Replay:
         }
         return [found[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
-    def run_twin(self, twin: Twin, arguments: Sequence[Any]) -> list[Any]:
-        given = [self.variables.resolve(arguments[i], is_written=i in twin.written) for i in twin.positions]
+    def run_program(self, program: ReplayProgram, arguments: Sequence[Any]) -> list[Any]:
+        given = [
+            self.variables.resolve(arguments[i], is_written=i in program.written) for i in program.positions
+        ]
         if any(value is None for value in given):
             raise NoReplayError
-        return list(internals.call_flat(twin.function, given))
+        return list(internals.call_flat(program.function, given))
 
     def steps(
         self, graph: Any, arguments: Sequence[Any], only: Collection[Any] | None = None

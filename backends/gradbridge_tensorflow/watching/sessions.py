@@ -134,7 +134,7 @@ class _Plan:
         self.requests, self.updates = requests, updates
         self.identity = ([*map(id, requests)], updates)
         self.traces = [builder_of(request) for request in requests]
-        self.shadows: dict[int, sessions.Shadow] = {}
+        self.programs: dict[int, sessions.ReplayProgram] = {}
         needed = self.needed = sessions.ancestors(
             target for request in requests for target in request.call.targets
         )
@@ -204,9 +204,9 @@ class _SessionCall(Replayable):
         try:
             with self._observer.is_working:
                 if plan.is_replayable:
-                    if index not in plan.shadows:
-                        plan.shadows[index] = sessions.Shadow(trace, _terms(request), request.sources)
-                    losses, gradients, _ = evaluation = plan.shadows[index].evaluate(feed, None, values)
+                    if index not in plan.programs:
+                        plan.programs[index] = sessions.ReplayProgram(trace, _terms(request), request.sources)
+                    losses, gradients, _ = evaluation = plan.programs[index].evaluate(feed, None, values)
                     return [Observation(request.parameters(), trace.graph, losses, gradients, flow)]
         except (UsageError, tf.errors.OpError):  # The gradients may need less of a feed than the loss.
             log_fallback("a session's step is not measured")

@@ -18,7 +18,7 @@ from gradbridge_tensorflow.tracing.tapes import GradientCall
 from gradbridge_tensorflow.tracing.walk import Walk
 from gradbridge_tensorflow.watching import sessions
 from gradbridge_tensorflow.watching.calls import Request
-from gradbridge_tensorflow.watching.fates import fates
+from gradbridge_tensorflow.watching.gradient_uses import gradient_uses
 from gradbridge_tensorflow.watching.observer import CALL, Observer
 from gradbridge_tensorflow.watching.recorder import Recording
 
@@ -81,8 +81,8 @@ class SymbolicCalls:
                 gradients = {node: name for node, name in nodes.items() if node is not None}
                 parameters = {node: name for name, node in view.parameters.items()}
                 is_finished = graph is not tf.compat.v1.get_default_graph()
-                told = fates(
-                    builder.graph, gradients, parameters, results, self._observer.handouts.clip_sites
+                told = gradient_uses(
+                    builder.graph, gradients, parameters, results, self._observer.gradient_index.clip_sites
                 )
                 for handling in told if is_finished else ():
                     self._monitor.handled(handling)

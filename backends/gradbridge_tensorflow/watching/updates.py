@@ -16,7 +16,7 @@ from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.parameters import describe, is_variable
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.watching.buffers import Buffers
-from gradbridge_tensorflow.watching.handouts import key_of
+from gradbridge_tensorflow.watching.gradient_index import key_of
 
 SourceOf = Callable[[Any], "str | None"]
 """Gives the parameter whose gradient a tensor is, or is computed from."""

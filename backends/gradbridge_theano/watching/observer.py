@@ -92,15 +92,15 @@ class Observer:
         return function
 
     def copy(self, original: Original, function: Any, *args: Any, **options: Any) -> Any:
-        twin = original(function, *args, **options)
+        copied = original(function, *args, **options)
         if self._is_listening and (known := self._functions.get(function.maker)):
             with self.calls.aside("A copy of a compiled function"):
                 bound = _bound(original, (function, *args), options)
                 signature = known.signature.swapped(bound.get("swap") or {})
                 self._note_function(
-                    twin, signature._replace(updates={}) if bound.get("delete_updates") else signature
+                    copied, signature._replace(updates={}) if bound.get("delete_updates") else signature
                 )
-        return twin
+        return copied
 
     def call(self, original: Original, function: Any, *args: Any, **options: Any) -> Any:
         known = self._functions.get(function.maker)

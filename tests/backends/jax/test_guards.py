@@ -267,7 +267,7 @@ def test_a_call_that_cannot_be_examined_costs_only_itself(monkeypatch, capsys, w
 
 @pytest.mark.swallows("unheard of")
 def test_a_step_that_cannot_be_measured_is_judged_by_its_structure(monkeypatch):
-    fail_on(monkeypatch, replay.Shadow, "summaries", lambda *_: True)
+    fail_on(monkeypatch, replay.ReplayProgram, "summaries", lambda *_: True)
     with gradbridge.watch() as watcher:
         repeat(jax.jit(lambda p: descend(rounded, p)))
     assert_one_problem(watcher.reports[0], "non_differentiable", "a")

@@ -16,51 +16,51 @@ from gradbridge_tensorflow.watching.intent import Owners
 _MAX_DEPTH, _MAX_MEMBERS = 4, 2_000
 
 
-class Birth(NamedTuple):
+class Creation(NamedTuple):
     number: int
     location: Location | None
     forward_pass: int | None
     """The step under whose tape it was made."""
 
 
-class Births:
+class VariableCreations:
     def __init__(self, owners: Owners) -> None:
         self._owners, self._numbers = owners, itertools.count()
-        self._births: dict[int, Birth] = {}
+        self._creations: dict[int, Creation] = {}
         self._in_forward: dict[Location | None, dict[str, int]] = {}
 
     def add(self, variable: Any, location: Location | None, forward_pass: int | None) -> None:
-        self._births[key := id(variable)] = Birth(next(self._numbers), location, forward_pass)
-        weakref.finalize(variable, self._births.pop, key, None).atexit = False
+        self._creations[key := id(variable)] = Creation(next(self._numbers), location, forward_pass)
+        weakref.finalize(variable, self._creations.pop, key, None).atexit = False
 
-    def stories(self, request: Request, others: Mapping[str, Any]) -> Iterator[Handling]:
+    def explain_left_out(self, request: Request, others: Mapping[str, Any]) -> Iterator[Handling]:
         """Of `others`, which the loss reaches and the gradient call does not ask for."""
         trained = [source for source in request.sources.values() if is_variable(source)]
         old = {name: request.sources[name] for name in request.lacking if is_variable(request.sources[name])}
         shapes = {tuple(variable.shape)[:-1] for variable in old.values()}  # A new head may be wider.
-        youngest = max((birth.number for birth in map(self._of, old.values()) if birth), default=-1)
+        youngest = max((creation.number for creation in map(self._of, old.values()) if creation), default=-1)
         keys = set(map(identity, trained))
         beside = _reachable(owners[0][0] for owners in map(self._owners.of, trained) if owners)
         for name, variable in others.items():
-            if (birth := self._of(variable)) is None:
+            if (creation := self._of(variable)) is None:
                 continue
             owners = self._owners.of(variable)
             definitions = (gradbridge_keras.definition_of(layer) for layer, _ in owners[::-1])
-            location = next(filter(None, definitions), birth.location)
-            if birth.forward_pass is not None:  # A layer that is only built there does so in one step.
-                siblings = self._in_forward.setdefault(birth.location, {})
-                siblings[name] = birth.forward_pass
+            location = next(filter(None, definitions), creation.location)
+            if creation.forward_pass is not None:  # A layer that is only built there does so in one step.
+                siblings = self._in_forward.setdefault(creation.location, {})
+                siblings[name] = creation.forward_pass
                 if len(set(siblings.values())) > 1:
-                    yield Handling("made_in_forward", list(siblings), birth.location)
+                    yield Handling("made_in_forward", list(siblings), creation.location)
             is_unregistered = all(held.isdisjoint(keys) for _, held in owners)
-            if tuple(variable.shape)[:-1] in shapes and birth.number > youngest:
+            if tuple(variable.shape)[:-1] in shapes and creation.number > youngest:
                 yield Handling("made_after_optimizer", [name], location)
                 yield Handling("replaced", list(old), location)
             elif is_unregistered and not beside.isdisjoint(map(id, [variable, *(o for o, _ in owners)])):
                 yield Handling("kept_in_plain_container", [name], location)
 
-    def _of(self, variable: Any) -> Birth | None:
-        return self._births.get(id(unwrapped(variable)))
+    def _of(self, variable: Any) -> Creation | None:
+        return self._creations.get(id(unwrapped(variable)))
 
 
 def _reachable(models: Iterable[Any]) -> set[int]:

@@ -17,7 +17,7 @@ _MAX_SEARCH = 40
 MULTIPLES = ("scale", "quotient")
 
 
-class Handout(NamedTuple):
+class CallResults(NamedTuple):
     """The results of one gradient call. It keeps no eager tensor alive."""
 
     names: dict[Hashable, str]
@@ -31,16 +31,16 @@ def key_of(gradient: Any) -> Hashable:
     tensor = measuring.stored_values(gradient)
     if isinstance(tensor, internals.EagerTensor):
         return internals.tensor_id(tensor)
-    return (internals.birth(tensor.graph), tensor.name) if _is_in_function(tensor) else None
+    return (internals.graph_number(tensor.graph), tensor.name) if _is_in_function(tensor) else None
 
 
 def _is_in_function(tensor: Any) -> bool:
     return bool(tf.is_symbolic_tensor(tensor) and tensor.graph.building_function)
 
 
-class Handouts:
+class GradientIndex:
     def __init__(self) -> None:
-        self._latest: deque[Handout] = deque(maxlen=_REMEMBERED_CALLS)
+        self._latest: deque[CallResults] = deque(maxlen=_REMEMBERED_CALLS)
         self.clip_sites: set[object] = set()
 
     def add(self, results: Mapping[str, Any], scale: Any, clips: list[Clip]) -> None:
@@ -49,15 +49,15 @@ class Handouts:
         if len(names) < len(keys):  # In a + b, both get the very same tensor.
             names = {key: name for key, name in names.items() if keys.count(key) == 1}
         names.pop(None, None)
-        self._latest.appendleft(Handout(names, frozenset(names), scale, clips))
+        self._latest.appendleft(CallResults(names, frozenset(names), scale, clips))
 
-    def holding(self, gradient: Any) -> Handout | None:
+    def holding(self, gradient: Any) -> CallResults | None:
         key = key_of(gradient)
-        return next((handout for handout in list(self._latest) if key in handout.names), None)
+        return next((entry for entry in list(self._latest) if key in entry.names), None)
 
     def name_of(self, gradient: Any) -> str | None:
-        handout = self.holding(gradient)
-        return handout and handout.names[key_of(gradient)]
+        entry = self.holding(gradient)
+        return entry and entry.names[key_of(gradient)]
 
     def source_of(self, value: Any, is_multiple: bool) -> str | None:
         """The parameter whose gradient a tensor is, or in a graph is computed from, or a multiple of."""

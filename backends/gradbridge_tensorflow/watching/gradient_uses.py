@@ -11,7 +11,7 @@ from typing import Any
 from gradbridge.plugin import Graph, Handling, ancestors, descendants, site_of
 from gradbridge_tensorflow import internals, measuring
 from gradbridge_tensorflow.tracing.recorder import Recorder
-from gradbridge_tensorflow.watching.handouts import MULTIPLES, only_source
+from gradbridge_tensorflow.watching.gradient_index import MULTIPLES, only_source
 from gradbridge_tensorflow.watching.observer import Observer
 
 # A loop's variable still holds the gradients of one step while those of the next are computed.
@@ -27,7 +27,7 @@ class _Thread(threading.local):
         self.earlier: deque[dict[str, weakref.ref[Any]]] = deque(maxlen=_OVERLAPPING_CALLS)
 
 
-class Fates:
+class GradientUses:
     """Follows eager gradients through the operations that are recorded after them."""
 
     def __init__(self, observer: Observer, recorder: Callable[[], Recorder | None]) -> None:
@@ -49,8 +49,8 @@ class Fates:
             return
         named = list(self.handles.values())
         parameters = {node: name for name, handle in named if (node := recorder.find(handle)) is not None}
-        clips = self._observer.handouts.clip_sites
-        found = list(fates(recorder.builder.graph, gradients, parameters, (), clips))
+        clips = self._observer.gradient_index.clip_sites
+        found = list(gradient_uses(recorder.builder.graph, gradients, parameters, (), clips))
         for handling in found or ([Handling("unused", list(gradients.values()))] if gradients else []):
             self._monitor.handled(handling)
         if len(thread.earlier) == _OVERLAPPING_CALLS:
@@ -72,8 +72,12 @@ class Fates:
 
     def source_of(self, value: Any, is_multiple: bool = False) -> str | None:
         """The parameter whose gradient a tensor is, or is computed from, or else a multiple of."""
-        handouts, recorder, gradients = self._observer.handouts, self._recorder(), self._thread.names
-        if name := handouts.source_of(value, is_multiple):
+        gradient_index, recorder, gradients = (
+            self._observer.gradient_index,
+            self._recorder(),
+            self._thread.names,
+        )
+        if name := gradient_index.source_of(value, is_multiple):
             return name
         if recorder is None or (node := recorder.find(measuring.stored_values(value))) is None:
             return None
@@ -91,7 +95,7 @@ class Fates:
             self._monitor.handled(Handling("read", names))
 
 
-def fates(
+def gradient_uses(
     graph: Graph,
     gradients: Mapping[int, str],
     parameters: Mapping[int, str],

@@ -48,7 +48,7 @@ def _changes_a_variable(operation: Any) -> bool:
     return is_write or any(map(_changes_a_variable, inner))
 
 
-class Twin:
+class ReplayProgram:
     """Computes `taps`. A `whole` one also makes the function's writes, and gives its results."""
 
     def __init__(self, graph: Any, taps: Sequence[Any], *, whole: bool, is_xla: bool) -> None:

@@ -16,9 +16,9 @@ from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.watching.calls import Request, Values
 from gradbridge_tensorflow.watching.plan import Plan, requests_in
 from gradbridge_tensorflow.watching.replay import RecordedReplay, Replay, Variables
-from gradbridge_tensorflow.watching.twin import NoReplayError, needed_for
+from gradbridge_tensorflow.watching.replay_program import NoReplayError, needed_for
 
-Look = Callable[[Replay, Any, Sequence[Any], Mapping[int, int], bool], Sequence[Any]]
+Visitor = Callable[[Replay, Any, Sequence[Any], Mapping[int, int], bool], Sequence[Any]]
 """Is given the replay, a graph that holds gradient calls, its arguments, the index of each of its requests by
 `id`, and whether to go on afterwards. If so, it runs the graph and gives the results."""
 
@@ -34,7 +34,7 @@ class _Finished(Exception):
     pass
 
 
-class Looks:
+class CallReplay:
     """`start` gives fresh arguments, and `saved` are the earlier values of the variables among them."""
 
     def __init__(self, plan: Plan, start: Callable[[], Sequence[Any]], saved: Mapping[int, Any]) -> None:
@@ -51,22 +51,22 @@ class Looks:
     def visit(self, wanted: Collection[int], take: Callable[[int, Request, Values], object]) -> None:
         """As `values`, one at a time, so that they need not all be in memory."""
 
-        def look(
+        def visitor(
             replay: Replay, graph: Any, arguments: Sequence[Any], indices: Mapping[int, int], goes_on: bool
         ) -> Sequence[Any]:
-            twin, requests = self._plan.twin(graph, whole=goes_on), requests_in(graph)
+            program, requests = self._plan.program(graph, whole=goes_on), requests_in(graph)
             seen = [request for request in requests if indices[id(request)] in wanted]
             before = {id(r): self.settings(r, requests, replay.variables) for r in seen}
-            results = replay.run_twin(twin, arguments)
-            known = dict(zip(map(id, twin.taps), results, strict=False))
+            results = replay.run_program(program, arguments)
+            known = dict(zip(map(id, program.taps), results, strict=False))
             for request in seen:
                 targets, gradients = (
                     _filled(each, known) for each in (request.call.targets, request.results)
                 )
                 take(indices[id(request)], request, Values(targets, gradients, *before[id(request)]))
-            return results[len(twin.taps) :]
+            return results[len(program.taps) :]
 
-        self._run(max(wanted), look)
+        self._run(max(wanted), visitor)
 
     def settings(
         self, request: Request, together: Sequence[Request], variables: Variables | None = None
@@ -82,19 +82,19 @@ class Looks:
     def flow(self, index: int, request: Request, gradients: Gradients) -> Flow | None:
         flows: list[Flow] = []
 
-        def look(
+        def visitor(
             replay: Replay, graph: Any, arguments: Sequence[Any], indices: Mapping[int, int], goes_on: bool
         ) -> Sequence[Any]:
             if indices.get(id(request)) == index:
                 flows.extend(_flows(replay.variables, graph, arguments, request, gradients))
                 raise _Finished
-            twin = self._plan.twin(graph, whole=True)
-            return replay.run_twin(twin, arguments)[-len(graph.outputs) :]
+            program = self._plan.program(graph, whole=True)
+            return replay.run_program(program, arguments)[-len(graph.outputs) :]
 
-        self._run(index, look)
+        self._run(index, visitor)
         return next(iter(flows), None)
 
-    def _run(self, last: int, look: Look) -> None:
+    def _run(self, last: int, visitor: Visitor) -> None:
         counts: Counter[int] = Counter()
 
         def visit(graph: Any, arguments: Sequence[Any]) -> Sequence[Any] | None:
@@ -105,7 +105,7 @@ class Looks:
             if not indices:
                 return None
             goes_on = any(counts[replica] <= last for replica in self._plan.replicas)
-            results = look(replay, graph, arguments, indices, goes_on)
+            results = visitor(replay, graph, arguments, indices, goes_on)
             if not goes_on:
                 raise _Finished
             return results

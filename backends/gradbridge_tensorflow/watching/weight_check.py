@@ -14,7 +14,7 @@ from gradbridge_tensorflow import internals
 from gradbridge_tensorflow.watching.calls import Request
 
 
-class Vitals:
+class WeightCheck:
     """Variables are known by their position among the function's arguments, and `dtypes` has them all."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Vitals:
         accumulates: bool,
     ) -> None:
         handles = {n: h for r in requests for n, h in r.handles().items() if not r.is_large_table(n)}
-        self.unfelt = {name for each in requests for name in each.handles()} - handles.keys()
+        self.unchecked = {name for each in requests for name in each.handles()} - handles.keys()
         trained = {internals.tensor_id(handle): name for name, handle in handles.items()}
         sizes = set(map(internals.stored_bytes, handles.values()))
         written = [
