@@ -1,0 +1,26 @@
+from gradbridge.analysis.fault import Fault
+from gradbridge.watching.history import events
+from gradbridge.watching.rules import zeroed
+from tests.core.rules.runs import UNDER_WAY, Steps, results, table
+
+
+@table(
+    {
+        "always zero": ([Steps(5, a=0.0, moves="b")], "warning zeroed a, line 3"),
+        "it may await its batch": ([Steps(99, a=0.0, moves="b"), UNDER_WAY],),
+        "its weights learn between samples": ([Steps(5, a=0.0)],),
+        "they only decay": ([Steps(5, a=0.0, growth=0.99)], "warning zeroed a, line 3"),
+        "late": ([Steps(20), Steps(30, a=0.0)], "warning zeroed a, line 3, step 21"),
+        "late and short": ([Steps(20), Steps(29, a=0.0)],),
+        "it has paused as long before": ([Steps(5), Steps(20, a=0.0), Steps(5), Steps(60, a=0.0)],),
+        "a summand has reached 0": ([Steps(20), Steps(30, a=Fault("zeroed", zero_term="reached"))],),
+        "the fit has converged": ([Steps(20), Steps(30, a=0.0, b=0.0, loss=1e-4)],),
+        "one layer stops beside another": (
+            [Steps(20), Steps(30, a=0.0, loss=1e-4)],
+            "warning zeroed a, line 3, step 21",
+        ),
+        "an input": ([events.Declared("inputs", ["a"]), Steps(20), Steps(30, a=0.0)],),
+    }
+)
+def test_rule(run, expected):
+    assert results(zeroed, run) == expected
