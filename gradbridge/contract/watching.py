@@ -27,7 +27,7 @@ def read_pulse(pulse: LazyPulse) -> Pulse:
 class Replayable(ABC):
     """One call of a compiled function that holds gradient calls. It answers; the core decides when to ask.
 
-    No method may change what the script computes. One that raises costs only that look, with a caveat.
+    No method may change what the script computes. One that raises costs only that measurement, with a caveat.
 
     function: equal for all calls of one compiled function. Its first calls are always measured.
     steps: how many gradient calls it makes, those in loops included. It may be corrected after the call.
@@ -67,7 +67,7 @@ class Replayable(ABC):
 
     @abstractmethod
     def pulse(self) -> LazyPulse | None:
-        """After the call, a cheap look at its results. Keep none of them alive beyond this."""
+        """After the call, a cheap check of its results. Keep none of them alive beyond this."""
 
     def pulses(self, saved: object | None) -> Sequence[Pulse] | None:
         """The pulse of each gradient call, from a replay, if that is cheaper than measuring them all."""
@@ -100,6 +100,8 @@ class Monitor(ABC):
     verify: whether the user allows hand-written rules to be run again.
     verifier: takes the hand-written rules that the loss passes through, with or without `verify`.
     silent: set it on every rank but the one that should print and save.
+    min_evaluations: how often a script must compute its loss before it is taken to mean to train. It may
+        well look at the loss a few times without meaning to.
     """
 
     steps: int
@@ -107,6 +109,7 @@ class Monitor(ABC):
     verify: bool
     verifier: Verifier
     silent: bool
+    min_evaluations: int = 10
 
     @property
     @abstractmethod
@@ -127,6 +130,14 @@ class Monitor(ABC):
     @abstractmethod
     def checking(self) -> bool:
         """Whether the current step should be observed, traced or not. Its own pulse can make this true."""
+
+    @property
+    def checking_trial(self) -> bool:
+        """Whether to observe the current step if it is a point that a sampler tries.
+
+        Such gradients may have any size, so they only serve to show that each parameter gets one.
+        """
+        return self.tracing or (self.checking and bool(self.waiting))
 
     @property
     @abstractmethod

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gradbridge.plugin import TOTAL, Monitor, Observation, Pulse
+from gradbridge.plugin import TOTAL, Monitor, Observation
 from gradbridge_theano.internals import Library
 from gradbridge_theano.measuring import is_finite, number_of
 from gradbridge_theano.parameters import Values, is_trainable
@@ -21,7 +21,6 @@ from gradbridge_theano.watching.replay import Replay, quietly, weights_of
 from gradbridge_theano.watching.signature import Signature, output_at
 from gradbridge_theano.watching.updates import Training
 
-_EXPLAINED_FAILURES = 10
 _NEVER_CALLED = (
     "No function that computes the gradient was called in this process. One that is unpickled or runs in a "
     "worker is not seen: sample with cores=1."
@@ -39,7 +38,7 @@ class Function(NamedTuple):
 class Calls:
     def __init__(self, library: Library, monitor: Monitor, training: Training, marks: Marks) -> None:
         self._library, self._monitor, self._training, self._marks = library, monitor, training, marks
-        self._bad_forward: tuple[Replay, Values] | None = None
+        self._nonfinite_forward: tuple[Replay, Values] | None = None
         """The latest call, if its loss was not finite and it was no step."""
         self._first_weights: Observation | None = None
         self.has_compiled_step = False
@@ -54,29 +53,29 @@ class Calls:
         if known.step is None:
             return self._plain_call(known, run, arguments)
         if known.step.is_sampled:
-            return self._trial(known.step, run, arguments)
+            return self._sampler_trial(known.step, run, arguments)
         return self._step(known.step, run, arguments)
 
-    def first_look(self, error: BaseException | None) -> Observation | None:
+    def observe_start(self, error: BaseException | None) -> Observation | None:
         """In a run that has had no step, the weights at which the loss was first evaluated."""
         return None if self._monitor.steps else self._first_weights
 
-    def last_look(self, error: BaseException | None) -> Observation | None:
+    def observe_end(self, error: BaseException | None) -> Observation | None:
         with self.lock, quietly():
             self._training.close()
             now = self._weights()
-            if self._bad_forward is None:
+            if self._nonfinite_forward is None:
                 if self.has_compiled_step and not self._monitor.steps and error is None:
                     self._monitor.caveat(_NEVER_CALLED)
                 return now if now.weights else None
-            return replace(self._forward_pass(*self._bad_forward) or now, weights=now.weights)
+            return replace(self._forward_pass(*self._nonfinite_forward) or now, weights=now.weights)
 
     def _forward_pass(self, replay: Replay, known: Values) -> Observation | None:
         seen = next(iter(replay.observe_nonfinite(known)), None)
         return seen and replace(seen, graph=None, gradients=None, silence=None)
 
-    def _pass_by(self) -> None:
-        if self._bad_forward and (seen := self._forward_pass(*self._bad_forward)):
+    def _report_nonfinite_forward(self) -> None:
+        if self._nonfinite_forward and (seen := self._forward_pass(*self._nonfinite_forward)):
             self._monitor.observe(Observation([], None, seen.losses, flow=seen.flow))
 
     def _weights(self) -> Observation:
@@ -86,39 +85,23 @@ class Calls:
     def _step(self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
         call = None
         with self.lock, self._monitor.attempt("A step"):
-            self._pass_by()
+            self._report_nonfinite_forward()
             self._begin(step)
             call = Call(step, arguments(), self._training.changing)
         if call is None:
             return run()
-        try:
-            with self._monitor.compiled(call):
-                call.results.append(result := run())
-        except Exception:
-            self._explain(step, call)
-            raise
-        return result
+        with self._monitor.compiled(call):
+            return call.run(run)
 
-    def _explain(self, step: CompiledStep, call: Call) -> None:
-        """An op, an assertion or NanGuardMode may have rejected a NaN that was born in this very call."""
-        step.failures += 1
-        if step.failures > _EXPLAINED_FAILURES or step.is_spoiled:
-            return
-        found = []
-        with self.aside("A step that raised"):
-            for observation in (found := step.replay.observe_nonfinite(call.inputs)):
-                self._monitor.pulse(Pulse(finite=False))
-                self._monitor.observe(observation)
-        if found:
-            self._monitor.step()
-
-    def _trial(self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]) -> Any:
+    def _sampler_trial(
+        self, step: CompiledStep, run: Callable[[], Any], arguments: Callable[[], Values]
+    ) -> Any:
         """A sampler tries points outside the support on purpose, and rejects those that diverge.
 
-        So a NaN counts only at its starting point, the first with a finite loss, until it finds a sound one.
+        So a NaN in the gradient counts only at the starting point, which is the first with a finite loss.
         """
         monitor, result = self._monitor, run()
-        if not step.has_been_finite or monitor.tracing or (monitor.checking and monitor.waiting):
+        if not step.has_been_finite or monitor.checking_trial:
             with self.aside("A step"):
                 self._begin(step)
                 pulse = step.pulse(result)
@@ -131,13 +114,13 @@ class Calls:
                     for observation in step.replay.observe(known):
                         monitor.observe(observation)
                 elif not step.has_started:
-                    self._bad_forward = step.replay, known
+                    self._nonfinite_forward = step.replay, known
         if step.has_started:
             monitor.step()
         return result
 
     def _begin(self, step: CompiledStep) -> None:
-        self._bad_forward = None
+        self._nonfinite_forward = None
         self._training.before_step(step.optimizer, step.is_new)
         step.is_new = False
 
@@ -148,7 +131,7 @@ class Calls:
             result = run()
         except Exception:
             with self.lock, self._monitor.attempt("A compiled function"):
-                self._suspect(known.signature, arguments)
+                self._keep_forward(known.signature, arguments)
             raise
         with self.lock, self._monitor.attempt("A compiled function"):
             self._training.after_call(known.optimizer)
@@ -156,11 +139,11 @@ class Calls:
                 self._training.evaluated(losses[0])
                 if not self._monitor.steps and self._first_weights is None:
                     self._first_weights = self._weights()
-                self._pass_by()
+                self._report_nonfinite_forward()
                 if all(map(is_finite, losses)):
-                    self._bad_forward = None
+                    self._nonfinite_forward = None
                 else:
-                    self._suspect(known.signature, arguments)
+                    self._keep_forward(known.signature, arguments)
         if known.is_derivative:
             self._monitor.step()
         return result
@@ -168,9 +151,9 @@ class Calls:
     def _costs_in(self, signature: Signature) -> dict[Any, Any]:
         return {key: output for key, output in signature.outputs.items() if output in self._marks.costs}
 
-    def _suspect(self, signature: Signature, arguments: Callable[[], Values]) -> None:
-        """Keep a forward pass for the last look, unless an earlier one was bad already."""
-        if self._bad_forward is None and (costs := self._costs_in(signature).values()):
+    def _keep_forward(self, signature: Signature, arguments: Callable[[], Values]) -> None:
+        """Keep a forward pass for the end of the run, unless an earlier one was bad already."""
+        if self._nonfinite_forward is None and (costs := self._costs_in(signature).values()):
             objectives = [Objective({TOTAL: each}, self._marks.costs[each]) for each in costs]
             replay = Replay(self._library, objectives, signature, self._monitor.verifier)
-            self._bad_forward = replay, {**arguments(), **replay.state_now(self._training.changing)}
+            self._nonfinite_forward = replay, {**arguments(), **replay.state_now(self._training.changing)}

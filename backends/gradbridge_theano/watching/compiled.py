@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,8 +39,7 @@ class CompiledStep:
         after_marks = (each.owner for each in up_to_marks(signature.updates.values()) if sources(each))
         self.is_guarded = any(is_a(core_of(node.op), "IsNan", "IsInf") for node in after_marks)
         self.is_new = True
-        self.has_started = self.has_been_finite = self.is_spoiled = False
-        self.failures = 0
+        self.has_started = self.has_been_finite = False
         places = [objective.location for objective in replay.objectives]
         self.is_sampled = any(place and place.library for place in places) and not any(
             map(is_shared, self.parameters)
@@ -52,7 +51,6 @@ class CompiledStep:
         gradients = {key: level_of(output_at(result, key)) for key in self._results}
         level = sum(level_of(stored_value(each)) for each in self._written)
         finite = all(map(is_finite, (*losses, *gradients.values(), level)))
-        self.is_spoiled = not finite
         loss = number_of(losses[0]) if len(losses) == 1 else None
         norms = {name: gradients[key] for name, key in self._returned.items()}
         return Pulse(finite, loss, norms or None, level=level)
@@ -66,10 +64,23 @@ class Call(Replayable):
         self.keeps_inputs, self.is_guarded = step.keeps_inputs, step.is_guarded
         self.updates = int(bool(step.optimizer.variables))
         self.size = sum(map(bytes_of, (*arguments.values(), *map(stored_value, self._changing))))
-        self.results: list[Any] = []
+        self._results: list[Any] = []
         """Holds the function's result until the pulse is taken."""
         self._saved: Values = {}
-        self._is_finite = True
+        self._is_finite, self._has_raised = True, False
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        try:
+            self._results.append(result := function())
+        except Exception:
+            # A function stores its updates last, so the shared variables still have their old values.
+            self._has_raised = self.keeps_inputs = True
+            raise
+        return result
+
+    def may_be_check(self, error: Exception) -> bool:
+        """An op, an assertion or NanGuardMode may reject a NaN, each with an error of its own kind."""
+        return True
 
     def save(self) -> object:
         # The script may fill the same array with the next batch.
@@ -78,11 +89,13 @@ class Call(Replayable):
         return self._saved
 
     @property
-    def inputs(self) -> Values:
+    def _inputs(self) -> Values:
         return self._saved or {**self._arguments, **self._step.replay.state_now()}
 
     def measure(self, saved: Any, wanted: Sequence[int]) -> Iterable[Observation]:
-        step, known = self._step, self.inputs
+        step, known = self._step, self._inputs
+        if self._has_raised:
+            return step.replay.observe_nonfinite(known)
         if not step.is_opaque:
             return step.replay.observe(known)
         optimizer = step.optimizer
@@ -94,9 +107,9 @@ class Call(Replayable):
         return [replace(seen, weights=weights_of(optimizer.variables, known) or None)]
 
     def pulse(self) -> Pulse | None:
-        if not self.results:
+        if not self._results:
             return None
-        pulse = self._step.pulse(self.results.pop())
+        pulse = self._step.pulse(self._results.pop())
         self._is_finite = pulse.finite
         written = [each for each in self._step.optimizer.variables.values() if each in self._saved]
         self.was_skipped = bool(written) and all(is_same(self._saved[v], stored_value(v)) for v in written)

@@ -34,6 +34,6 @@ def hooked(library: Library, monitor: Monitor) -> Iterator[None]:
         ):
             hook = as_from_caller(guarded(around, monitor.guard))
             stack.enter_context(intercept(owner, name, hook, all_threads=True, aliases=True))
-        monitor.at_end(observer.calls.first_look)
-        monitor.at_end(observer.calls.last_look)
+        monitor.at_end(observer.calls.observe_start)
+        monitor.at_end(observer.calls.observe_end)
         yield
