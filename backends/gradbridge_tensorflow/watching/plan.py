@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,9 +19,6 @@ from gradbridge_tensorflow.watching.iterators import TAKES, Tee, uses_of
 from gradbridge_tensorflow.watching.replay_program import NoReplayError, ReplayProgram
 from gradbridge_tensorflow.watching.updates import UpdateCall, updates_in
 from gradbridge_tensorflow.watching.weight_check import WeightCheck
-
-_EAGER_READS = 10
-"""Tracing a function that reads all variables pays only in a run that saves them in every step."""
 
 
 class Part(NamedTuple):
@@ -83,7 +80,6 @@ class Plan:
         self._dtypes = {index: internals.stored_type(arguments[index]) for index in self.variables}
         accumulates = is_periodic or any(part.in_branch and not tapes.calls_in(part.graph) for part in parts)
         self.weight_check = WeightCheck(graph, arguments, self._dtypes, self.requests, accumulates)
-        self._reads = 0
         self._programs: dict[tuple[Any, bool], ReplayProgram | None] = {}
 
     def program(self, graph: Any, whole: bool) -> ReplayProgram:
@@ -100,11 +96,8 @@ class Plan:
 
     def read(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """The values of all variables, by the `tensor_id` of each handle. Writes will not change them."""
-        handles, self._reads = [arguments[index] for index in self.variables], self._reads + 1
-        if self._reads > _EAGER_READS and handles:
-            values = internals.call_flat(self._reader, handles)
-        else:
-            values = _values(handles, self._dtypes.values())
+        handles = [arguments[index] for index in self.variables]
+        values = internals.call_flat(self._reader, handles) if handles else ()
         return dict(zip(map(internals.tensor_id, handles), values, strict=True))
 
     @cached_property
@@ -131,9 +124,14 @@ class Plan:
 
     @cached_property
     def _reader(self) -> Any:
+        """One function that reads all variables, since an eager read of each would slow every small step."""
+
+        def read(*handles: Any) -> list[Any]:
+            pairs = zip(handles, self._dtypes.values(), strict=True)
+            return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in pairs]
+
         specs = [tf.TensorSpec((), tf.resource)] * len(self._dtypes)
-        function = tf.function(lambda *handles: _values(handles, self._dtypes.values()), autograph=False)
-        return function.get_concrete_function(*specs)
+        return tf.function(read, autograph=False).get_concrete_function(*specs)
 
 
 def tensors_of(request: Request) -> list[Any]:
@@ -150,12 +148,6 @@ def _is_tested_for_nan(request: Request) -> bool:
 
     operations: set[Any] = ancestors((tensor.op for tensor in tensors_of(request)), later)
     return any(operation.type in ("IsFinite", "IsNan") for operation in operations)
-
-
-def _values(handles: Sequence[Any], dtypes: Iterable[Any]) -> list[Any]:
-    return [
-        tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in zip(handles, dtypes, strict=True)
-    ]
 
 
 def _takes(handle: Any) -> list[Any]:
