@@ -11,7 +11,7 @@ gradient arrives and is not all zeros, or in a structural report that a path exi
 **finding**, however many parameters it affects. A report is ok when no finding is above a note.
 
 `gradbridge explain KIND` prints an entry below with a broken and a fixed program.
-[How a run is judged](runs.md) has the thresholds and the lines of the kinds that need a whole run.
+[The rules of a watch](rules.md) have the thresholds and the lines of the kinds that need a whole run.
 
 ## Causes
 

@@ -45,5 +45,6 @@ def test_the_paths_and_environments_for_contributors_exist():
     assert environments and [name for name in environments if f"`{name}`" not in text] == []
 
 
-def test_the_verdicts_page_is_the_catalogue():
-    assert python(ROOT / "scripts/verdicts_page.py").stdout == (ROOT / "docs/verdicts.md").read_text()
+@pytest.mark.parametrize("name", ["verdicts", "rules"])
+def test_a_page_that_is_made_from_the_source_is_up_to_date(name):
+    assert python(ROOT / f"scripts/{name}_page.py").stdout == (ROOT / f"docs/{name}.md").read_text()

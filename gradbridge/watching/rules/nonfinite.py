@@ -7,7 +7,9 @@ the last {LAST_STEPS} steps is a warning even if the weights learn. Any other is
 loss scaler are not reported, but a scaler explains no NaN loss, and nothing once its scale is below 1.
 
 The line is that of its birth, or the update if the gradients were finite. A line that only reads such a
-weight is never named.
+weight is never named. A step counts even if a check such as `jax_debug_nans` raises in it. A weight that
+holds Inf from the start, as a mask does, is no fault. In a forward pass that no gradient call follows, a
+value counts only if it resembles an earlier loss, so a metric may be NaN.
 """
 
 from __future__ import annotations
