@@ -101,7 +101,7 @@ class Reporter:
         seen, nans, schedule = self._history.coverage, self._history.nans, self._schedule
         # The inputs of a large loop are held only on request, even in the first steps.
         was_traced = schedule.traces(step) if fault.step else schedule.is_asked_for(range(step, step + 1))
-        is_unchecked = nans.current is not None and not nans.unchecked.isdisjoint(nans.current.lost)
+        is_unchecked = any(each and nans.unchecked & each.lost.keys() for each in (nans.current, *nans.past))
         eager = seen.is_opaque or is_unchecked or (was_traced and not seen.needs_verify)
         if command := self._options.rerun(step, eager, seen.needs_verify):
             return fault._replace(hint=f"to get the line, repeat the run with the same seeds: `{command}`")

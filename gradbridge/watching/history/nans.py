@@ -224,9 +224,8 @@ class NanStreaks:
                 return ended.origin
         if not (streak.has_finite_sample or origin.onset == range(step, step + 1)):
             return origin
-        written = min(
-            max(self._last_turns.get(n, 0) for n in ["", *(streak.reached or ())]) or step, step - 1
-        )
+        last_turn = max(self._last_turns.get(name, 0) for name in ["", *(streak.reached or ())])
+        written = min(last_turn or step, step - 1)
         # A weight that the loss does not read may have been written at any time since the last sample.
         start = written if is_read or streak.has_finite_sample else min(since, written)
         return replace(origin, onset=range(start, written + 1), source="update")

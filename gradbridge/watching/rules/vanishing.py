@@ -4,8 +4,8 @@ In {SAMPLES} samples in a row it is below {TINY_SHARE} of the largest or below {
 move at under {STUCK_SPEED} of the speed of the fastest. If it begins late, it must last for {LASTING} steps
 in a fit that has not converged. The line is where it shrinks most on the way from the loss. A gradient whose
 parts cancel is reported where they do, though the weights may drift on that noise. A bias whose gradient
-cancels and a branch behind a small factor that learns are not reported. `diagnose` sees one batch, so it gives
-only a note, except for a gradient that cancels.
+cancels and a branch behind a small factor that learns are not reported. `diagnose` sees one batch, so it
+gives only a note, except for a gradient that cancels.
 """
 
 from __future__ import annotations
