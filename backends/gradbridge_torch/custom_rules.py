@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -188,33 +188,38 @@ def _full_precision() -> Iterator[None]:
     """No float32 operand is rounded to TF32 or bfloat16.
 
     PyTorch has two sets of switches for that. Reading the older raises while the newer contradicts it.
+    A newer switch follows its parent until it is set. Those of cuDNN start in a state, "TF32 unless a parent
+    says otherwise", to which nothing can set them back, so they are switched through their parent.
     """
-    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
-    kernels = [
-        getattr(each, name, None) for each in (cuda, cudnn, mkldnn) for name in ("matmul", "conv", "rnn")
-    ]
-    switches: list[Any] = [kernel for kernel in kernels if hasattr(kernel, "fp32_precision")]
+    backends: Any = torch.backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    has_newer = hasattr(backends, "fp32_precision")
+
+    def change(switch: Any, name: str, value: object) -> None:
+        if (before := getattr(switch, name)) != value:
+            setattr(switch, name, value)
+            stack.callback(setattr, switch, name, before)
+
     with ExitStack() as stack:
-        for switch in switches:
-            stack.callback(_restore_precision, switch, switch.fp32_precision)
-        with suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                torch.set_float32_matmul_precision("highest")
-                stack.callback(torch.set_float32_matmul_precision, precision)
-        with suppress(RuntimeError):
-            if cudnn.allow_tf32:
-                cudnn.allow_tf32 = False
-                stack.callback(setattr, cudnn, "allow_tf32", True)
-        for switch in switches:
-            if switch.fp32_precision != "none":
-                switch.fp32_precision = "ieee"
+        if has_newer:  # Parents come first, so that each switch shows its own value and no inherited one.
+            stack.enter_context(backends.flags(fp32_precision="none"))
+            for switch in (cudnn, mkldnn, mkldnn.conv, mkldnn.rnn):
+                change(switch, "fp32_precision", "none")
+            for switch in (cuda.matmul, mkldnn.matmul):  # The older switch below writes to both.
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "none"
+            stack.enter_context(backends.flags(fp32_precision="ieee"))
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            torch.set_float32_matmul_precision("highest")
+            stack.callback(torch.set_float32_matmul_precision, precision)
+        try:
+            change(cudnn, "allow_tf32", False)
+        except RuntimeError:  # The two sets disagree now. A rule that reads the older must not raise.
+            older = inspect.getattr_static(cudnn, "allow_tf32")
+            stack.enter_context(intercept(older, "getter", lambda original: False, all_threads=True))
+        for switch in (cudnn.conv, cudnn.rnn) if has_newer else ():
+            change(switch, "fp32_precision", "ieee")
         yield
-
-
-def _restore_precision(switch: Any, precision: str) -> None:
-    switch.fp32_precision = "none"  # It then follows its parent, as it may have done before.
-    if switch.fp32_precision != precision:
-        switch.fp32_precision = precision
 
 
 def _is_half(tensor: Any) -> bool:

@@ -1,6 +1,8 @@
 """Hand-written rules in PyTorch: how they are found and isolated. tests/core judges their arithmetic."""
 
 import copy
+import subprocess
+import sys
 import typing
 from functools import partial
 
@@ -262,3 +264,37 @@ def test_the_newer_switches_are_off_too_and_still_follow_their_parent():
         assert passes(check_rounding_kernel(BLOCKS, tf32_dot(lambda: matmul.fp32_precision == "tf32")))
         assert matmul.fp32_precision == "tf32"
     assert matmul.fp32_precision == "none"
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs the newer switches")
+def test_each_switch_answers_to_the_global_one_as_it_did_before():
+    """In a new process, since nothing can put cuDNN's switches back into their first state."""
+    code = f"import {__name__} as tests; tests.check_switches_are_restored()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def check_switches_are_restored():
+    backends, cudnn = torch.backends, torch.backends.cudnn
+
+    def answers():
+        found = [precisions()]
+        for precision in ("none", "ieee", "tf32"):
+            with backends.flags(fp32_precision=precision):
+                found.append(precisions())
+        return found
+
+    def is_on():
+        return cudnn.allow_tf32 or backends.cuda.matmul.allow_tf32 or "tf32" in precisions()
+
+    for switch, name, value in [
+        (backends, "fp32_precision", "none"),
+        (backends, "fp32_precision", "tf32"),
+        (cudnn, "fp32_precision", "tf32"),
+        (backends.cuda.matmul, "allow_tf32", True),
+        (cudnn.conv, "fp32_precision", "tf32"),
+        (cudnn, "allow_tf32", True),
+    ]:
+        setattr(switch, name, value)
+        before = answers()
+        assert passes(check_rounding_kernel(BLOCKS, tf32_dot(is_on)))
+        assert answers() == before
