@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from gradbridge.plugin import is_instance
+from gradbridge_keras import internals
 
 
 def optimizer_variables(optimizer: Any) -> list[Any] | None:
     """The variables that a Keras 3 optimizer was built for. None if it is something else."""
     if not is_instance(optimizer, "keras", "Optimizer"):
         return None
-    return list(getattr(innermost(optimizer), "_trainable_variables", ()))
+    return internals.built_variables(innermost(optimizer))
 
 
 def is_unbuilt(optimizer: Any) -> bool:
@@ -22,9 +23,8 @@ def is_unbuilt(optimizer: Any) -> bool:
 
 
 def legacy_keys(optimizer: Any) -> list[Any]:
-    """How a Keras 2 optimizer knows its variables: by TensorFlow's unique key of each."""
-    inner = innermost(optimizer)
-    return list(getattr(inner, "_index_dict", None) or getattr(inner, "_slots", None) or ())
+    """TensorFlow's unique key of each variable that a Keras 2 optimizer holds."""
+    return internals.variable_keys(innermost(optimizer))
 
 
 def innermost(optimizer: Any) -> Any:
@@ -35,7 +35,7 @@ def innermost(optimizer: Any) -> Any:
 def learning_rate(optimizer: Any) -> Any:
     """A number or a scalar of the engine. None if only the script's own code, which may not run, knows it."""
     inner = innermost(optimizer)
-    setting = getattr(inner, "_hyper", {}).get("learning_rate", getattr(inner, "_learning_rate", None))
+    setting = internals.rate_setting(inner)
     if not callable(setting):
         return setting
     is_built_in = type(setting).__module__.partition(".")[0] in ("keras", "tf_keras")
@@ -45,8 +45,7 @@ def learning_rate(optimizer: Any) -> Any:
 def loss_scale(optimizer: Any) -> Any:
     """By how much it multiplies a loss, as a number or a variable. None if it does not."""
     if hasattr(optimizer, "get_scaled_loss"):
-        scale = optimizer._loss_scale
-        return getattr(scale, "current_loss_scale", scale)
+        return internals.scale_of(optimizer)
     if hasattr(optimizer, "inner_optimizer"):
         return getattr(optimizer, "dynamic_scale", getattr(optimizer, "initial_scale", None))
     return getattr(optimizer, "loss_scale_factor", None)
@@ -59,7 +58,7 @@ def finite_steps(optimizer: Any) -> Any:
 
 def update_counter(optimizer: Any) -> Any:
     """The variable that counts the calls of `apply`, or None."""
-    return getattr(innermost(optimizer), "_iterations", None)
+    return internals.iterations(innermost(optimizer))
 
 
 def calls_per_update(optimizer: Any) -> int:

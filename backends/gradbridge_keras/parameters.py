@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradbridge.plugin import Parameter, frozen_cause, is_instance, join_name
+from gradbridge_keras import internals
 
 
 def is_layer(value: Any) -> bool:
@@ -15,7 +16,7 @@ def is_layer(value: Any) -> bool:
 
 
 def is_variable(value: Any) -> bool:
-    return is_instance(value, "keras", "Variable", "src.backend.Variable")
+    return is_instance(value, "keras", "Variable", internals.VARIABLE_CLASS)
 
 
 def engine_of(value: Any) -> str | None:

@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any
 
 from gradbridge.plugin import Location, Locator, intercept
+from gradbridge_keras import internals
 
 Call = Callable[..., Any]
 
@@ -36,10 +37,7 @@ def definition_of(layer: Any) -> Location | None:
 def placed_definitions(engine: str, locator: Locator) -> Iterator[None]:
     """Until exit, if Keras 3 is imported and runs on `engine`."""
     keras: Any = sys.modules.get("keras")
-    if (
-        not hasattr(getattr(keras, "Function", None), "_run_through_graph")
-        or keras.backend.backend() != engine
-    ):
+    if not internals.can_see_graph_runs(keras) or keras.backend.backend() != engine:
         yield
         return
     frames: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
@@ -62,7 +60,7 @@ def placed_definitions(engine: str, locator: Locator) -> Iterator[None]:
 
     with (
         intercept(keras.Operation, "__new__", define, all_threads=True),
-        intercept(keras.Function, "_run_through_graph", run, all_threads=True),
+        internals.intercept_graph_runs(keras, run),
     ):
         yield
 

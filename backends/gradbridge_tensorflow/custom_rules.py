@@ -24,6 +24,7 @@ from gradbridge.plugin import (
 )
 from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals, state
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.rules import gradient_override
 from gradbridge_tensorflow.tracing.walk import bodies_of
@@ -58,8 +59,8 @@ class Listener:
     @contextmanager
     def hooked(self, guard: Guard | None = None) -> Iterator[None]:
         with (
-            internals.hook("custom gradients", self._around, guard, all_threads=True),
-            internals.hook("symbolic custom gradients", self._around, guard, all_threads=True),
+            patches.hook("custom gradients", self._around, guard, all_threads=True),
+            patches.hook("symbolic custom gradients", self._around, guard, all_threads=True),
         ):
             yield
 

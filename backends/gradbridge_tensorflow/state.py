@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradbridge.plugin import swallowed
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import rules
 from gradbridge_tensorflow.tracing.owner import Owner
@@ -78,7 +79,7 @@ class SavedVariables(Owner):
 
         with ExitStack() as stack:
             for what, around in (("fast operations", fast), ("slow operations", slow), ("graph calls", call)):
-                stack.enter_context(internals.hook(what, around, all_threads=True))
+                stack.enter_context(patches.hook(what, around, all_threads=True))
             yield
 
     def shift(self, handle: Any) -> None:
@@ -162,9 +163,9 @@ class Randomness:
             return result
 
         with ExitStack() as stack:
-            stack.enter_context(internals.hook("random seeds", seeds))
+            stack.enter_context(patches.hook("random seeds", seeds))
             for what, (stateless, names) in _DRAWS.items():
-                stack.enter_context(internals.hook(what, partial(draw, stateless, names)))
+                stack.enter_context(patches.hook(what, partial(draw, stateless, names)))
             yield drawn
 
     def keep(self, draws: Collection[Any]) -> None:
@@ -198,7 +199,7 @@ class FreshFunctions:
     @contextmanager
     def substituted(self, *, eagerly: bool) -> Iterator[None]:
         """With `eagerly` the user's functions are not traced at all, so that every value in them is seen."""
-        with internals.hook("function calls", partial(self._call, eagerly)):
+        with patches.hook("function calls", partial(self._call, eagerly)):
             yield
 
     def caveats(self) -> list[str]:

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pickle
+import pkgutil
 import sys
 import warnings
 from contextlib import ExitStack
@@ -108,7 +109,14 @@ TRAININGS = {
 
 def private_uses(backend):
     """A backend keeps all its uses of a framework's private names in these functions."""
-    internals = importlib.import_module(f"gradbridge_{backend}.internals")
+    for package in (f"gradbridge_{backend}", "gradbridge_keras"):
+        internals = importlib.import_module(f"{package}.internals")
+        yield from functions_in(internals)
+        for part in pkgutil.iter_modules(getattr(internals, "__path__", ()), f"{internals.__name__}."):
+            yield from functions_in(importlib.import_module(part.name))
+
+
+def functions_in(internals):
     for name, value in list(vars(internals).items()):
         is_own = getattr(value, "__module__", None) == internals.__name__
         if inspect.isclass(value):

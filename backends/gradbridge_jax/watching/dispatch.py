@@ -19,6 +19,7 @@ from gradbridge import GradbridgeWarning
 from gradbridge.toolkit.hooks import guarded
 from gradbridge_jax import internals
 from gradbridge_jax.guards import own_work
+from gradbridge_jax.internals import jit
 from gradbridge_jax.jaxprs.program import nested_equations
 from gradbridge_jax.watching.compiled import CompiledCall, CompiledStep
 from gradbridge_jax.watching.lineage import has_gradient
@@ -66,18 +67,18 @@ class Dispatch:
 
         try:
             with (
-                internals.intercept_dispatch(guarded(self._call, guard), guarded(self._execute, guard)),
-                internals.intercept_ahead_of_time(self._call_compiled, guard),
-                internals.after_fast_calls(after_fast_call) as self._join_thread,
+                jit.intercept_dispatch(guarded(self._call, guard), guarded(self._execute, guard)),
+                jit.intercept_ahead_of_time(self._call_compiled, guard),
+                jit.after_fast_calls(after_fast_call) as self._join_thread,
             ):
-                for jitted in internals.compiled_functions():  # Those compiled earlier show themselves once.
-                    internals.take_slow_path(jitted)
+                for jitted in jit.compiled_functions():  # Those compiled earlier show themselves once.
+                    jit.take_slow_path(jitted)
                 yield
         finally:
-            internals.evictions.withdraw()
+            jit.evictions.withdraw()
 
     def _call(self, original: Callable[..., Any], plan: Any, inputs: Any, function: Any, *rest: Any) -> Any:
-        self._running.function = function if internals.is_dispatched_directly(plan) else None
+        self._running.function = function if jit.is_dispatched_directly(plan) else None
         try:
             return original(plan, inputs, function, *rest)
         finally:
@@ -92,7 +93,7 @@ class Dispatch:
             step = self._step_of(jaxpr, function, options["name"], any(options["donated_invars"]))
         if step is None:
             result = original(*inputs, jaxpr=jaxpr, **options)
-            if function is None or not internals.is_operation(function):
+            if function is None or not jit.is_operation(function):
                 self._follow_call(jaxpr, inputs, result[0])
             elif self._trail and not self._observer.nesting:
                 with self._observer.attempt(_UPDATE):
@@ -104,7 +105,7 @@ class Dispatch:
                 call.ran(result[0])
         with monitor.guard():
             if function is None or (step.changes_inputs and self._wants_inputs(step)):
-                return internals.uncached(result, function)
+                return jit.uncached(result, function)
         return result
 
     def _call_compiled(self, run: Callable[[], Any], jaxpr: Any, inputs: Sequence[Any], donates: bool) -> Any:
@@ -129,7 +130,7 @@ class Dispatch:
                 self._trail.follow_call(jaxpr, inputs, results)
 
     def _after_fast_call(self, jitted: Any, args: Any, kwargs: Any, output: Any) -> None:
-        function = internals.function_behind(jitted)
+        function = jit.function_behind(jitted)
         _, steps = self._functions.get(id(function), (None, ()))
         if not (any(steps) or self._trail) or own_work or self._monitor.paused:
             return
@@ -139,20 +140,20 @@ class Dispatch:
             marks := self._trail.marks_of(leaves := _leaves((args, kwargs)))
         ):
             with self._observer.attempt(_UPDATE):
-                if function is None or internals.is_operation(function):
+                if function is None or jit.is_operation(function):
                     self._trail.follow_operation(getattr(jitted, "__name__", ""), leaves, _leaves(output))
                 elif has_gradient(marks):
-                    self._trail.follow_call(*internals.flat_call(jitted, args, kwargs), _leaves(output))
+                    self._trail.follow_call(*jit.flat_call(jitted, args, kwargs), _leaves(output))
 
     def _after_fast_step(self, jitted: Any, args: Any, kwargs: Any, output: Any, steps: Any) -> None:
         step = next(iter(steps))
         if len(steps) > 1:
             with self._observer.attempt(STEP):
-                step = self._steps.get(internals.flat_call(jitted, args, kwargs)[0])
+                step = self._steps.get(jit.flat_call(jitted, args, kwargs)[0])
         if step is not None:
             if step.changes_inputs:
                 self._cached[jitted] = step
-            stepping = self._stepping(step, lambda: internals.flat_inputs(jitted, args, kwargs, step.arity))
+            stepping = self._stepping(step, lambda: jit.flat_inputs(jitted, args, kwargs, step.arity))
             with stepping as call, self._observer.attempt(STEP):
                 call.ran(_leaves(output))
 
@@ -171,7 +172,7 @@ class Dispatch:
             self._observer.settle()
             for jitted, other in list(self._cached.items()):
                 if self._wants_inputs(other):
-                    internals.take_slow_path(jitted)
+                    jit.take_slow_path(jitted)
                     self._cached.pop(jitted, None)
 
     def _wants_inputs(self, step: CompiledStep) -> bool:
@@ -179,7 +180,7 @@ class Dispatch:
 
     def _step_of(self, jaxpr: Any, function: Any, name: str, donates: bool) -> CompiledStep | None:
         self._has_donation |= donates
-        if function is not None and internals.is_operation(function):
+        if function is not None and jit.is_operation(function):
             return None
         if jaxpr not in self._steps:
             self._steps[jaxpr] = None

@@ -15,6 +15,7 @@ from gradbridge.plugin import Monitor, Pause
 from gradbridge.toolkit.hooks import guarded
 from gradbridge_jax import internals, recognition
 from gradbridge_jax.guards import own_work
+from gradbridge_jax.internals import jit
 from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.watching.dispatch import Dispatch
 from gradbridge_jax.watching.eager import CALL, Recording
@@ -146,7 +147,7 @@ def watch(module: str, monitor: Monitor) -> Iterator[None]:
         if monitor.eager:
             hooks.callback(jax.config.update, "jax_disable_jit", jax.config.jax_disable_jit)
             jax.config.update("jax_disable_jit", True)
-        if internals.can_see_dispatch():
+        if jit.can_see_dispatch():
             hooks.enter_context(Dispatch(observer).hooked())
         elif not monitor.eager:
             monitor.caveat(_NO_DISPATCH)

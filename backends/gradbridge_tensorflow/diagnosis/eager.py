@@ -28,6 +28,7 @@ from gradbridge.plugin import (
 from gradbridge_tensorflow import internals, measuring, state
 from gradbridge_tensorflow.custom_rules import Listener
 from gradbridge_tensorflow.diagnosis.own_calls import OwnCalls
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.losses import shape_of
 from gradbridge_tensorflow.parameters import (
     describe_all,
@@ -70,7 +71,7 @@ class EagerExperiment(Experiment):
     @property
     def caveats(self) -> Sequence[str]:  # type: ignore[override]
         return [
-            *internals.caveats(),
+            *patches.caveats(),
             *self.functions.caveats(),
             *([_UNTRACEABLE] if self.is_untraceable else []),
         ]

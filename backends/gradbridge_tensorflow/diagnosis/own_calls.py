@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gradbridge.plugin import FlowBuilder, Gradient, Graph, ancestors
 from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import unwrapped
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.recorder import Recorder, note_derivatives
@@ -52,7 +53,7 @@ class OwnCalls:
             self._note(call, tf.nest.flatten(results), recorder, tapes)
             return tf.nest.pack_sequence_as(results, call.results)
 
-        with tapes.followed(), internals.hook("tape gradients", gradient):
+        with tapes.followed(), patches.hook("tape gradients", gradient):
             yield
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradbridge.plugin import CustomRule, Experiment, Flow, Gradients, Graph, Nudge, Problem, Run, Verifier
-from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import named_parameters
 from gradbridge_tensorflow.tf1.graphs import described, session_of, terms_of, traced
 from gradbridge_tensorflow.tf1.sessions import Evaluation, ReplayProgram, ancestors, is_tied, missing_inputs
@@ -35,7 +35,7 @@ class SymbolicExperiment(Experiment, Run):
     def caveats(self) -> Sequence[str]:  # type: ignore[override]
         is_initial = self._evaluation is not None and self._session is None
         initial = ["The variables have their initial values. Pass session= to use the current ones."]
-        return [*internals.caveats(), *(initial if is_initial else [])]
+        return [*patches.caveats(), *(initial if is_initial else [])]
 
     def run(self, nudge: Nudge | None = None) -> Run:
         return self

@@ -22,6 +22,7 @@ from gradbridge.plugin import (
 )
 from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.tracing.builder import Builder
 from gradbridge_tensorflow.tracing.walk import CALLS
@@ -61,9 +62,9 @@ class Backward:
     @contextmanager
     def observed(self, guard: Guard | None = None) -> Iterator[None]:
         with (
-            internals.hook("gradient rules", self._lookup, guard),
-            internals.hook("taped operations", self._taped, guard),
-            internals.hook("zero gradients", self._zeros, guard),
+            patches.hook("gradient rules", self._lookup, guard),
+            patches.hook("taped operations", self._taped, guard),
+            patches.hook("zero gradients", self._zeros, guard),
         ):
             yield
 

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from gradbridge.plugin import Nudge, intercept
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.internals import patches
 
 _CONSTRUCTORS = ("array", "asarray", "asanyarray", "ascontiguousarray")
 _SHAPE_ONLY = {"shape", "ndim", "size", "result_type", "zeros_like", "ones_like", "empty_like", "full_like"}
@@ -50,8 +51,8 @@ def through_numpy(recorder: Listener) -> Iterator[None]:
         _recorders.setdefault(thread, []).append(recorder)
         for name in _CONSTRUCTORS:
             stack.enter_context(intercept(np, name, partial(_construct, recorder, f"numpy.{name}")))
-        stack.enter_context(internals.tensor_protocol("__array_function__", _array_function))
-        stack.enter_context(internals.tensor_protocol("__array_wrap__", _array_wrap))
+        stack.enter_context(patches.tensor_protocol("__array_function__", _array_function))
+        stack.enter_context(patches.tensor_protocol("__array_wrap__", _array_wrap))
         yield
 
 

@@ -13,6 +13,7 @@ from gradbridge.debug import log_answer
 from gradbridge.plugin import Flow, Gradients, Graph, Health, Location, Nudge, Role, joint_health
 from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import storage_of
 from gradbridge_tensorflow.tracing import escapes, places, rules
 from gradbridge_tensorflow.tracing.backward import Backward
@@ -66,10 +67,8 @@ class Recorder:
         }
         with ExitStack() as stack:
             for what, around in hooks.items():
-                stack.enter_context(internals.hook(what, around, guard))
-            stack.enter_context(
-                internals.hook("py_function results", self._py_result, guard, all_threads=True)
-            )
+                stack.enter_context(patches.hook(what, around, guard))
+            stack.enter_context(patches.hook("py_function results", self._py_result, guard, all_threads=True))
             stack.enter_context(self.backward.observed(guard))
             yield
 

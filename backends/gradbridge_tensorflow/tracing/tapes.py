@@ -16,6 +16,7 @@ import tensorflow as tf
 from gradbridge.plugin import TOTAL, Graph, Location, ancestors, descendants
 from gradbridge.toolkit.hooks import Guard
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import places
 
@@ -144,7 +145,7 @@ class Tapes:
         }
         with ExitStack() as stack:
             for what, around in hooks.items():
-                stack.enter_context(internals.hook(what, around, guard, all_threads=all_threads))
+                stack.enter_context(patches.hook(what, around, guard, all_threads=all_threads))
             yield
 
     def is_any_open(self, besides: Any = None) -> bool:

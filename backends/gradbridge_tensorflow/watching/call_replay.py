@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gradbridge.plugin import TOTAL, Flow, Gradients
 from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import is_variable, storage_of
 from gradbridge_tensorflow.tracing.recorder import Recorder
 from gradbridge_tensorflow.watching.calls import Request, Values
@@ -160,4 +161,4 @@ def _as_in_xla() -> AbstractContextManager[object]:
             return original(registry, name)
         return lambda operation, cotangent: cotangent * slope(operation.outputs[0])
 
-    return internals.hook("gradient rules", look_up)
+    return patches.hook("gradient rules", look_up)

@@ -21,6 +21,7 @@ from gradbridge.plugin import (
     swallowed,
 )
 from gradbridge_tensorflow import internals, measuring
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import describe, identity, is_variable, storage_of, unwrapped
 from gradbridge_tensorflow.tracing import rules, tapes
 from gradbridge_tensorflow.tracing.tapes import GradientCall, TracedCall
@@ -150,7 +151,7 @@ class Request:
             {TOTAL: measuring.total(values.targets)},
             gradients,
             placed,
-            internals.caveats(),
+            patches.caveats(),
             values.weights,
             None if self.call.is_jacobian else measuring.silences(values.results),
             values.scale,

@@ -14,6 +14,7 @@ from gradbridge.plugin import Monitor, Pause, intercept
 from gradbridge.toolkit.hooks import guarded
 from gradbridge_keras.hooks import split_pairs
 from gradbridge_tensorflow import internals, state
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.parameters import is_variable
 from gradbridge_tensorflow.tracing import places
 from gradbridge_tensorflow.watching import clipping
@@ -51,7 +52,7 @@ class Hooks(gradbridge_keras.Listener):
             "jacobians": partial(self._tape_gradient, True),
             "batch jacobians": self._batch_jacobian,
             "forward derivatives": self._forward_derivative,
-            **{what: partial(self._assign, "assign_add" in what) for what in internals.ASSIGNMENTS},
+            **{what: partial(self._assign, "assign_add" in what) for what in patches.ASSIGNMENTS},
             "new variables": self._new_variable,
             "symbolic gradients": self._symbolic_gradients,
             "graph calls": self._graph_call,
@@ -68,9 +69,9 @@ class Hooks(gradbridge_keras.Listener):
             stack.enter_context(recording.tapes.followed(guard, all_threads=True))
             stack.enter_context(observer.rules.hooked(guard))
             for what, around in private.items():
-                stack.enter_context(internals.hook(what, around, guard, all_threads=True))
+                stack.enter_context(patches.hook(what, around, guard, all_threads=True))
             if self._monitor.eager:  # It runs the script's function itself, so it cannot be guarded.
-                stack.enter_context(internals.hook("function calls", self._uncompiled, all_threads=True))
+                stack.enter_context(patches.hook("function calls", self._uncompiled, all_threads=True))
             for owner, name, around in public:
                 hook = guarded(around, guard, lists=name == "apply_gradients")
                 stack.enter_context(
@@ -222,7 +223,7 @@ class Hooks(gradbridge_keras.Listener):
         is_inner = self._symbolic.differentiating or more.get("src_graph") is not None
         if not (is_inner or tf.executing_eagerly() or self._is_ignored()):
             with self._monitor.attempt(CALL):
-                options = dict(zip(internals.GRADIENT_OPTIONS, rest, strict=False)) | more
+                options = dict(zip(patches.GRADIENT_OPTIONS, rest, strict=False)) | more
                 call = self._recording.tapes.begin_call(None, ys, xs)
                 call.is_plain = options.get("grad_ys") is None and not options.get("stop_gradients")
                 call.location = places.here()

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import grad
 
 import gradbridge
-from gradbridge_jax import internals
+from gradbridge_jax.internals import jit
 from tests.backends.jax.loops import (
     X,
     assert_one_problem,
@@ -172,7 +172,7 @@ def test_a_step_that_is_compiled_ahead_of_time():
 
 
 def test_without_the_private_dispatch_names_there_is_a_caveat(monkeypatch):
-    monkeypatch.setattr(internals, "_DISPATCH", ("_renamed_in_a_later_version",))
+    monkeypatch.setattr(jit, "_DISPATCH", ("_renamed_in_a_later_version",))
     report = watched(lambda: repeat(jax.jit(lambda p: descend(rounded, p))))
     assert_one_problem(report, "non_differentiable", "a")
     assert any("only their structure" in caveat for caveat in report.caveats)

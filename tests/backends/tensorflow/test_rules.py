@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import gradbridge
 from gradbridge_tensorflow import internals
+from gradbridge_tensorflow.internals import patches
 from gradbridge_tensorflow.tracing import rules
 
 KINDS = """
@@ -88,7 +89,7 @@ def test_structure_agrees_with_the_real_gradient(name):
 
 @pytest.mark.swallows("no attribute 'renamed'")
 def test_a_missing_private_name_costs_a_caveat(monkeypatch):
-    monkeypatch.setitem(internals._TARGETS, "tape watches", "eager.backprop:GradientTape.renamed")
-    monkeypatch.setattr(internals, "_missing", set())
+    monkeypatch.setitem(patches._TARGETS, "tape watches", "eager.backprop:GradientTape.renamed")
+    monkeypatch.setattr(patches, "_missing", set())
     report = gradbridge.diagnose(lambda p: tf.square(p[0]), [tf.Variable(1.0)])
     assert report.ok and "hides tape watches" in report.caveats[0]
