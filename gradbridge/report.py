@@ -58,7 +58,7 @@ class Finding:
     """Why it happens."""
     op: str | None = None
     likely: bool = False
-    """It could not be confirmed."""
+    """Whether the fault could not be confirmed."""
     related: tuple[Step, ...] = ()
     """Further cuts on the same path, and other places that share in the fault."""
     path: tuple[Step, ...] = ()
@@ -72,7 +72,7 @@ class Sample(NamedTuple):
 
     step: int
     loss: float | None
-    """Without any loss scale, like the gradient norms."""
+    """The loss without any loss scale, like the gradient norms."""
     gradient_norms: Mapping[str, float]
     weight_norms: Mapping[str, float]
     update_sizes: Mapping[str, float]

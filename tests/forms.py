@@ -52,8 +52,8 @@ def entries(draw, dtype):
     if dtype == "complex64":
         values = values + 1j * values[::-1]
     values *= 2.0 ** draw(st.sampled_from([-6, 0, 9] if dtype == "float16" else [-90, -6, 0, 90]))
-    if count and (spoiled := draw(st.sampled_from([None, None, None, np.nan, np.inf, -np.inf]))):
-        values[draw(st.integers(0, count - 1)), 0] = spoiled
+    if count and (nonfinite := draw(st.sampled_from([None, None, None, np.nan, np.inf, -np.inf]))):
+        values[draw(st.integers(0, count - 1)), 0] = nonfinite
     return Entries(np.array(rows, np.int64), values.astype(dtype))
 
 
@@ -150,16 +150,16 @@ def check_numbers_as_limits(make):
 
 def check_tuples(variable, tensor, value=lambda result: result):
     """Variables that hold gradients count in any container, and the variable of a pair in none."""
-    three, four, zero, spoiled = (variable(np.array([n], "float32")) for n in (3, 4, 0, np.nan))
+    three, four, zero, nonfinite = (variable(np.array([n], "float32")) for n in (3, 4, 0, np.nan))
     for holding in (lambda *two: two, Two, lambda *two: [two], lambda a, b: ((zero, a), b)):
         assert value(gradbridge.global_norm(holding(three, four))) == 5
-        assert not value(gradbridge.all_finite(holding(three, spoiled)))
+        assert not value(gradbridge.all_finite(holding(three, nonfinite)))
     clipped, _ = gradbridge.clip_by_global_norm((three, four), 2.5)
     assert [float(value(each)[0]) for each in clipped] == [1.5, 2]
-    pairs = [(tensor(np.array([5], "float32")), spoiled), (None, four)]
+    pairs = [(tensor(np.array([5], "float32")), nonfinite), (None, four)]
     clipped, norm = gradbridge.clip_by_global_norm(pairs, 2.5)
     assert value(norm) == 5 and value(gradbridge.all_finite(pairs))
-    assert clipped[0][1] is spoiled and clipped[1][1] is four
+    assert clipped[0][1] is nonfinite and clipped[1][1] is four
 
 
 def check_huge_table(make, run=tools):

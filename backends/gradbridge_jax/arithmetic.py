@@ -122,7 +122,7 @@ def _clipped(gradients: Sequence[Any], norm: Any, limit: Any) -> list[Any]:
 
     with jax.numpy_dtype_promotion("standard"):
         limit = _widened(jnp.asarray(limit)).reshape(())
-        is_above = norm > limit  # Not for a NaN, which would spoil the padding.
+        is_above = norm > limit  # Not for a NaN, which would spread to the padding.
         factor = jnp.where(is_above, limit, 1) / jnp.where(is_above, norm, 1)
         return list(map(scaled, gradients))
 

@@ -65,7 +65,7 @@ def holders_in(program: Program) -> list[object]:
 
 
 def uses_in(program: Program) -> list[Use]:
-    """Those through which the loss passes a gradient to a parameter."""
+    """The custom rules through which the loss passes a gradient to a parameter."""
     finder = _Finder()
     if not finder.holds_rules(program.eqns):
         return []

@@ -29,7 +29,7 @@ def densify(gradient: Any, request: DenseRequest) -> Any:
 
 
 def zeros_like(value: Any) -> Any:
-    """None for a model, whose gradient is missing as a whole."""
+    """Zeros in the shape of a value. None for a model, whose gradient is missing as a whole."""
     if recognition.is_array(value):
         return jnp.zeros_like(value)
     if recognition.is_keras(value) and hasattr(value, "value"):

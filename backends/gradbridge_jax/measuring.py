@@ -70,8 +70,8 @@ def _devices_of(sharding: Any) -> object:
 
 def in_device_memory(array: Any) -> Any:
     """JAX refuses to combine a value in host memory with any other."""
-    is_away = getattr(jax.typeof(array), "memory_space", None) == jax.memory.Space.Host
-    return jax.device_put(array, jax.memory.Space.Device) if is_away else array
+    is_offloaded = getattr(jax.typeof(array), "memory_space", None) == jax.memory.Space.Host
+    return jax.device_put(array, jax.memory.Space.Device) if is_offloaded else array
 
 
 def is_worth_compiling(program: Program) -> bool:

@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 
     @property
     def variable(self) -> Any:
-        """As an optimizer wants it."""
+        """The parameter in the form that an optimizer takes."""
         return self.key if self.holder == "keras" else self.value
 
 

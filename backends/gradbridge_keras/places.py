@@ -20,7 +20,7 @@ from gradbridge_keras import internals
 Call = Callable[..., Any]
 
 HIDDEN_PACKAGES = ("keras", "tf_keras", "gradbridge_keras")
-"""Their frames are never the place of a fault."""
+"""The packages whose frames are never the place of a fault."""
 
 _FORWARD = (lambda call, /, *args, **kwargs: call(*args, **kwargs)).__code__
 
@@ -35,7 +35,7 @@ def definition_of(layer: Any) -> Location | None:
 
 @contextmanager
 def placed_definitions(engine: str, locator: Locator) -> Iterator[None]:
-    """Until exit, if Keras 3 is imported and runs on `engine`."""
+    """Note the line that defines each layer, if Keras 3 is imported and runs on `engine`."""
     keras: Any = sys.modules.get("keras")
     if not internals.can_see_graph_runs(keras) or keras.backend.backend() != engine:
         yield

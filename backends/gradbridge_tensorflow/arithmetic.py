@@ -81,7 +81,7 @@ def _values(gradient: Any) -> Any:
 
 
 def _real(values: Any) -> Any:
-    """With the same norm, in single precision at least."""
+    """Real values with the same norm, in single precision at least."""
     if values.dtype in _WIDE:
         return values
     if values.dtype.is_complex:

@@ -86,7 +86,8 @@ class Listener:
         key, is_eager = getattr(function, "__code__", None), tf.executing_eagerly()
         if self._sightings[key] >= MAX_SIGHTINGS or not users_definition(function, places.LOCATOR):
             return original(function, args, kwargs)
-        self._sightings[key] += is_eager
+        if is_eager:
+            self._sightings[key] += 1
         applied, given = places.here(), tf.nest.flatten((args, kwargs))
         watched = internals.are_watched(given)
         registered: list[tuple[str, int]] = []

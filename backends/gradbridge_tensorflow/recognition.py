@@ -8,7 +8,7 @@ import gradbridge_keras
 from gradbridge.plugin import is_instance
 
 HIDDEN_PACKAGES = ("tensorflow", "numpy", "gradbridge_tensorflow", *gradbridge_keras.HIDDEN_PACKAGES)
-"""Their frames are never the place of a fault."""
+"""The packages whose frames are never the place of a fault."""
 
 
 def is_tensor_like(value: Any) -> bool:

@@ -103,7 +103,7 @@ def read(handle: Any) -> Any:
 
 
 class Reader:
-    """As `read`, for many handles and many times."""
+    """Reads the values behind many handles, many times over, as `read` does for one."""
 
     def __init__(self, handles: Mapping[str, Any]) -> None:
         self._by_device: dict[str, list[tuple[str, Any, Any]]] = {}
@@ -169,7 +169,7 @@ class Randomness:
             yield drawn
 
     def keep(self, draws: Collection[Any]) -> None:
-        """These went into new variables, so the user's call will not draw them again."""
+        """Count draws that went into new variables, since the user's call will not make them again."""
         self._kept += len(draws)
 
     def finish(self) -> None:

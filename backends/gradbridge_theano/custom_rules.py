@@ -29,12 +29,12 @@ class _Use(NamedTuple):
     rule: CustomRule
     live: tuple[int, ...]
     outputs: tuple[int, ...]
-    """Those that a gradient arrives at."""
+    """The outputs that a gradient arrives at."""
     is_inner: bool
 
 
 class UsersRules:
-    """Those through which an objective passes a gradient to a parameter."""
+    """The hand-written rules through which an objective passes a gradient to a parameter."""
 
     def __init__(self, verifier: Verifier, library: Library, objective: Objective) -> None:
         self._verifier, self._objective = verifier, objective
@@ -56,7 +56,7 @@ class UsersRules:
 
 
 def users_nodes(rules: Rules, nodes: Sequence[Any]) -> Iterator[Any]:
-    """Those whose op runs the user's Python, at any depth."""
+    """The nodes whose op runs the user's Python, at any depth."""
     for node in nodes:
         if rules.is_user_code(node.op):
             yield node

@@ -107,7 +107,7 @@ class _PlainFrame:
 
 
 def _plain_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From `frame` outwards, up to the script itself."""
+    """The frames from `frame` outwards, up to the script itself."""
     while frame is not None and frame.f_globals.get("__name__") != "gradbridge.cli":
         if package_of_frame(frame) not in ("gradbridge", "gradbridge_theano") and not is_stand_in(frame):
             yield frame

@@ -60,7 +60,7 @@ class Assessment:
     partial_cuts: list[HiddenCut] = field(default_factory=list)
     conclusions: list[Conclusion] = field(default_factory=list)
     unlisted: Collection[str] = ()
-    """Those whose fault only follows from another one, and so makes no finding."""
+    """The parameters whose fault only follows from another one, and so makes no finding."""
     structural: bool = False
     caveats: Sequence[str] = ()
     magnitudes: Magnitudes | None = None

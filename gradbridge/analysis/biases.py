@@ -91,7 +91,7 @@ class Biases:
         return Health.ZERO in sent
 
     def _operands(self, addition: int) -> Iterable[int]:
-        """Of the product to which the bias is added."""
+        """The operands of the product to which the bias is added."""
         inputs = self.graph.inputs
         is_fused = self.graph.roles[addition] == "affine"
         return inputs[addition] if is_fused else [s for product in inputs[addition] for s in inputs[product]]

@@ -29,7 +29,7 @@ class Fault(NamedTuple):
     zero_term: Literal["reached", "weighted"] | None = None
     """The zeros come from a summand of the loss that has reached 0, or is multiplied by 0."""
     trace_at: int | None = None
-    """It has no line, and tracing this step of the run would give one."""
+    """For a fault without a line, the step of the run whose trace would give one."""
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -43,7 +43,7 @@ class Conclusion(NamedTuple):
     fault: Fault
     parameters: Sequence[str]
     severity: Severity | None = None
-    """None for that of its kind."""
+    """The severity, or None for that of the fault's kind."""
     explains: Collection[str] | None = None
     """The parameters whose other faults follow from it, if they are not just its own."""
 

@@ -45,7 +45,7 @@ class FindingWriter:
                 found += self._write(
                     "partial_cut", cut.fault._replace(detail=detail, hint=""), cut.parameters
                 )
-        # A NaN that spoils the loss and the gradients is one fault.
+        # A NaN that reaches the loss and the gradients is one fault.
         if (fault := assessment.loss_fault) and not any(finding.kind == "forward" for finding in found):
             found += self._of_loss(fault, None)
         found += self._of_repeats()

@@ -22,7 +22,7 @@ from gradbridge.evidence.observation import Flow, Observation
 from gradbridge.evidence.weights import Silence
 
 TINY_SHARE = 1e-5
-"""Of the largest gradient in the model."""
+"""A gradient is tiny below this share of the largest one in the model."""
 _LOST_SHARE = 1e-7
 """Healthy attention starts out below TINY_SHARE, so one pass alone must show more."""
 TINY_NORM, HUGE_NORM = 1e-7, 1e3
@@ -45,7 +45,7 @@ class Slope(NamedTuple):
 
     fault: Fault
     norm: float
-    """Of the parameter's gradient in this pass."""
+    """The norm of the parameter's gradient in this pass."""
     cancels: bool = False
     factors: Sequence[str] = ()
     """The parameters by which that line multiplies."""
@@ -165,7 +165,7 @@ def _fault(kind: str, graph: Graph, node: int, detail: str | None = None, hint: 
 
 class _Line(NamedTuple):
     nodes: list[int]
-    """Its operations of one kind on the way, each with a factor."""
+    """The line's operations of one kind on the way, each with a factor."""
     logarithm: float
 
     @property
@@ -223,7 +223,7 @@ class _Paths:
                 yield node
 
     def _measured_way(self, name: str, limit: int | None = None) -> list[int]:
-        """From the first operation that combines the parameter with something else."""
+        """The way to the loss, from the first operation that combines the parameter with something else."""
         copies = {self.graph.parameters.get(name)}
 
         def is_use(node: int) -> bool:

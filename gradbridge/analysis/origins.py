@@ -1,4 +1,4 @@
-"""Where a zero or a NaN that reaches a gradient was born."""
+"""Where a zero or a NaN that reaches a gradient arose."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ class Origins:
     def of_zeros(self, names: Iterable[str], learning: Collection[str]) -> dict[str, Fault]:
         """Where the gradient of each name became zero. `learning` are those with a good gradient."""
         faults = {}
-        births = self._births(names, Health.ZERO)
-        dead = {edge[0]: edge for edge, _ in births if self.graph.roles.get(edge[0]) == "activation"}
-        for edge, behind in births:
+        origins = self._origin_edges(names, Health.ZERO)
+        dead = {edge[0]: edge for edge, _ in origins if self.graph.roles.get(edge[0]) == "activation"}
+        for edge, behind in origins:
             # The weight that reads a dead activation has the same fault as those behind it.
             starts = (
                 start for s in self._zero_siblings(*edge) for start, _ in self._beginnings(s, Health.ZERO)
@@ -58,7 +58,7 @@ class Origins:
 
     def of_nonfinite(self, names: Iterable[str]) -> dict[str, Fault]:
         faults: dict[str, Fault] = {}
-        for (node, source), behind in self._births(names, Health.NONFINITE):
+        for (node, source), behind in self._origin_edges(names, Health.NONFINITE):
             if unplaced := [name for name in behind if name not in faults]:
                 fault = self._of_hook("backward", node, source, ()) or self._forward_origin(node)
                 fault = fault or self._fault("backward", node)
@@ -96,21 +96,25 @@ class Origins:
         hint = _FROZEN_BY_HOOK if is_frozen else _HOOK_HINT
         return fault._replace(detail=_HOOK.format("not zero", "zeros"), hint=hint, benign=is_frozen)
 
-    def _births(self, names: Iterable[str], symptom: Health) -> list[tuple[tuple[int, int], list[str]]]:
-        """The (node, input) edges on which a gradient gets the symptom, each with the names behind it."""
+    def _origin_edges(self, names: Iterable[str], symptom: Health) -> list[tuple[tuple[int, int], list[str]]]:
+        """The (node, input) edges on which a gradient gets the symptom, each with the names behind it.
+
+        In `relu(x @ w)` with a dead ReLU, a good gradient arrives at the ReLU and zeros leave it. So the edge
+        is (relu, matmul), and `w` lies behind it.
+        """
         starts = [self.graph.parameters[name] for name in names if name in self.graph.parameters]
         carriers: dict[int, list[int]] = {}
         edges = []
         queue, seen, showing = list(starts), set(starts), _showing(symptom)
         for source in queue:
             senders = [(node, self._sent(node, source)) for node in self.consumers.get(source, ())]
-            sick = [node for node, sent in senders if sent is None or sent in showing]
-            sound = [node for node, sent in senders if sent is not None and sent not in showing]
+            affected = [node for node, sent in senders if sent is None or sent in showing]
+            healthy = [node for node, sent in senders if sent is not None and sent not in showing]
             arrives = self.flow.cotangents.get(source)
-            if sound and arrives in showing and (symptom == Health.ZERO or not sick):
-                edges.append((sound[-1], source))  # Sound parts cancel, or overflow when they are added.
+            if healthy and arrives in showing and (symptom == Health.ZERO or not affected):
+                edges.append((healthy[-1], source))  # Healthy parts cancel, or overflow when they are added.
                 continue
-            for node in sick:
+            for node in affected:
                 cotangent = self.flow.cotangents.get(node, Health.FINE if node in self.ends else None)
                 if cotangent is not None and cotangent not in showing:
                     edges.append((node, source))
@@ -179,18 +183,18 @@ class Origins:
         readers, found = {node: node}, []
         queue, showing = [node], _showing(symptom)
         for current in queue:
-            sick = [source for source in self.graph.sources(current) if self._value(source) in showing]
-            if not sick and self._value(current) in showing:
+            affected = [source for source in self.graph.sources(current) if self._value(source) in showing]
+            if not affected and self._value(current) in showing:
                 found.append((current, readers[current]))
-            for source in sick:
+            for source in affected:
                 if source not in readers:
                     readers[source] = current
                     queue.append(source)
-        # A spoiled weight is usually the result of an earlier step, so any other beginning says more.
+        # A non-finite weight is usually the result of an earlier step, so any other beginning says more.
         return sorted(found, key=lambda pair: (pair[0] in self.names, pair[1]))
 
     def _forward_origin(self, node: int) -> Fault | None:
-        """The birth of the NaN or Inf that a node reads or makes. None if it sees only deliberate masks."""
+        """The origin of the NaN or Inf that a node reads or makes. None if it sees only deliberate masks."""
         nans = self._beginnings(node, Health.NAN)
         if nans and not self.graph.sources(nans[0][0]):
             return self._arrival(*nans[0])

@@ -13,7 +13,7 @@ from gradbridge.report import Finding, Report, Verdict
 from gradbridge.wording.catalogue import KINDS
 from gradbridge.wording.names import NameSummary
 
-# A NaN on any rank spoils the reduced gradient. Otherwise any rank's gradient trains the parameter.
+# A NaN on any rank reaches the reduced gradient. Otherwise any rank's gradient trains the parameter.
 _PRECEDENCE = ("nonfinite", "error", "ok", "zero", "blocked", "unused", "unknown", "frozen")
 _HAS_GRADIENT = ("ok", "zero", "nonfinite")
 _MAX_RANKS_LISTED = 8

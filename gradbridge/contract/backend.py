@@ -181,7 +181,7 @@ class Backend(ABC):
         return "unknown" if importlib.util.find_spec(self.modules[0]) else None
 
     def examples(self) -> Mapping[str, Example]:
-        """By kind of finding."""
+        """An example for each kind of finding."""
         return {}
 
     def differentiate(self, problem: Problem) -> Differentiation:
@@ -204,7 +204,7 @@ class Backend(ABC):
         return None
 
     def all_variables(self, model: Any) -> Mapping[str, Any] | None:
-        """As `variables`, with the frozen ones."""
+        """A model's variables by name, as from `variables`, and the frozen ones too."""
         return self.variables(model)
 
     def variable_tree(self, model: Any) -> Any:

@@ -245,4 +245,4 @@ class Monitor(ABC):
 
     @abstractmethod
     def compare_replicas(self, observations: Sequence[Observation]) -> None:
-        """As `compare_ranks`, for replicas that run in this process."""
+        """Report at once if replicas that run in this process reach different parameters."""

@@ -12,7 +12,7 @@ from gradbridge.evidence.vocabulary import Form
 
 
 class Pulse(NamedTuple):
-    """The cheap look that every step gets. Give the optional facts wherever they are at hand.
+    """The cheap check that every step gets. Give the optional facts wherever they are at hand.
 
     finite: whether the loss and the gradients are. For a compiled step: the loss and the weights that it
         wrote.

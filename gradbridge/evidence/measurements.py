@@ -133,7 +133,7 @@ def is_trusted_norm(norm: float) -> bool:
 
 
 def host_norm(values: Any) -> float:
-    """As `exact_norm`, and without a copy wherever the quick norm can be trusted."""
+    """The `exact_norm` of an array, without a copy wherever the quick norm can be trusted."""
     import numpy as np
 
     flat = np.ravel(values)

@@ -33,7 +33,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Flow:
-    """One forward and backward pass, observed node by node, to find where a zero or a NaN was born.
+    """One forward and backward pass, observed node by node, to find where a zero or a NaN arose.
 
     The graph may be a fresh one, with loops unrolled. It should hold operations on data too, data as nodes
     with the role "input", and infinite literals as nodes without inputs. The mappings may be lazy.

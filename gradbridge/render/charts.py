@@ -56,7 +56,7 @@ class _Timeline:
         """From 0 to 1. A step that was not measured lies between the columns of its neighbours."""
         after = bisect_left(self.steps, step)
         if not 0 < after < len(self.steps):
-            return (after + 0.5 * (step == self.steps[0])) / len(self.steps)
+            return (0.5 if step == self.steps[0] else after) / len(self.steps)
         earlier, later = self.steps[after - 1 : after + 1]
         return (after - 0.5 + (step - earlier) / (later - earlier)) / len(self.steps)
 
@@ -107,8 +107,8 @@ def _loss_curve(samples: Sequence[Sample]) -> tuple[str, str] | None:
     )
     bounds = (f"{most:.4g}", "log scale" if is_log else "", f"{least:.4g}") if finite else ()
     label = f'<span class="bounds">{"".join(tag("span", bound) for bound in bounds)}</span>'
-    is_spoiled = len(finite) < sum(loss is not None for loss in losses)
-    return _lane(label, cells + curve, "curve"), _legend([_key("nonfinite")]) if is_spoiled else ""
+    has_nonfinite = len(finite) < sum(loss is not None for loss in losses)
+    return _lane(label, cells + curve, "curve"), _legend([_key("nonfinite")]) if has_nonfinite else ""
 
 
 def _heat_map(

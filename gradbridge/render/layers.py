@@ -97,7 +97,7 @@ def _spans(layers: Sequence[Layer], limit: int) -> Iterable[Layer]:
 
 
 def _span_label(first: str, last: str) -> str:
-    """As in "blocks.0.* to 15.*"."""
+    """The label of a run of layers, as in "blocks.0.* to 15.*"."""
     return first if first == last else f"{first} to {last.removeprefix(_shared_module([first, last]))}"
 
 

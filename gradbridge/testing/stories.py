@@ -67,7 +67,7 @@ class _Stories:
         yield from ((story.__name__, partial(story, claim)) for claim, story in claims if claim)
 
     def healthy(self) -> None:
-        """This is also the cured twin of each mistake in the loop."""
+        """The healthy loop, which is also the fixed version of each mistake in the loop."""
         training = self._training(steps=40)
         report, weights = self._watch(training)
         require(not report.findings, "no finding", report)
@@ -221,9 +221,9 @@ class _Stories:
 
     def _is_healthy(self, training: Training) -> None:
         report, weights = self._watch(training)
-        require(report.ok, "no alarm for the cured twin", report)
+        require(report.ok, "no alarm for the fixed loop", report)
         has_trained = all(not np.array_equal(weights[key], start) for key, start in training.weights.items())
-        require(has_trained, "the cured twin to train", weights)
+        require(has_trained, "the fixed loop to train", weights)
 
     def _only_problem(
         self, training: Training, kind: str, culprit: Operation | None = None, **options: Any
@@ -237,7 +237,7 @@ class _Stories:
         return problems[0]
 
     def _nan_is_placed(self, training: Training, step: int, kind: str, culprit: Operation) -> None:
-        """At once, or else by the call that the hint names."""
+        """Require a NaN's line, at once or else by the call that the hint names."""
         report, _ = self._watch(training)
         require([(f.severity, f.step) for f in report.findings] == [("error", step)], f"step {step}", report)
         finding = report.findings[0]

@@ -43,7 +43,7 @@ class _Routes:
 
 
 _Patch = tuple[_Routes, Callable[[], None]]
-"""With the function that takes it off."""
+"""A patch's routes, with the function that takes it off."""
 
 
 def _replace_attribute(owner: Any, name: str) -> _Patch:

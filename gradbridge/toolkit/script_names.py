@@ -128,7 +128,8 @@ class ScriptNames:
         """A value keeps its own name if that tells it apart, or else gets the script's name for it."""
         with self._lock:
             new = {id(value): value for value in values if self.get(value) is None}
-            self._searches += bool(new)
+            if new:
+                self._searches += 1
             found = self._search() if new and self._searches <= _MAX_SEARCHES else {}
             others = [value for key, (_, value) in found.items() if key not in new]
             namesakes = Counter(map(self._own_name, [*new.values(), *others]))

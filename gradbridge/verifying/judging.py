@@ -23,7 +23,7 @@ MAX_GROUPS = 8
 _TINY = 2.0**-30
 """A power of 2, so that scaling by it changes no rounding."""
 _UNSTEADY = "its {} function is random or keeps state"
-_SPOILED = "its gradient is NaN or Inf on these inputs"
+_NONFINITE = "its gradient is NaN or Inf on these inputs"
 _UNCLEAR = "differences of its forward function are too noisy on these inputs"
 
 
@@ -74,11 +74,11 @@ class _Judge:
         if len(group) == 1 and (purpose := intent.identity_purpose(probe, group[0])):
             return Outcome("intended", group, purpose)
         if not any(np.isfinite(self.gradients[index]).any() for index in group):
-            return Outcome("unverified", group, _SPOILED)
+            return Outcome("unverified", group, _NONFINITE)
         if not self._gives(self.weights, self.gradients, group):
             return Outcome("unverified", group, _UNSTEADY.format("backward"))
         has_nan = any(np.isnan(self.gradients[index]).any() for index in group)
-        right = Outcome("unverified", group, _SPOILED) if has_nan else Outcome("right", group)
+        right = Outcome("unverified", group, _NONFINITE) if has_nan else Outcome("right", group)
         if Comparison(probe, group, self.gradients, quick=True).agrees:
             return right
         comparison = self._compared(probe, group)

@@ -69,7 +69,7 @@ class _Saver:
                 pending.extend(islice(self._save_one(value), _MAX_MEMBERS))
 
     def _save_one(self, value: Any) -> Iterable[object]:
-        """Returns what it refers to."""
+        """Save one object, and return those that it refers to."""
         kind = type(value)
         if kind in (dict, OrderedDict, defaultdict, Counter):
             self._on_exit(_restore_mapping, value, dict(value))

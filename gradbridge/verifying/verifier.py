@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gradbridge.verifying.judging import Outcome
 
 MAX_CHECKS = 6
-"""Of one rule, however many layers apply it."""
+"""The most checks of one rule, however many layers apply it."""
 MAX_REPEATS = 2
 """Of one use, in different steps. Weights that start at 0 or 1 hide many a mistake in the first."""
 MAX_RULES = 1000
@@ -39,7 +39,7 @@ class _Record:
     uses: Counter[CustomRule] = field(default_factory=Counter)
     finding: Finding | None = None
     doubts: dict[str, str] = field(default_factory=dict)
-    """Why there is no verdict, by input. The first reason is kept, since later steps may be spoiled."""
+    """Why there is no verdict, by input. The first reason is kept, since later steps may hold NaN."""
     judged: set[str] = field(default_factory=set)
 
     @property

@@ -28,7 +28,7 @@ def jax_by_hand(run):
             weights, total = jax.tree.map(lambda w, g: w - RATE * g, weights, total), None
 
 
-def tensorflow_by_hand(wrap, skips=False, spoils_in=None):
+def tensorflow_by_hand(wrap, skips=False, nan_in=None):
     def train(run):
         params = {key: tf.Variable(start, name=key) for key, start in run.weights.items()}
         sums = {key: tf.Variable(0 * start, trainable=False) for key, start in run.weights.items()}
@@ -50,7 +50,7 @@ def tensorflow_by_hand(wrap, skips=False, spoils_in=None):
             tf.cond(is_due, apply, lambda: None)
 
         for number, batch in enumerate(run.batches, 1):
-            if number == spoils_in:
+            if number == nan_in:
                 optimizer.learning_rate = float("nan")
             step(tf.constant(batch), tf.constant(number % PERIOD == 0))
 
@@ -99,5 +99,5 @@ def test_it_is_not_blamed_on_the_update(blocks, train, step, size):
 
 
 def test_a_batch_that_was_skipped_long_before_is_not_blamed_for_the_update():
-    (finding,) = findings(*tensorflow_by_hand(lambda step: step, skips=True, spoils_in=48), 33, steps=52)
+    (finding,) = findings(*tensorflow_by_hand(lambda step: step, skips=True, nan_in=48), 33, steps=52)
     assert finding.step == 48 and "optimizer.apply" in blamed(finding)

@@ -1,4 +1,4 @@
-"""Two models whose steps alternate, as in a GAN. A fault of one is not cured by a sound step of the other."""
+"""Two models whose steps alternate, as in a GAN. A fault of one is not cured by a good step of the other."""
 
 import re
 from functools import partial
@@ -57,7 +57,7 @@ def in_tensorflow(wrap_each, wrap_both, runs):
         both(*map(tf.constant, batches))
 
 
-def in_torch(runs, skips=False, spoils_in=None):
+def in_torch(runs, skips=False, nan_in=None):
     models = torch.nn.ModuleList(
         torch.nn.ParameterDict({key: torch.tensor(start) for key, start in run.weights.items()})
         for run in runs
@@ -67,7 +67,7 @@ def in_torch(runs, skips=False, spoils_in=None):
         for run, model, optimizer, batch in zip(runs, models, optimizers, batches, strict=True):
             optimizer.zero_grad()
             (loss := run.loss(model, torch.tensor(batch))).backward()
-            if number == spoils_in and model is models[0]:
+            if number == nan_in and model is models[0]:
                 optimizer.param_groups[0]["eps"] = float("nan")
             if loss.isfinite() or not skips:
                 optimizer.step()
@@ -131,7 +131,7 @@ def test_only_a_model_s_own_steps_count_as_skipped(bad_rounds, severity):
 
 
 def test_a_nan_that_an_update_wrote_has_the_step_of_its_own_model():
-    (finding,) = problems(findings(partial(in_torch, spoils_in=ROUND), TORCH, TORCH.tanh, 0, 0))
+    (finding,) = problems(findings(partial(in_torch, nan_in=ROUND), TORCH, TORCH.tanh, 0, 0))
     assert finding.step == 2 * ROUND - 1 and blamed(finding) == "optimizer.step()"
 
 

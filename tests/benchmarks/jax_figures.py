@@ -59,11 +59,13 @@ def densify_ratio():
 
 def figures():
     # A process each, so that none finds what another has compiled.
-    plain, healthy, spoiled = (in_new_process(__name__, "cost", name) for name in ("plain", "healthy", "nan"))
+    plain, healthy, with_nan = (
+        in_new_process(__name__, "cost", name) for name in ("plain", "healthy", "nan")
+    )
     step = trainer()
     return {
         measuring.HEALTHY: healthy[0] / plain[0],
-        measuring.WITH_NAN: spoiled[0] / plain[0],
+        measuring.WITH_NAN: with_nan[0] / plain[0],
         measuring.PEAK: healthy[1] / plain[1],
         measuring.VALUE_AND_GRAD: time_ratio(trainer(adapted), step),
         measuring.DENSIFY: densify_ratio(),

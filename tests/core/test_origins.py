@@ -75,7 +75,7 @@ def test_bad_data_is_blamed_where_it_is_first_read():
     assert finding.location.line == 4 and "An input already holds NaN" in finding.detail
 
 
-def test_a_fresh_nan_is_blamed_before_a_weight_that_an_earlier_step_spoiled():
+def test_a_fresh_nan_is_blamed_before_a_weight_that_an_earlier_step_made_nan():
     s = Sketch("w")
     (w,), log = s.nodes, s.op("log", 1, s.graph.add("input", role="input"))
     linear = s.op("linear", 2, w, log)

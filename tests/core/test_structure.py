@@ -68,7 +68,7 @@ def test_a_back_edge_carries_gradient():
 
 
 @pytest.mark.parametrize(("cause", "status"), [("no_gradient_rule", "blocked"), ("non_differentiable", "ok")])
-def test_a_cut_that_raises_spoils_the_other_paths(cause, status):
+def test_a_cut_that_raises_blocks_the_other_paths(cause, status):
     s = Sketch("w")
     assert s.ends(s.op("matmul", 2, s.nodes[0], s.cut(cause, 1, s.nodes[0]))).report()["w"].status == status
 

@@ -71,12 +71,12 @@ def custom_function(eqn: Any) -> Any:
 
 
 def backward_function(eqn: Any) -> Any:
-    """As `custom_function`, for its backward or jvp rule."""
+    """The name and file of the backward or jvp rule of a custom_vjp or custom_jvp equation."""
     return _rule_parts(eqn)[-1].debug_info
 
 
 def argument_names(eqn: Any) -> list[str]:
-    """Of a custom rule's operands, less the constants that lead them."""
+    """The names of a custom rule's operands, less the constants that lead them."""
     forward = eqn.params.get("fwd_jaxpr_thunk")
     return list(custom_function(eqn).arg_names or (forward and forward.debug_info.arg_names) or ())
 
@@ -234,7 +234,7 @@ class Request(NamedTuple):
 
     function: Any
     argnums: Any
-    """None for `vjp`, which differentiates every argument."""
+    """The positions of the differentiated arguments. None for `vjp`, which differentiates all."""
     args: Sequence[Any]
     is_grad: bool
     caller: FrameType | None

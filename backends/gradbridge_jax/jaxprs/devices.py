@@ -45,13 +45,13 @@ class Devices:
         return results, jax.reshard(rows, jax.NamedSharding(params["mesh"], jax.P()))
 
     def entry(self, index: int) -> Any:
-        """From one operand of the shard_map to the value that its body sees."""
+        """The function that turns one operand of the shard_map into the value that its body sees."""
         var = self._params["jaxpr"].invars[index]
         in_specs = [self._params["in_specs"][index]]
         return jax.jit(self._mapped(lambda shard: [self._held(shard, var)], in_specs, [self._spec(var)]))
 
     def exit(self, index: int, held: Any) -> Any:
-        """From one result of the body to the result of the shard_map."""
+        """The function that turns one result of the body into the result of the shard_map."""
         var = self._params["jaxpr"].outvars[index]
         in_specs, out_specs = [self._spec(var, held)], [self._params["out_specs"][index]]
         return jax.jit(self._mapped(lambda value: [local(value, var)], in_specs, out_specs))

@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 
 
 def operands_in(program: Program, sample: Callable[[], Sample], wanted: Collection[Any]) -> dict[Any, Sample]:
-    """By equation."""
+    """The values of the operands of each wanted equation."""
     inputs, devices = sample()
     search = _Search(wanted)
     env = dict(zip(program.inputs, with_copied_refs(inputs), strict=False))

@@ -21,7 +21,7 @@ _CALLS = ("jit", "remat2", "call", "closed_call", "eval_jaxpr")
 
 class Program(NamedTuple):
     names: Sequence[str]
-    """Of the trainable parameters."""
+    """The names of the trainable parameters."""
     inputs: Sequence[Any]
     """A variable for each name, then one for each array that the loss found elsewhere."""
     eqns: Sequence[Any]

@@ -1,4 +1,4 @@
-"""Running a program one operation at a time, forward and backward, to see where zeros and NaNs are born."""
+"""Running a program one operation at a time, forward and backward, to see where zeros and NaNs arise."""
 
 from __future__ import annotations
 

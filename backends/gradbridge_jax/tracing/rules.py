@@ -35,14 +35,14 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("max", "min", "clamp", "tanh", "logistic"), "activation"),
 }
 _ACTIVATIONS = ("relu", "relu6")
-"""Those of jax.nn that have a rule of their own."""
+"""The activations of jax.nn that have a rule of their own."""
 
 
 class Answer(NamedTuple):
     """What differentiation does for one input."""
 
     outputs: frozenset[int]
-    """Those whose gradient reaches it."""
+    """The outputs whose gradient reaches this input."""
     refusal: str | None = None
     """JAX's words, if it has no rule."""
     error: str | None = None
@@ -151,7 +151,7 @@ def _trace_backward(eqn: Any, inputs: Sequence[int], outputs: Sequence[int]) -> 
 
 
 def _stand_in(var: Any) -> Any:
-    """Without the sharding, which has no meaning outside its `shard_map`."""
+    """A stand-in for a variable, less its sharding, which has no meaning outside its `shard_map`."""
     return jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype, weak_type=var.aval.weak_type)
 
 

@@ -16,13 +16,13 @@ from gradbridge_jax.measuring import whole
 from gradbridge_jax.watching.taps import TAP, Reading, bodies, steps_in
 
 Extract = Callable[[Reading], Any]
-"""Gives a pytree of arrays."""
+"""A function that picks from a reading the arrays to collect, as a pytree."""
 
 
 class Tap(NamedTuple):
     eqn: Any
     shard_map: Any
-    """The one around it, if any."""
+    """The shard_map around the tap, if any."""
     is_in_while: bool
 
 
@@ -169,7 +169,7 @@ class Collector:
         return self.run(called_body(eqn), operands, index, log)
 
     def _scan(self, eqn: Any, operands: list[Any], index: Any, log: Log) -> tuple[list[Any], Log]:
-        """It ends after the last wanted step."""
+        """Run a scan, and end it after the last wanted step."""
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         (first, count), stride = internals.scan_layout(eqn), steps_in(body.eqns)
 

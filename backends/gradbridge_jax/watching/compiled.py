@@ -56,7 +56,7 @@ class CompiledStep:
         self.replay, self.observer, self.caller = replay, observer, caller
         self.arity, self.size = len(jaxpr.in_avals), sum(map(_bytes_of, jaxpr.in_avals))
         self.changes_inputs = any(map(is_mutable, (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars)))
-        """It writes to refs, or has been seen to donate."""
+        """Whether the function writes to refs, or has been seen to donate its inputs."""
         self.is_on_host = jax.default_backend() == "cpu"
         self.is_saved = True
         """Whether the monitor kept the inputs of the last call."""
@@ -77,10 +77,10 @@ class CompiledStep:
         """The update may then come in a later call."""
         losses = [i for i, value in floats.items() if value in survey.losses]
         self.watched = [] if survey.proposes else [*(survey.written or gradients or floats), *losses]
-        """The results that the pulse looks at. A NaN in a metric, say, is the script's own affair."""
-        is_blind = not (survey.written or gradients or losses or self.changes_inputs)
-        self.unchecked = [change.owner.parameter.name for change in self.made if is_blind]
-        """It trains them, and gives back neither them nor their loss."""
+        """The results that the pulse checks. A NaN in a metric, say, is the script's own affair."""
+        is_unchecked = not (survey.written or gradients or losses or self.changes_inputs)
+        self.unchecked = [change.owner.parameter.name for change in self.made if is_unchecked]
+        """The parameters that the function trains while it returns neither them nor their loss."""
         self.has_while = any(tap.is_in_while for tap in replay.taps)
         is_plain = replay.steps == 1 and not any(site.factor for site in replay.sites)
         self.loss = losses[:1] if is_plain else []
@@ -100,12 +100,12 @@ class CompiledCall(Replayable):
         self._saved: Sequence[Any] | None = None
         """Until the call ends. A schedule's counter is read from these, since the call may donate its own."""
         self._results: Sequence[Any] = ()
-        self._look: Any = None
+        self._numbers: Any = None
         self._described: list[Update] | None = None
         self.was_saved = False
 
     def inputs(self) -> Sequence[Any]:
-        """Only until the call ends."""
+        """The call's flat inputs, which are at hand only until it ends."""
         if self._inputs is None:
             assert self._find_inputs is not None
             self._inputs = self._find_inputs()
@@ -117,7 +117,7 @@ class CompiledCall(Replayable):
             trail.note_written(step.survey, results)
         if step.hands_out_gradients:
             inputs = self.inputs()
-            self._look_for_old_weights()
+            self._detect_old_weights()
             trail.mark((inputs[position], OfWeight(owner)) for position, owner in step.survey.read.items())
             trail.mark_results(step.survey, inputs, results)
 
@@ -159,7 +159,7 @@ class CompiledCall(Replayable):
         if not (step.watched and results):
             return None
         with unguarded():
-            self._look = _look(
+            self._numbers = _check_numbers(
                 *([results[i] for i in each] for each in (step.watched, step.loss, step.norms))
             )
         return self._read_pulse() if step.is_on_host else self._read_pulse
@@ -190,16 +190,16 @@ class CompiledCall(Replayable):
         return internals.is_from_nan_check(error)
 
     def describe_updates(self) -> Sequence[Update]:
-        self._look_for_old_weights()
+        self._detect_old_weights()
         if self._described is None:
             self._described = self._describe(self._saved or self.inputs())
         return self._described
 
     @property
     def _is_nonfinite(self) -> bool:
-        return self._look is not None and not self._read_pulse().finite
+        return self._numbers is not None and not self._read_pulse().finite
 
-    def _look_for_old_weights(self) -> None:
+    def _detect_old_weights(self) -> None:
         """A call that is given the very arrays that an update has replaced shows that it was dropped."""
         step, trail, inputs = self._step, self._step.observer.trail, self.inputs()
         trail.before_gradient_call((owner.parameter.name, inputs[i]) for i, owner in step.survey.read.items())
@@ -209,7 +209,7 @@ class CompiledCall(Replayable):
     def _read_pulse(self) -> Pulse:
         step = self._step
         with unguarded():
-            numbers = iter(np.asarray(self._look).tolist())
+            numbers = iter(np.asarray(self._numbers).tolist())
         total = sum(islice(numbers, len(step.watched)))
         loss = next(numbers) if step.loss else None
         norms = dict(zip(step.norms.values(), numbers, strict=True)) or None
@@ -257,8 +257,8 @@ def _bytes_of(aval: Any) -> int:
 
 
 @jax.jit
-def _look(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
-    """A number for each of them. One array is one read."""
+def _check_numbers(watched: Sequence[Any], losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
+    """One number for each array, all in one vector, so that the host reads the device once."""
     # A sum is finite only if its terms are, and takes a third of the time of asking each.
     wide = (a.astype(jnp.float32) if a.dtype.itemsize < 4 else a for a in map(in_device_memory, watched))
     sums = [(array * _SHRINK).sum() for array in wide]

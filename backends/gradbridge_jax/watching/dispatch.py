@@ -47,7 +47,7 @@ class Dispatch:
         self._observer, self._monitor, self._trail = observer, observer.monitor, observer.trail
         self._running = _Running()
         self._steps: weakref.WeakKeyDictionary[Any, CompiledStep | None] = weakref.WeakKeyDictionary()
-        """By jaxpr."""
+        """The step of each jaxpr that has run. None if it holds no gradient call."""
         self._functions: dict[int, tuple[weakref.ref[Any], set[CompiledStep | None]]] = {}
         """What each function behind a jit has been traced to."""
         self._cached: weakref.WeakKeyDictionary[Any, CompiledStep] = weakref.WeakKeyDictionary()

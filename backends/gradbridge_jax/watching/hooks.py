@@ -36,7 +36,7 @@ class GradientHooks:
         self._calls: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
         """By pull-back. They hold values, so they must not outlive it."""
         self._sites: weakref.WeakKeyDictionary[Any, GradientCall] = weakref.WeakKeyDictionary()
-        """By the constant part of a pull-back."""
+        """The gradient call that made each pull-back, by the pull-back's constant part."""
 
     @contextmanager
     def hooked(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ class OfGradient(NamedTuple):
     """Marks a value that was computed from gradients."""
 
     sources: frozenset[Owner] = frozenset()
-    """Those whose gradient it holds value by value, as opposed to through a norm."""
+    """The parameters whose gradient it holds value by value, as opposed to through a norm."""
     factors: tuple[Any, ...] = ()
     """The scalars by which it has been multiplied since it was last added to. They make the learning rate."""
     is_gated: bool = False

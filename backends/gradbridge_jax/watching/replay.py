@@ -57,7 +57,7 @@ class ReplayProgram:
         self.steps = steps_in(jaxpr.eqns)
         equations = list(nested_equations(jaxpr.eqns))
         self.obstacle = _CALLS_BACK if calls_user_code(equations) else None
-        """Why it cannot be run."""
+        """Why the program cannot be run, or None."""
         self.may_verify = may_run_again(equations)
         note_discarded_gradients(jaxpr)
         # The jaxpr itself is not held, since it is the weak key under which this is kept.

@@ -43,7 +43,7 @@ class Value:
         self.sources, self.mark = list(sources), mark
         self.op = ""
         self.position: int | None = None
-        """Among the inputs of the call."""
+        """The value's index among the inputs of the call, if it is one."""
         self.constant: Any = None
         self.formula: tuple[Any, int] | None = None
         """The equation that computes it from scalars alone, and which of its results it is."""

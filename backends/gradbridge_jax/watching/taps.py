@@ -30,7 +30,7 @@ class GradientCall:
     label: str
     """Goes before the names if another model has the same ones."""
     is_bare: bool
-    """It differentiates arrays that are in no container, which may well be inputs."""
+    """Whether the call differentiates arrays that are in no container, which may well be inputs."""
     deliver: Callable[[Reading], None]
     """Takes the values, if the call is eager."""
     program: Program | None = None
@@ -105,7 +105,7 @@ class Reading(NamedTuple):
         return silent_slices(is_zero) if jnp.ndim(is_zero) and is_zero.size else None
 
     def sample(self) -> Sample:
-        """Of a batch it takes the first member with a NaN or Inf, or else the first."""
+        """The values of one call. Under `vmap`, of the first member with NaN or Inf, or else the first."""
         reading = self
         while reading.batch_axes:
             axes = reading.batch_axes[0]

@@ -91,7 +91,7 @@ _locator = Places().locator
 
 
 class Trail:
-    """The marks of the arrays that are alive. It keeps none of them so."""
+    """Follows weights and gradients from array to array, by a mark on each. It keeps no array alive."""
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -124,7 +124,7 @@ class Trail:
         return [self._marks.get(id(array), (None, None))[1] for array in arrays]
 
     def follow_operation(self, name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        """One of JAX's own has run."""
+        """Mark the results of one of JAX's own operations, which has just run."""
         if any(marks := self.marks_of(operands)):
             if not self._feeds_optimizer and has_gradient(marks):
                 self._uses_gradients = True
@@ -221,9 +221,9 @@ class Trail:
 
 
 def _bare(mark: Mark) -> Mark:
-    """Without what differs from one step to the next."""
+    """A mark without what differs from one step to the next, such as the learning rate."""
     if type(mark) is OfGradient:
-        return mark._replace(factors=(None,) * bool(mark.factors))
+        return mark._replace(factors=(None,) if mark.factors else ())
     return OfWeight(mark.owner) if type(mark) is OfWeight else mark
 
 

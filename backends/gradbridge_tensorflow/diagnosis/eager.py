@@ -264,6 +264,6 @@ class EagerRun(Run):
 
 
 def _trouble(gradients: Mapping[str, Gradient | None]) -> tuple[int, int]:
-    """Of several training calls, the one with most to explain supplies the graph."""
+    """How much a gradient call has to explain. Of several, the one with most supplies the graph."""
     bad = [g for g in gradients.values() if g is None or not 0 < g.norm < float("inf")]
     return bad.count(None), len(bad)

@@ -114,7 +114,7 @@ def is_reference(tensor: Any) -> bool:
 
 
 def inner_variable(keras_variable: Any) -> Any:
-    """Its public `value` is a cast copy under mixed precision."""
+    """The tf.Variable in a Keras variable. The public `value` is a cast copy under mixed precision."""
     return keras_variable._value
 
 
@@ -196,7 +196,7 @@ def is_plain_function(function: Any) -> bool:
     return type(function).__name__ == "Function"
 
 
-def moment() -> int:
+def next_uid() -> int:
     """A number that is larger than the `graph_number` of every graph so far."""
     return int(ops.uid())
 
@@ -242,7 +242,7 @@ def import_graph(saved: Any) -> None:
 
 
 def variables_read(graph: Any) -> list[Any]:
-    """By the function that is being traced, so far."""
+    """The variables that the function being traced has read so far."""
     return list(getattr(graph, "_watched_variables", ()))
 
 

@@ -56,7 +56,7 @@ class Backward:
         """A tape knows an operation only by its attributes. This maps their `id` to the operation's key."""
         self._dropped: dict[object, list[int]] = {}
         self._is_rule_missing = False
-        self._start = internals.moment()
+        self._start = internals.next_uid()
         self._originals: dict[Any, Any] = {}
 
     @contextmanager

@@ -27,7 +27,7 @@ class Cell:
     written: int | None = None
     is_changed: bool = False
     is_new: bool = False
-    """It was created in the trace, and has no value yet."""
+    """Whether the variable was created in the trace, and has no value yet."""
     gathers: bool = False
     """The order of reads and writes is open, as in a loop, so `written` gathers all writes."""
 
@@ -39,7 +39,7 @@ class Use(NamedTuple):
     """One run of an operation, kept so that what its gradient function does can be put in the graph."""
 
     nodes: Sequence[int]
-    """Its outputs that can carry a gradient."""
+    """The operation's outputs that can carry a gradient."""
     inputs: Sequence[int]
 
 
@@ -51,7 +51,7 @@ class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
         self.uses: dict[object, list[Use]] = {}
-        """By graph operation, or by whatever identifies an eager one to its gradient function."""
+        """The uses of each graph operation. An eager one goes by what its gradient function knows of it."""
         self.python_functions: list[tuple[Any, Use]] = []
         self.calls: list[TracedCall] = []
         """The gradient calls that the traced code made itself."""

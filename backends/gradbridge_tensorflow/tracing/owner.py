@@ -7,8 +7,8 @@ from typing import Any
 
 
 class Owner:
-    is_away = False
-    """Nothing should be recorded for now."""
+    is_paused = False
+    """Whether nothing should be recorded for now."""
 
     def guard(self) -> AbstractContextManager[None]:
         """Surrounds the recorder's own work, and never TensorFlow's."""

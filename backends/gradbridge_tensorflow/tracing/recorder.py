@@ -51,7 +51,7 @@ class Recorder:
 
     @property
     def paused(self) -> bool:
-        return self._pauses > 0 or self._owner.is_away
+        return self._pauses > 0 or self._owner.is_paused
 
     @contextmanager
     def recording(self, guard: Guard | None = None) -> Iterator[None]:

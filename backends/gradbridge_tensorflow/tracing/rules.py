@@ -87,11 +87,11 @@ class Rule(NamedTuple):
     continuous: tuple[bool, ...]
     """For each output, whether its type can carry a gradient."""
     edges: tuple[Edge, ...]
-    """From each input to the continuous outputs."""
+    """The edge from each input to the continuous outputs."""
     discrete_edges: tuple[Edge, ...]
-    """From each input to the other outputs."""
+    """The edge from each input to the other outputs."""
     writes: bool
-    """It changes the variable, or other resource, that is its first input."""
+    """Whether the operation changes the variable, or other resource, that is its first input."""
     is_plain: bool
     """Every input passes to every output."""
     detail: str | None = None

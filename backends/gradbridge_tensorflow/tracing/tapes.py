@@ -63,7 +63,7 @@ class GradientCall:
     """The variables that the tape watched, whether they are sources or not."""
     replica: int = 0
     is_plain: bool = True
-    """It has no option that changes which gradient is computed."""
+    """Whether the call has no option that changes which gradient is computed."""
     is_inner: bool = False
     """Another tape records it, so its result is part of a loss, as in a gradient penalty."""
     is_jacobian: bool = False

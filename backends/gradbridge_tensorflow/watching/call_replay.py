@@ -1,4 +1,4 @@
-"""Looking into one call of a tf.function, by running it again up to some of its gradient calls."""
+"""Measuring one call of a tf.function, by running it again up to some of its gradient calls."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Finished(Exception):
 
 
 class CallReplay:
-    """`start` gives fresh arguments, and `saved` are the earlier values of the variables among them."""
+    """A call's replay. `start` gives fresh arguments, and `saved` has their variables' earlier values."""
 
     def __init__(self, plan: Plan, start: Callable[[], Sequence[Any]], saved: Mapping[int, Any]) -> None:
         self._plan, self._start, self._saved = plan, start, saved
@@ -50,7 +50,7 @@ class CallReplay:
         return found
 
     def visit(self, wanted: Collection[int], take: Callable[[int, Request, Values], object]) -> None:
-        """As `values`, one at a time, so that they need not all be in memory."""
+        """Hand `take` the values of each wanted gradient call in turn, so that not all are in memory."""
 
         def visitor(
             replay: Replay, graph: Any, arguments: Sequence[Any], indices: Mapping[int, int], goes_on: bool

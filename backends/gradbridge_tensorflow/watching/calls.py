@@ -60,7 +60,7 @@ class Request:
     frozen: Collection[str] = ()
     """Those of `others` that the loss reaches, and that were frozen when the call was last told of."""
     natures: dict[str, Nature] = field(default_factory=dict)
-    """Of the sources that are no parameters."""
+    """What each source is that is no parameter, such as a running statistic."""
 
     @classmethod
     def of(cls, call: GradientCall, names: Names, owners: Owners) -> Request:

@@ -33,21 +33,21 @@ class Clip(NamedTuple):
         if self.has_own_norm or not any(isinstance(g, tf.IndexedSlices) for g in given.values()):
             return
         true = dict(zip(given, filter(None, measuring.measure(list(given.values()))), strict=True))
-        if stored := _stored_norms(given, true):
+        if unsummed := _unsummed_norms(given, true):
             if self.function == "clip_by_value":
                 amount = _by_value(given[self.names[0]], abs(self.limit))
             else:
                 norms = {name: gradient.norm for name, gradient in true.items()}
                 right, used = (
-                    max(self.limit, math.hypot(*each.values())) for each in (norms, norms | stored)
+                    max(self.limit, math.hypot(*each.values())) for each in (norms, norms | unsummed)
                 )
                 amount = right / used
             if amount != 1:
-                yield Handling("clipped_repeats", list(stored), self.location, amount)
+                yield Handling("clipped_repeats", list(unsummed), self.location, amount)
 
 
-def _stored_norms(results: Mapping[str, Any], gradients: Gradients) -> dict[str, float]:
-    """Of those that repeat rows."""
+def _unsummed_norms(results: Mapping[str, Any], gradients: Gradients) -> dict[str, float]:
+    """The norm of each gradient that repeats rows, before the repeats are summed."""
     names = [n for n, g in gradients.items() if isinstance(g, Gradient) and g.duplicate_indices]
     sparse = {n: results[n].values for n in names if isinstance(results.get(n), tf.IndexedSlices)}
     sizes = measuring.measure(list(sparse.values())) if sparse else ()

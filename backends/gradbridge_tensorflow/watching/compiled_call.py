@@ -56,7 +56,7 @@ class CompiledCall(Replayable):
         self._counts, self._scales = self._read_counts(), self._read_scales()
         self.is_guarded, self.unfelt = plan.is_guarded, plan.weight_check.unchecked
         self.is_rejected = False
-        """Set if an operation refuses its input, as an assertion does."""
+        """Whether an operation of the call has refused its input, as an assertion does."""
         self._has_run = self._is_saved = False
         self._pulse: LazyPulse | None = None
 
@@ -70,7 +70,7 @@ class CompiledCall(Replayable):
         return arguments
 
     def finish(self, losses: Sequence[Any], gradients: Mapping[str, Any]) -> None:
-        """Is given those that the call has returned."""
+        """Count the steps and check the results, given the losses and gradients that the call returned."""
         self._has_run = True
         self._collect_batches()
         self._count()
@@ -92,10 +92,8 @@ class CompiledCall(Replayable):
         return self._pulse
 
     def pulses(self, saved: Any) -> Sequence[Pulse] | None:
-        replay, pulses = (
-            CallReplay(self._plan, self._replay_arguments, saved or {}),
-            [Pulse(True)] * self.steps,
-        )
+        replay = CallReplay(self._plan, self._replay_arguments, saved or {})
+        pulses = [Pulse(True)] * self.steps
 
         def check(index: int, request: Request, values: Values) -> None:
             if not _is_finite(values):
@@ -144,7 +142,7 @@ class CompiledCall(Replayable):
         return self.is_uncounted and self._pulse is not None and not read_pulse(self._pulse).finite
 
     def _first_nonfinite_round(self, replay: CallReplay) -> int:
-        """The index of its first gradient call. 0 if all are finite."""
+        """The index of the first gradient call of the loop's first round with NaN or Inf, or else 0."""
 
         def check(index: int, request: Request, values: Values) -> None:
             if not _is_finite(values):
@@ -197,7 +195,9 @@ class CompiledCall(Replayable):
         """A check and the update may run side by side, so either may have come first."""
         plan, is_intact = self._plan, self._pulse is None or read_pulse(self._pulse).finite
         self.keeps_inputs = is_intact and len(plan.turns) == 1 and not plan.has_loop
-        self.steps = max(self.steps + len(plan.turns) * is_intact * plan.has_loop, len(plan.turns))
+        if is_intact and plan.has_loop:  # The round that raised has not been counted.
+            self.steps += len(plan.turns)
+        self.steps = max(self.steps, len(plan.turns))
 
     def _read_counts(self) -> list[int]:
         return [int(measuring.number(update_counter(each)) or 0) for each in self._plan.counted]
@@ -248,8 +248,8 @@ class CompiledCall(Replayable):
             )
             return written._replace(finite=is_finite, loss=pulse.loss, norms=pulse.norms or None, scale=scale)
 
-        is_away = callable(of_results) or (sums is not None and not measuring.is_on_host(sums))
-        return read if is_away else read()
+        is_on_device = callable(of_results) or (sums is not None and not measuring.is_on_host(sums))
+        return read if is_on_device else read()
 
 
 def _is_finite(values: Values) -> bool:

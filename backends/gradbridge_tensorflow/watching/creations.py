@@ -34,7 +34,7 @@ class VariableCreations:
         weakref.finalize(variable, self._creations.pop, key, None).atexit = False
 
     def explain_left_out(self, request: Request, others: Mapping[str, Any]) -> Iterator[Handling]:
-        """Of `others`, which the loss reaches and the gradient call does not ask for."""
+        """Why the gradient call does not ask for `others`, which the loss reaches."""
         trained = [source for source in request.sources.values() if is_variable(source)]
         old = {name: request.sources[name] for name in request.lacking if is_variable(request.sources[name])}
         shapes = {tuple(variable.shape)[:-1] for variable in old.values()}  # A new head may be wider.

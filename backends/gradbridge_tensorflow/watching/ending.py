@@ -1,4 +1,4 @@
-"""The last look, when the script ends or raises: at the weights, and at a forward pass that led nowhere."""
+"""What is observed when the script ends or raises: the weights, and a forward pass that led nowhere."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ class Ending:
                 if self._scalars and set(map(id, self._scalars.values())).isdisjoint(
                     map(id, scalars.values())
                 ):
-                    self._pass_by()
+                    self._report_nonfinite_forward()
                 self._scalars = scalars
 
     def answered(self, targets: Sequence[Any] = ()) -> None:
         self._loss_names.update(n for n, v in (self._scalars or {}).items() if id(v) in map(id, targets))
         self._scalars = None
 
-    def look(self, error: BaseException | None) -> Observation | None:
+    def observe_end(self, error: BaseException | None) -> Observation | None:
         observer = self._observer
         with observer.unseen():
             observer.updates.flush()
@@ -62,7 +62,7 @@ class Ending:
             parameters, None, losses, flow=lambda: self._flow(nonfinite, named), weights=weights
         )
 
-    def _pass_by(self) -> None:
+    def _report_nonfinite_forward(self) -> None:
         with self._observer.unseen():
             if (nonfinite := self._nonfinite_value(None)) is not None:
                 losses, flow = {TOTAL: measuring.total([nonfinite])}, partial(self._flow, nonfinite, {})

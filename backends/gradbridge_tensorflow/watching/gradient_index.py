@@ -21,7 +21,7 @@ class CallResults(NamedTuple):
     """The results of one gradient call. It keeps no eager tensor alive."""
 
     names: dict[Hashable, str]
-    """By `key_of`, of the results and of what clipping has made of them."""
+    """The parameter's name for each result and for what clipping has made of it, by `key_of`."""
     results: frozenset[Hashable]
     scale: Any
     clips: list[Clip]

@@ -23,7 +23,7 @@ class _Thread(threading.local):
         self.gradients: dict[int, str] = {}
         """The nodes of the latest gradients."""
         self.names: dict[int, str] = {}
-        """As `gradients`, of all that the recorder has seen."""
+        """The parameter's name for the node of every gradient that the recorder has seen."""
         self.earlier: deque[dict[str, weakref.ref[Any]]] = deque(maxlen=_OVERLAPPING_CALLS)
 
 

@@ -77,7 +77,7 @@ class Hooks(gradbridge_keras.Listener):
                 stack.enter_context(
                     intercept(owner, name, hook, all_threads=True, aliases=not isinstance(owner, type))
                 )
-            self._monitor.at_end(self._ending.look)
+            self._monitor.at_end(self._ending.observe_end)
             recording.follow()
             yield
 

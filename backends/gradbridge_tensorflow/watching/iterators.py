@@ -30,13 +30,14 @@ def uses_of(handle: Any) -> Iterator[Any]:
             yield operation
         else:
             for index in [i for i, tensor in enumerate(operation.inputs) if tensor is handle]:
+                inner = index - 1 if operation.type in BRANCHES else index  # A branch gets no predicate.
                 for body in bodies:
-                    yield from uses_of(body.inputs[index - (operation.type in BRANCHES)])
+                    yield from uses_of(body.inputs[inner])
                 yield from uses_of(operation.outputs[index]) if operation.type in LOOPS else ()
 
 
 class Tee:
-    """Serves one argument of a function. `take` is an operation that takes an element from it."""
+    """Keeps the elements of one iterator argument. `take` is an operation that takes one from it."""
 
     def __init__(self, take: Any) -> None:
         shapes = [tf.TensorShape(shape) for shape in take.get_attr("output_shapes")]
@@ -58,7 +59,7 @@ class Tee:
         self.element_bytes = 0
 
     def stand_in(self, iterator: Any) -> Any:
-        """It lives as long as the script's iterator, whose buffers it would otherwise keep."""
+        """The iterator to pass to the step. It goes with the script's, whose buffers it would keep alive."""
         if (key := internals.tensor_id(iterator)) not in self._stand_ins:
             self._stand_ins[key] = self.playback([], then=iterator)
             weakref.finalize(iterator, self._stand_ins.pop, key, None).atexit = False

@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def parts_of(part: Part) -> Iterator[Part]:
-    """Those that hold a gradient call or an update."""
+    """The graphs within a part, its own included, that hold a gradient call or an update."""
     if tapes.calls_in(part.graph) or updates_in(part.graph):
         yield part
     for operation in part.graph.get_operations():
@@ -64,7 +64,7 @@ class Plan:
         is_counted = not is_regular or is_periodic
         self.counted = [each for each in self.optimizers if is_counted and update_counter(each) is not None]
         """The optimizers whose own count has to tell how often they were called."""
-        self.steps = len(self.turns) * (1 + self.has_loop)
+        self.steps = len(self.turns) * (2 if self.has_loop else 1)
         """What the next call is expected to make."""
         self.is_described = False
         """Whether each gradient call has been observed once, reached or not."""

@@ -60,7 +60,7 @@ class Recording(Owner):
     ) -> None:
         self.tapes = Tapes(self.position, self._opening, closing)
         self.opened_at = 0
-        """The `internals.moment` at which a tape was last opened."""
+        """The `internals.next_uid` at which a tape was last opened."""
         self.updating = Pause()
         self._is_step, self._is_tracing = is_step, False
         self._observer, self._monitor = observer, observer.monitor
@@ -78,7 +78,7 @@ class Recording(Owner):
         return self._thread.recorder
 
     @property
-    def is_away(self) -> bool:  # type: ignore[override]
+    def is_paused(self) -> bool:  # type: ignore[override]
         is_updating = self.updating and not internals.is_recording()
         return bool(self._observer.is_working or is_updating or self._monitor.paused)
 
@@ -94,7 +94,7 @@ class Recording(Owner):
             self._untaped.append((weakref.ref(model), places.running(), ids))
 
     def variables_behind(self, targets: Sequence[Any]) -> list[Any]:
-        """Those that the targets were computed from, whether a tape watched them or not."""
+        """The variables that the targets were computed from, whether a tape watched them or not."""
         if (recorder := self._thread.recorder) is None:
             return []
         ends = [node for node in map(recorder.find, targets) if node is not None]
@@ -132,7 +132,7 @@ class Recording(Owner):
     def _opening(self) -> None:
         if self._observer.is_working:
             return
-        self.opened_at = internals.moment()
+        self.opened_at = internals.next_uid()
         if not self._monitor.tracing:
             return
         thread = self._thread

@@ -58,7 +58,7 @@ class ReplayProgram:
         operations = needed_for([*(tensor.op for tensor in results), *writes])
         inputs, known = list(graph.inputs), set(operations)
         self.positions = [index for index, tensor in enumerate(inputs) if tensor.op in known]
-        """The arguments that it reads."""
+        """The positions of the arguments that the program reads."""
 
         def copy(*arguments: Any) -> list[Any]:
             made = {inputs[index].op: [new] for index, new in zip(self.positions, arguments, strict=True)}

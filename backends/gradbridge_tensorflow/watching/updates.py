@@ -30,7 +30,7 @@ class UpdateCall:
     """One call of an optimizer, or the assignments that follow one gradient call."""
 
     optimizer: Any
-    """None for an update by hand."""
+    """The optimizer, or None for an update by hand."""
     location: Location | None
     parameters: dict[str, Parameter] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)

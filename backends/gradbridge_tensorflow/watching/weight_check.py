@@ -1,4 +1,4 @@
-"""The pulse of the variables that a tf.function writes."""
+"""Checking the variables that a tf.function writes for NaN and Inf."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradbridge_tensorflow.watching.calls import Request
 
 
 class WeightCheck:
-    """Variables are known by their position among the function's arguments, and `dtypes` has them all."""
+    """Sums the written variables. They go by their position among the arguments, as in `dtypes`."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class WeightCheck:
         self._summed, self._weight_count, self._dtypes = [*names, *buffers], len(names), dtypes
 
     def take(self, arguments: Sequence[Any]) -> Any:
-        """A vector for `read`, or None if the function writes nothing that tells."""
+        """The sums for `read`, or None if the function writes nothing that tells."""
         handles = [arguments[index] for index in self._summed]
         return internals.call_unseen(self._function, handles) if handles else None
 

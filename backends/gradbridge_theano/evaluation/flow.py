@@ -1,4 +1,4 @@
-"""A pass with its loops unrolled, observed at every op, for finding where a zero or a NaN was born."""
+"""A pass with its loops unrolled, observed at every op, for finding where a zero or a NaN arose."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ class Interpreter:
 
     @cached_property
     def rewriting(self) -> Interpreter:
-        """One that first applies those rewrites of the default mode that can change a value."""
+        """An interpreter that first applies those rewrites of the default mode that can change a value."""
         return Interpreter(self.library, rewrite=True)
 
     @contextmanager

@@ -39,7 +39,7 @@ class Measurement:
     def __init__(self, interpreter: Interpreter, rules: Rules, objective: Objective, values: Values) -> None:
         self.caveats: list[str] = []
         self.silence: dict[str, Silence] = {}
-        """Filled by `gradients`."""
+        """The all-zero slices of each gradient. `gradients` fills it."""
         self._interpreter, self._objective, self._values = interpreter, objective, values
         self._setting = interpreter, rules, objective, values
         self._tape = Tape(*self._setting)
@@ -48,7 +48,7 @@ class Measurement:
 
     @cached_property
     def losses(self) -> Mapping[str, float] | None:
-        """None if the graph cannot be evaluated without a compiler."""
+        """The value of each term, or None if the graph cannot be evaluated without a compiler."""
         try:
             with self._interpreter.running():
                 self._tape.forward()

@@ -51,7 +51,7 @@ class Builder:
         self._build(escapes)
 
     def caveats(self, has_bad_values: bool = False) -> list[str]:
-        """They concern places, so a report with nothing to place has none."""
+        """The caveats about source lines. A report with nothing to place has none."""
         return [NO_INNER_LINES] if self._has_lost_lines and (self.graph.cuts or has_bad_values) else []
 
     def _build(self, escapes: Sequence[Escape]) -> None:

@@ -33,7 +33,7 @@ class Edge(NamedTuple):
 
     kind: Literal["gradient", "zeros", "disconnected", "undefined", "failing"]
     outputs: frozenset[int] = frozenset()
-    """Those whose cotangents the gradient is computed from."""
+    """The outputs whose cotangents the gradient is computed from."""
     gradient: Any = None
     error: str | None = None
     """What a failing rule raises."""

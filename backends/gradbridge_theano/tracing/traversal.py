@@ -15,7 +15,7 @@ class Order(NamedTuple):
     leaves: list[Any]
     """The variables that no node among them computes, apart from the given inputs."""
     variables: set[Any]
-    """All that are read or asked for."""
+    """All variables that are read or asked for."""
 
 
 def ordered(outputs: Iterable[Any], inputs: Collection[Any] = ()) -> Order:

@@ -118,7 +118,7 @@ def _is_alike(old: Any, new: Any) -> bool:
 
 
 def _merged(objectives: Iterable[Objective]) -> list[Objective]:
-    """One for each cost, though scripts often call `grad` once for each parameter."""
+    """One objective for each cost, though scripts often call `grad` once for each parameter."""
     merged: dict[object, tuple[Objective, dict[str, Any]]] = {}
     for objective in {id(each): each for each in objectives}.values():
         key = (*objective.outputs, None, *objective.held)

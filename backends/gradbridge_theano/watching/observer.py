@@ -35,7 +35,7 @@ class Observer:
         self._names, self._marks = Names(library), Marks()
         self._training = Training(library, monitor, self._names.known)
         self._functions: WeakKeyDictionary[Any, Function] = WeakKeyDictionary()
-        """By the maker of each, since PyTensor's functions allow no weak references."""
+        """The compiled functions, by the maker of each, since PyTensor's allow no weak references."""
         self.calls = Calls(library, monitor, self._training, self._marks)
 
     def grad(self, original: Original, *args: Any, **options: Any) -> Any:

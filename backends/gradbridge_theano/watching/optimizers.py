@@ -53,7 +53,7 @@ class Optimizer:
         }
         """The running sum of gradients along which each parameter descends, if it does."""
         self.reused: list[str] = []
-        """Those whose sum an earlier update had used, at the latest call."""
+        """The parameters whose sum of gradients an earlier update had used, at the latest call."""
 
     def describe(self, arguments: Values) -> Update:
         with quietly():

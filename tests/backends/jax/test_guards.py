@@ -119,12 +119,12 @@ def test_no_tracing_holds_before_during_and_after_a_watch():
 
 def test_debug_nans_still_raises_in_a_late_step():
     step = jax.jit(lambda p, x: descend(healthy, p, x))
-    spoiled = X * np.nan
+    nonfinite = X * np.nan
     with gradbridge.watch(steps=1), jax.debug_nans(True):
         for _ in range(4):
             step(start(), X)
         with pytest.raises(FloatingPointError):
-            step(start(), spoiled)
+            step(start(), nonfinite)
 
 
 def test_compilations_are_logged_as_in_a_plain_run(caplog):

@@ -126,7 +126,7 @@ def test_op_that_silently_gives_no_gradient_is_named(name, feed):
 
 @pytest.mark.parametrize("feed", [None, {}])
 @pytest.mark.parametrize("name", REFUSED)
-def test_op_at_which_grad_raises_spoils_other_paths_too(name, feed):
+def test_op_at_which_grad_raises_blocks_other_paths_too(name, feed):
     w, scale = shared("w", 3, 3), shared("scale")
     cause, operation = REFUSED[name]
     loss = tt.sum(tt.sin(1 + operation(w)) * scale) + tt.sum(w**2)

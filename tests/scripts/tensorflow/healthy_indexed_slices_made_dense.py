@@ -1,4 +1,4 @@
-"""The cured twin of indexed_slices_has_no_numpy.py."""
+"""The fixed version of indexed_slices_has_no_numpy.py."""
 
 import numpy as np
 import tensorflow as tf
