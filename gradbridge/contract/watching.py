@@ -185,6 +185,10 @@ class Monitor(ABC):
         """
 
     @abstractmethod
+    def loss_scale(self, model: Hashable, factor: float) -> float | None:
+        """The `scale` to report for a float16 loss that the script's own code multiplies by `factor`."""
+
+    @abstractmethod
     def irregular(self, parameters: Iterable[Parameter], form: Form, graph: Graph | None = None) -> None:
         """A gradient call gives these a sparse or ragged gradient. Needed where no `Gradient` says so."""
 

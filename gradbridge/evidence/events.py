@@ -55,6 +55,7 @@ Action = Literal[
     "read",
     "dropped",
     "overwritten",
+    "assigned",
     "left_uncalled",
     "masked",
     "spared",
@@ -81,6 +82,7 @@ class Handling(NamedTuple):
     read: uses their gradient for something else than an update, such as a statistic or a saliency map.
     dropped: computes their new values, which nothing stores or returns.
     overwritten: gives them values from elsewhere, as loading does, once training has begun.
+    assigned: writes them by other means than their gradient, and not along with those that it trains.
     left_uncalled: compiles their update into a function that is never called, while the same loss comes back.
     masked: tells the optimizer to leave them alone.
     spared: runs a library's module that holds them itself, and that trains its other parameters without them.
@@ -94,7 +96,7 @@ class Handling(NamedTuple):
     kept_in_plain_container: makes them for a list or dict that the model does not register.
     made_in_forward: makes them anew in a forward pass.
     copied_from_parameter: leaves the model a converted copy of them, in place of the parameter itself.
-    left_out: asks for the gradients of other parameters, though the loss reaches these too.
+    left_out: asks for the gradients of other parameters, though the loss depends on these too.
     """
 
     action: Action

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -129,6 +129,7 @@ class Observation:
     location: the gradient call.
     index: which gradient call of a `Replayable` this is, from 0.
     needs_verify: it has no values, since measuring them would run the user's code a second time.
+    masked: the parameters that the update after this call is known to leave alone.
     """
 
     parameters: Sequence[Parameter]
@@ -143,3 +144,4 @@ class Observation:
     location: Location | None = None
     index: int = 0
     needs_verify: bool = False
+    masked: Collection[str] = ()

@@ -32,6 +32,10 @@ class Weight(NamedTuple):
         glimpse = flat[glimpse_indices(flat.size)].real.astype(np.float64)
         return cls(exact_norm(flat), zlib.crc32(flat.view(np.uint8).data), glimpse)
 
+    def equals(self, other: Weight) -> bool:
+        """Whether both were read from the same values."""
+        return self.checksum == other.checksum and self.glimpse.tolist() == other.glimpse.tolist()
+
 
 def glimpse_indices(size: int) -> slice:
     """At most 256 evenly spaced places. The stride is odd, so that it does not stay in one column."""

@@ -41,6 +41,8 @@ from gradbridge.wording.names import counted
 _MAX_UNREAD_PULSES = 128
 # An optimizer for each parameter is rare, but one for each step must not fill the memory.
 _MAX_OPTIMIZERS = 5000
+# A factor that the script applies itself is a loss scale once it has been this large, and no loss weight.
+_LEAST_SCALE_BY_HAND = 64
 
 
 class StopWatching(BaseException):
@@ -62,6 +64,7 @@ class RunMonitor(Monitor):
         self._looks: list[Callable[[BaseException | None], Observation | None]] = []
         self._updates_by: Counter[int] = Counter()
         self._inspected_after: dict[int, int] = {}
+        self._scaled_models: set[Hashable] = set()
         self._breakdown: str | None = None
         self._explained: int | None = None
         self._is_replaying = self._is_complete = False
@@ -145,6 +148,11 @@ class RunMonitor(Monitor):
             step, updates = self.steps + 1, self._history.updates.count
             found = self._sampler.assess(step, observation)
             self._sampler.add(events.Sampled(step, observation, found, updates, requested, scaled))
+
+    def loss_scale(self, model: Hashable, factor: float) -> float | None:
+        if factor >= _LEAST_SCALE_BY_HAND:
+            self._scaled_models.add(model)
+        return factor if model in self._scaled_models else None
 
     def irregular(self, parameters: Iterable[Parameter], form: Form, graph: Graph | None = None) -> None:
         self._add(events.Irregular(list(parameters), form, {} if graph is None else lookups_in(graph)))

@@ -18,6 +18,7 @@ from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.parameters import describe
 from gradbridge_jax.tracing.recorder import Recorder
 from gradbridge_jax.tracing.rules import CONVERSION_ERRORS
+from gradbridge_jax.watching.failures import Failures
 from gradbridge_jax.watching.names import Arguments, keras_variables
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.scales import factor_of
@@ -149,9 +150,9 @@ class Recording:
         self._program = recorder.program(self._names, {})
         site = self._site(has_loss=False)
         if refused is None and internals.is_from_custom_rule(error):
-            self._observer.explain_rule(site, error, recorder.running_operands())
+            Failures(self._observer).in_custom_rule(site, error, recorder.running_operands())
         else:
-            self._observer.explain_forward(site, error, refused)
+            Failures(self._observer).in_forward_pass(site, error, refused)
 
     @contextmanager
     def _noting_conversions(self, recorder: Recorder, leaves: Sequence[Any]) -> Iterator[None]:

@@ -19,6 +19,7 @@ from gradbridge_jax.internals import jit
 from gradbridge_jax.jaxprs.trees import is_inexact
 from gradbridge_jax.watching.dispatch import Dispatch
 from gradbridge_jax.watching.eager import CALL, Recording
+from gradbridge_jax.watching.failures import Failures
 from gradbridge_jax.watching.names import is_the_scripts_own
 from gradbridge_jax.watching.observer import Observer
 from gradbridge_jax.watching.taps import GradientCall, Reading, tap
@@ -81,7 +82,7 @@ class GradientHooks:
         except Exception as error:
             if call and call.site:
                 with self._observer.attempt(CALL):
-                    self._observer.explain_backward(call.site, error)
+                    Failures(self._observer).in_backward_pass(call.site, error)
             raise
         if call:
             reading = self._blank(_FAILED, gradients)

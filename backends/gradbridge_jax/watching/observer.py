@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ import jax
 
 from gradbridge.plugin import (
     TOTAL,
-    Failure,
     Flow,
     Gradient,
     Graph,
@@ -35,20 +34,14 @@ from gradbridge_jax.guards import unguarded
 from gradbridge_jax.jaxprs.operands import Sample
 from gradbridge_jax.jaxprs.program import CALLBACKS, Program, nested_equations
 from gradbridge_jax.measuring import fingerprint
-from gradbridge_jax.tracing import reasons
 from gradbridge_jax.tracing.builder import Builder
 from gradbridge_jax.tracing.flow import Replay
 from gradbridge_jax.tracing.places import Place, Places
 from gradbridge_jax.tracing.rules import Rules
-from gradbridge_jax.watching import copies
 from gradbridge_jax.watching.declarations import Declarations
 from gradbridge_jax.watching.lineage import Owner, seeds
-from gradbridge_jax.watching.scales import SMALLEST_BY_HAND
 from gradbridge_jax.watching.taps import GradientCall, Reading, Summary
 from gradbridge_jax.watching.updates import Trail
-
-MAX_DELAY = 10
-"""For this many steps a verdict may wait for the script to show that the cut is meant."""
 
 _NOT_REPLAYED = (
     "The loss holds a custom rule or a callback, which is not run a second time while watching. "
@@ -59,22 +52,19 @@ _CALLBACK_RAISED = "The jitted call in which a callback raised was not examined.
 
 class _Outline(NamedTuple):
     graph: Graph
-    starved: frozenset[str]
+    disconnected: frozenset[str]
     """The parameters to which the loss has no path."""
     uses: Sequence[Use]
     """Of hand-written rules."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Model:
     """The parameters that some gradient calls have in common."""
 
     parameters: list[Parameter]
-    sightings: int = 0
+    observed_calls: int = 0
     was_finite: bool = False
-    is_scaled: bool = False
-    followers: set[str] = field(default_factory=set)
-    glimpses: dict[str, Any] | None = None
 
 
 class Observer:
@@ -86,7 +76,7 @@ class Observer:
         self._naming = threading.Lock()
         self._shapes: dict[str, tuple[int | None, ...]] = {}
         self._models: dict[tuple[Parameter, ...], _Model] = {}
-        self._postponed: dict[GradientCall, int] = {}
+        self._postponed: dict[GradientCall, None] = {}
         self._has_model = False
 
     @contextmanager
@@ -96,14 +86,14 @@ class Observer:
             yield
 
     def parameters_of(self, site: GradientCall) -> list[Parameter]:
-        """Under the names that they have in the report."""
+        """The parameters of a call, under the names that they have in the report."""
         return self._model(site).parameters if site.parameters else []
 
     def was_finite(self, site: GradientCall) -> bool:
         return self._model(site).was_finite
 
     def deliver(self, reading: Reading) -> None:
-        """The values of an eager call."""
+        """Report the values of an eager call, and end its step."""
         with self.attempt("A gradient call"):
             if reading.site.unexamined:
                 self.monitor.caveat(reading.site.unexamined)
@@ -120,7 +110,7 @@ class Observer:
         self.trail.mark(seeds(owners, reading.weights, reading.gradients))
         summary = jax.device_get(reading.pulse())
         monitor.pulse(self.pulse(site, summary))
-        is_new = model.sightings < 2  # A model that joins a run late has its first steps traced too.
+        is_new = model.observed_calls < 2  # A model that joins a run late has its first steps traced too.
         if monitor.checking or is_new:
             summary = jax.device_get(reading.summary())
             is_traced = monitor.tracing or is_new or not summary.is_finite
@@ -163,27 +153,27 @@ class Observer:
         }
         silence = {name: Silence(*axes) for name, axes in zip(names, summary.silence, strict=False) if axes}
         outline = self._outline(site) if is_traced else None
-        left_out = self._undecided(site, outline, weights) if outline else set()
-        model.sightings += 1
+        left_out = self._awaiting_masks(site, outline) if outline else set()
+        model.observed_calls += 1
         model.was_finite |= summary.is_finite
         if left_out:
             self.postpone(site)
         elif outline:
-            self._postponed.pop(site, None)
+            self.cancel_postponed(site)
         if site.is_bare and self._has_model:
             # Beside a model these are a saliency map or an attack. Only a cut makes their zeros a fault.
             self.monitor.inputs(names)
             weights, silence = {}, {}
             left_out |= {
-                n for n, g in gradients.items() if not g.norm and not (outline and n in outline.starved)
+                n for n, g in gradients.items() if not g.norm and not (outline and n in outline.disconnected)
             }
         self.trail.compare(weights)
-        if model.sightings > 1 and self.trail.only_measures:
+        if model.observed_calls > 1 and self.trail.only_measures:
             self.monitor.handled(Handling("read", names))
         idle = {name for name, gradient in gradients.items() if not 0 < gradient.norm < math.inf}
-        parameters = [p for p in self._as_meant(site, idle) if p.name not in left_out]
+        parameters = self._as_declared(site, idle)
         return Observation(
-            parameters,
+            [p for p in parameters if p.name not in left_out],
             outline.graph if outline else None,
             {TOTAL: float(summary.loss)} if site.has_loss else None,
             gradients,
@@ -193,23 +183,32 @@ class Observer:
             scale=self._scale(site, summary),
             location=site.location,
             index=index,
+            masked=self._masked(site),
         )
 
     def structure(self, site: GradientCall, index: int = 0) -> Observation | None:
-        self._postponed.pop(site, None)
+        self.cancel_postponed(site)
         if not (outline := self._outline(site)):
             return None
-        return Observation(self._as_meant(site, outline.starved), outline.graph, index=index)
+        return Observation(
+            self._as_declared(site, outline.disconnected),
+            outline.graph,
+            index=index,
+            masked=self._masked(site),
+        )
 
     def postpone(self, site: GradientCall) -> None:
-        """Its structure is read now, in its own context, and judged once the optimizer has been seen."""
+        """Read a call's structure now, in its own context, and report it once the optimizer has been seen."""
         if self._outline(site):
-            self._postponed.setdefault(site, self.monitor.steps)
+            self._postponed[site] = None
+
+    def cancel_postponed(self, site: GradientCall) -> None:
+        self._postponed.pop(site, None)
 
     def settle(self, is_last: bool = False) -> None:
-        """Judge the structures that have waited for long enough."""
-        for site, since in list(self._postponed.items()):
-            is_due = is_last or self._model(site).sightings > 1 or self.monitor.steps > since + MAX_DELAY
+        """Report the postponed structures whose model has had an update since."""
+        for site in list(self._postponed):
+            is_due = is_last or self._model(site).observed_calls > 1
             if is_due and (observation := self.structure(site)):
                 self.monitor.observe(observation)
 
@@ -232,97 +231,51 @@ class Observer:
         is_nonfinite = not all(math.isfinite(weight.norm) for weight in weights.values())
         return Observation([known[name] for name in weights], weights=weights) if is_nonfinite else None
 
-    def explain_backward(self, site: GradientCall, error: Exception) -> None:
-        if internals.operation_with_nan(error):
-            # That operation is part of a rule. The error's cause has the stack of the forward one.
-            place = self.locator.of_error(error.__cause__) if error.__cause__ else None
-            self._explain_nan(site, Failure("backward", None, place))
-        elif site.program is not None and (structure := self._structure(site)).certain_failures():
-            self._postponed.pop(site, None)
-            self.monitor.raised(Observation(self._model(site).parameters, structure.graph), error)
-        else:
-            self._explain_rules(site, error)
-
-    def _explain_nan(self, site: GradientCall, failure: Failure) -> None:
-        """jax_debug_nans has ended an eager step at the operation in which it was born."""
-        if (parameters := self.parameters_of(site)) and not internals.is_repeating_for_nan():
-            gradients = {parameter.name: failure for parameter in parameters}
-            self.monitor.pulse(Pulse(finite=False))
-            self.monitor.observe(Observation(parameters, gradients=gradients))
-            self.monitor.step()
-
-    def _explain_rules(self, site: GradientCall, error: Exception) -> None:
-        """JAX names no line for a malformed rule, so each is traced alone to see which raises this error."""
-        if site.program is None or not (holders := holders_in(site.program)):
-            return
-        with self.monitor.verifier.rerunning(holders):
-            failures = Builder(self._program(site), Places(), Rules()).possible_failures()
-        same = {n: f for n, f in failures.items() if f"raises {type(error).__name__}" in (f.detail or "")}
-        if affected := [parameter for parameter in self._model(site).parameters if parameter.name in same]:
-            self._postponed.pop(site, None)
-            self.monitor.raised(Observation(affected, gradients=same), error)
-
-    def explain_forward(self, site: GradientCall, error: Exception, refused: Any) -> None:
-        """The trace ends at the error, so only the parameters behind that get a verdict."""
-        if op := internals.operation_with_nan(error):
-            self._explain_nan(site, Failure("forward", op, self.locator.of_error(error)))
-            return
-        structure = self._structure(site)
-        failures = structure.possible_failures()
-        if refused is not None:
-            op = "NumPy" if isinstance(error, jax.errors.TracerArrayConversionError) else "Python"
-            reason = reasons.conversion(op)
-            failure = Failure(reason.cause, op, Places().locator.of_error(error), reason.detail, reason.hint)
-            failures = dict.fromkeys(structure.parameters_behind(refused), failure)
-        if affected := [
-            parameter for parameter in self._model(site).parameters if parameter.name in failures
-        ]:
-            self.monitor.raised(Observation(affected, gradients=failures), error)
-
-    def explain_rule(self, site: GradientCall, error: Exception, operands: Sequence[Any] | None) -> None:
-        """The part of a custom rule that runs in the forward pass has raised."""
-        parameters, structure = self._model(site).parameters, self._structure(site)
-        behind = {name for var in operands or () for name in structure.parameters_behind(var)}
-        failure = reasons.malformed_rule(error, self.locator.of_error(error))
-        if affected := [p for p in parameters if p.name in behind or (operands is None and not p.frozen)]:
-            self.monitor.raised(Observation(affected, gradients={p.name: failure for p in affected}), error)
-
     def _scale(self, site: GradientCall, summary: Summary) -> float | None:
         if site.factor is None or not summary.factor > 0:
             return None
-        model = self._model(site)
-        model.is_scaled |= bool(site.factor.is_declared or summary.factor >= SMALLEST_BY_HAND)
-        return float(summary.factor) if model.is_scaled else None
+        factor = float(summary.factor)
+        return factor if site.factor.is_declared else self.monitor.loss_scale(self._model(site), factor)
 
-    def _undecided(self, site: GradientCall, outline: _Outline, weights: Mapping[str, Weight]) -> set[str]:
-        """The starved parameters that the first update may yet show to be frozen, or to follow others."""
-        model = self._model(site)
-        starved = {p.name for p in self._as_meant(site, outline.starved) if not p.frozen} & outline.starved
-        if weights and (groups := copies.mirrored(model.parameters, outline.graph, starved)):
-            now = {name: weight.glimpse for name, weight in weights.items()}
-            found = (pairs for pairs in groups if copies.follows(pairs, model.glimpses, now))
-            model.followers.update(name for pairs in found for name, _ in pairs)
-            model.glimpses = now
-        return starved if not model.sightings and (model.glimpses or "optax" in sys.modules) else set()
+    def _awaiting_masks(self, site: GradientCall, outline: _Outline) -> set[str]:
+        """The disconnected parameters of a model's first call. Optax shows its masks only in the update."""
+        if self._model(site).observed_calls or "optax" not in sys.modules:
+            return set()
+        return {
+            p.name for p in self._as_declared(site, outline.disconnected) if not p.frozen
+        } & outline.disconnected
 
-    def _as_meant(self, site: GradientCall, idle: Collection[str]) -> list[Parameter]:
-        """The parameters, with those frozen that get no gradient and that the script does not train.
+    def _masked(self, site: GradientCall) -> set[str]:
+        """The parameters that the script's optimizers freeze, or that its update leaves out."""
+        frozen, left_out = self.declarations.about(site.parameters)
+        pairs = enumerate(zip(site.parameters, self._model(site).parameters, strict=True))
+        return {
+            p.name
+            for i, (own, p) in pairs
+            if own.name in frozen or own.name in left_out or i in site.discarded
+        }
 
-        One that gets a gradient stays as it is, since a later optimizer with no mask would go unseen.
+    def _as_declared(self, site: GradientCall, idle: Collection[str]) -> list[Parameter]:
+        """The parameters, with those frozen that are masked and `idle`.
+
+        One that gets a gradient stays as it is, since a later optimizer with no mask would go unseen. One
+        that is cut off and merely left out of the update keeps its cut, as in the other frameworks.
         """
-        model = self._model(site)
-        intent = self.declarations.about(site.parameters)
-        is_all_frozen = all(p.frozen or p.name in intent.frozen for p in site.parameters)
-        declared = intent.frozen | intent.left_out
-        parameters, masked = list(model.parameters), []
-        for index, (own, parameter) in enumerate(zip(site.parameters, parameters, strict=True)):
-            is_meant = own.name in declared or index in site.discarded or parameter.name in model.followers
-            masked += [parameter.name] if is_meant else []
-            if not parameter.frozen and (is_all_frozen or (is_meant and parameter.name in idle)):
-                parameters[index] = parameter._replace(frozen="not_trainable")
-        if masked:
-            self.monitor.handled(Handling("masked", masked))
-        return parameters
+        frozen, masked = (
+            self.declarations.about(site.parameters).frozen,
+            self._masked(site).intersection(idle),
+        )
+        is_all_frozen = all(own.frozen or own.name in frozen for own in site.parameters)
+        outline = self._outline(site) if masked else None
+        cut_off = outline.disconnected if outline else ()
+
+        def declared(own: Parameter, parameter: Parameter) -> Parameter:
+            is_frozen = parameter.name in masked and (own.name in frozen or parameter.name not in cut_off)
+            if parameter.frozen or not (is_frozen or is_all_frozen):
+                return parameter
+            return parameter._replace(frozen="not_trainable")
+
+        return list(map(declared, site.parameters, self._model(site).parameters))
 
     def _model(self, site: GradientCall) -> _Model:
         """Calls share a name if it has the same shape in each. Otherwise the later model gets a prefix."""
@@ -341,12 +294,12 @@ class Observer:
             self._has_model |= not site.is_bare
         return self._models[key]
 
-    def _program(self, site: GradientCall) -> Program:
+    def program(self, site: GradientCall) -> Program:
         assert site.program is not None
         return site.program._replace(names=[parameter.name for parameter in self._model(site).parameters])
 
-    def _structure(self, site: GradientCall) -> Builder:
-        places, program = Places(), self._program(site)
+    def builder(self, site: GradientCall) -> Builder:
+        places, program = Places(), self.program(site)
         if not self.monitor.verify:
             return Builder(program, places, Rules(places.is_users_rule))
         with self.monitor.verifier.rerunning(holders_in(program)):
@@ -355,19 +308,19 @@ class Observer:
     def _outline(self, site: GradientCall) -> _Outline | None:
         if site.program is None:
             return None
-        names = tuple(self._program(site).names)
+        names = tuple(self.program(site).names)
         if names not in site.outlines:
             site.outlines[names] = None
             with self.attempt("The structure of a gradient call"):
-                structure = self._structure(site)
-                starved, uses = frozenset(names) - structure.connected(), uses_in(site.program)
-                site.outlines[names] = _Outline(structure.graph, starved, uses)
+                structure = self.builder(site)
+                disconnected, uses = frozenset(names) - structure.connected(), uses_in(site.program)
+                site.outlines[names] = _Outline(structure.graph, disconnected, uses)
                 offer_rules(self.monitor.verifier, site.program, uses, None)
         outline: _Outline | None = site.outlines[names]
         return outline
 
     def _flow(self, site: GradientCall, sample: Callable[[], Sample]) -> Flow | None:
-        program, places = self._program(site), Places()
+        program, places = self.program(site), Places()
         equations = list(nested_equations(program.eqns))
         is_users = any(map(places.is_users_rule, equations)) or calls_user_code(equations)
         if is_users and not (self.monitor.verify and may_run_again(equations)):

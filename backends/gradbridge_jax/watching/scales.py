@@ -11,9 +11,6 @@ from jax.extend.core import Literal
 from gradbridge_jax.jaxprs.program import Program, nested_equations
 from gradbridge_jax.tracing.places import Place, Places
 
-SMALLEST_BY_HAND = 64
-"""A factor that the script applies itself is a loss scale once it has been this large."""
-
 _SCALER = re.compile(r"(loss|dynamic)_?scal|scale_loss", re.IGNORECASE)
 
 

@@ -170,10 +170,23 @@ class Request:
         ]
         return [observation for observation in found if observation.parameters]
 
-    def unrequested(self, graph: Graph) -> dict[str, Any]:
-        """The other variables that the loss reaches."""
-        reached = ancestors(graph.terms.values() if self.others else (), graph.inputs.__getitem__)
-        return {name: v for name, v in self.others.items() if graph.parameters.get(name) in reached}
+    def unrequested(self, graph: Graph, *, behind_cuts: bool = False) -> dict[str, Any]:
+        """The other variables that the gradient would reach, or else those that it could not."""
+        ends = graph.terms.values() if self.others else ()
+        nodes = ancestors(ends, graph.inputs.__getitem__)
+        nodes = ancestors(ends, graph.sources) - nodes if behind_cuts else nodes
+        return {name: v for name, v in self.others.items() if graph.parameters.get(name) in nodes}
+
+    def weights_like_sources(self, others: Mapping[str, Any]) -> dict[str, Weight]:
+        """Of those that have the shape of a source. No other can be a copy of one, and reading costs time."""
+        shapes = {str(tf.TensorShape(source.shape)) for source in self.sources.values()}
+        alike = {name: v for name, v in others.items() if str(tf.TensorShape(v.shape)) in shapes}
+        return {
+            name: weight
+            for name, variable in alike.items()
+            if tf.executing_eagerly() and not tf.is_symbolic_tensor(storage_of(variable))
+            if (weight := weight_of(variable, is_large_table=False))
+        }
 
     def _drop_logging(self, graph: Graph, opened: int) -> None:
         """What left the framework before the tape was opened matters only if the tape misses a parameter."""

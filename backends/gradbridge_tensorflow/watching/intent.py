@@ -1,7 +1,7 @@
-"""Telling a network that is meant to stay fixed from one that was left out of a gradient call by mistake.
+"""How the script treats the networks that a gradient call leaves out.
 
 A tape watches every variable that it sees read, so the loss reaches frozen bases, target networks and
-perceptual networks too. The script shows what it means by how it treats them.
+perceptual networks too. The core tells those from a layer that was forgotten.
 """
 
 from __future__ import annotations
@@ -10,17 +10,13 @@ import gc
 import sys
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from gradbridge.plugin import Graph, ancestors, descendants, swallowed
+from gradbridge.plugin import swallowed
 from gradbridge_tensorflow.parameters import identity, named_parameters
-from gradbridge_tensorflow.tracing import rules
-
-_COPIES = (rules.READ, "identity", "cast", "reshape", "expand_dims", "squeeze", "transpose")
 
 
 class Owners:
@@ -90,32 +86,23 @@ class Intent:
         self._assignments[key] = self._assignments.get(key, 0) + 1
         self._has_news = True
 
-    def fixed(self, others: Mapping[str, Any], sources: Mapping[str, Any], graph: Graph) -> list[str]:
-        """Which of `others`, which the loss reaches beside the call's `sources`, are meant to be fixed."""
+    def left_out(self, others: Mapping[str, Any], sources: Mapping[str, Any]) -> None:
+        """The loss depends on `others`, and a gradient call asks only for `sources`."""
         trained = set(map(identity, sources.values()))
-        networks: dict[int, tuple[Any, list[str]]] = {}
-        for name, variable in others.items():
-            for model, keys in self.owners.of(variable):
-                if keys.isdisjoint(trained):
-                    networks.setdefault(id(model), (model, []))[1].append(name)
         with self._lock:
             self._undecided |= {name: (identity(v), trained) for name, v in others.items()}
             self._has_news = True
+
+    def in_inference(self, others: Mapping[str, Any], sources: Mapping[str, Any]) -> list[str]:
+        """Those of `others` whose model has no part in `sources`, and is only evaluated."""
+        trained = set(map(identity, sources.values()))
         # Style transfer, for one, trains an image through a network.
         trains_no_model = not any(map(self.owners.of, sources.values()))
-        compared = _applied_to_both_sides(graph, others, sources) if networks else ()
-        outermost = {id(owners[0][0]) for owners in map(self.owners.of, others.values()) if owners}
-        shapes = _shapes(sources.values())
-        twins = (_shapes(others[name] for name in names) == shapes for _, names in networks.values())
-        is_target = any(twins) and _is_only_subtracted(graph, others, sources)
         return [
             name
-            for key, (model, names) in networks.items()
-            if trains_no_model
-            or is_target
-            or self._evaluated.get(key) is model
-            or ((key in outermost or hasattr(model, "fit")) and all(name in compared for name in names))
-            for name in names
+            for name, variable in others.items()
+            for model, keys in self.owners.of(variable)
+            if keys.isdisjoint(trained) and (trains_no_model or self._evaluated.get(id(model)) is model)
         ]
 
     def set_by_hand(self) -> list[str]:
@@ -132,42 +119,3 @@ class Intent:
             for name in found:
                 del self._undecided[name]
         return found
-
-
-def _operation(graph: Graph, node: int) -> str:
-    """Without the function that it is a part of, as in "subtract in huber"."""
-    return graph.ops[node].partition(" in ")[0]
-
-
-def _computed_from(graph: Graph, names: Iterable[str], sources: Callable[[int], Sequence[int]]) -> set[int]:
-    starts = [graph.parameters[name] for name in names if name in graph.parameters]
-    return descendants(starts, range(len(graph)), sources)
-
-
-def _shapes(values: Iterable[Any]) -> Counter[str]:
-    return Counter(str(tf.TensorShape(value.shape)) for value in values)
-
-
-def _is_only_subtracted(graph: Graph, others: Collection[str], sources: Collection[str]) -> bool:
-    """A target meets the prediction in a difference, and nowhere before."""
-    predicted, target = (
-        _computed_from(graph, names, graph.inputs.__getitem__) for names in (sources, others)
-    )
-    target -= predicted
-    live = ancestors(graph.terms.values(), graph.inputs.__getitem__) & predicted
-    meetings = {_operation(graph, node) for node in live if not target.isdisjoint(graph.inputs[node])}
-    return bool(meetings) and meetings <= {"subtract", "squared_difference"}
-
-
-def _applied_to_both_sides(graph: Graph, others: Collection[str], sources: Collection[str]) -> set[str]:
-    """A perceptual network is applied to a prediction, and also to a reference that nothing trains."""
-    predicted = _computed_from(graph, sources, graph.sources)
-    weights = {graph.parameters[name]: name for name in others}
-    sides: dict[str, set[bool]] = {name: set() for name in others}
-    for node in sorted(ancestors(graph.terms.values(), graph.sources)):
-        for name in [weights[source] for source in graph.sources(node) if source in weights]:
-            if _operation(graph, node) in _COPIES:
-                weights[node] = name
-            else:
-                sides[name].add(node in predicted)
-    return {name for name, seen in sides.items() if len(seen) == 2}

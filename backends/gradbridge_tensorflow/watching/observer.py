@@ -100,18 +100,26 @@ class Observer:
         if lacking := request.lacking:
             parameters = [parameter for parameter in request.parameters() if parameter.name in lacking]
             self.lacking = Observation(parameters, graph, gradients={}, location=request.call.location)
-        if graph is not None and (others := request.unrequested(graph)):
-            monitor.fixed(self.intent.fixed(others, request.sources, graph))
+        if graph is not None:
+            self._tell_unrequested(request, graph)
+
+    def _tell_unrequested(self, request: Request, graph: Graph) -> None:
+        """The variables that the loss depends on, and that the call does not ask for."""
+        reached, cut = request.unrequested(graph), request.unrequested(graph, behind_cuts=True)
+        location = places.running() if reached and self.has_thawed(request) else request.call.location
+        request.frozen = {name for name, value in reached.items() if self._is_frozen(value)}
+        if thawed := {name: value for name, value in reached.items() if name not in request.frozen}:
+            for handling in self.creations.explain_left_out(request, thawed):
+                self.monitor.handled(handling)
+        # Apart, or a summand that trains only the sources would seem dead for those behind a cut.
+        for others in filter(None, (reached, cut)):
+            self.intent.left_out(others, request.sources)
+            self.monitor.fixed(self.intent.in_inference(others, request.sources))
             learning = {name: value for name, value in others.items() if not self._is_frozen(value)}
-            location = places.running() if self.has_thawed(request) else request.call.location
-            request.frozen = others.keys() - learning.keys()
-            left_out = Handling("left_out", list(learning), location)
-            for handling in (
-                (*self.creations.explain_left_out(request, learning), left_out) if learning else ()
-            ):
-                monitor.handled(handling)
+            self.monitor.handled(Handling("left_out", list(learning), location))
             parameters = [describe(name, value, name not in learning) for name, value in others.items()]
-            monitor.observe(Observation(parameters, graph), requested=False)
+            weights = request.weights_like_sources(learning)
+            self.monitor.observe(Observation(parameters, graph, weights=weights), requested=False)
 
     def has_thawed(self, request: Request) -> bool:
         """A function keeps the variables that it was traced with, whatever the script unfreezes later."""
@@ -122,7 +130,7 @@ class Observer:
 
     def tell_intent(self) -> None:
         if names := self.intent.set_by_hand():
-            self.monitor.fixed(names)
+            self.monitor.handled(Handling("assigned", names))
 
     def asked_for_nothing(self, read: Sequence[Any]) -> None:
         """The list of a model's trainable variables is empty if the whole model is frozen."""

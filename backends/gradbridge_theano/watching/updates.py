@@ -162,10 +162,10 @@ class Training:
         self._has_optimizer |= any(variable in self._updated for variable in names)
         self._written.update(n for v, n in names.items() if v in self._updated or v in self._assigned)
         if self._has_optimizer:  # Until an update writes a parameter, the script may have another optimizer.
-            # What is written while its gradient is dropped follows something else, as a target network does.
-            followers = self._written & (set().union(*self._models) - self._computed)
-            self._monitor.fixed(followers)
-            self._held = self._written - followers
+            # A write is no optimizer's if no function computes the variable's gradient.
+            assigned = self._written & (set().union(*self._models) - self._computed)
+            self._monitor.handled(Handling("assigned", assigned))
+            self._held = self._written - assigned
             self._monitor.optimizer(self._held, stepped=False)
 
     def _report_dropped(self) -> list[str]:

@@ -104,7 +104,7 @@ class EagerStep:
     ) -> Observation | None:
         """The parameters that an exception of the call concerns, or None if it is about something else."""
         if not all(root.requires_grad for root in self.call.roots):
-            return self.observation(dict.fromkeys(self._read_by_loss() or self.tensors))
+            return self.observation(dict.fromkeys(self._updated_among(self._read_by_loss() or self.tensors)))
         if fixed := [name for name, t in self.tensors.items() if self.call.inputs and not t.requires_grad]:
             return self._in_vain(fixed, "constant")
         unreached = [name for name in self.tensors if not self.reaches(name)]
@@ -128,7 +128,7 @@ class EagerStep:
 
     def observation(self, gradients: Gradients) -> Observation:
         """The step as the core wants it, for the parameters that `gradients` names."""
-        names = self._meant_to_learn(gradients)
+        names = list(gradients)
         loss, recorder = loss_of(self.call.roots), self._recorder
         losses = None if loss is None else {TOTAL: float(loss.item())}
         seen = Observation(list(map(self._describe, names)), None, losses, gradients, location=LOCATOR.here())
@@ -162,19 +162,13 @@ class EagerStep:
             return parameter._replace(location=self._recorder.frozen_at.get(id(self.tensors[name])))
         return parameter
 
-    def _meant_to_learn(self, gradients: Mapping[str, Gradient | Failure | None]) -> list[str]:
-        """A target network or a teacher gets no gradient and is in no optimizer, as it should be."""
+    def _updated_among(self, names: Iterable[str]) -> list[str]:
+        """Without the trainable parameters that the script's optimizers leave out."""
         held = self._roster.held()
         if held is None or self.call.inputs is not None:
-            return list(gradients)
-        return [
-            name
-            for name, gradient in gradients.items()
-            if gradient
-            or name in self.inputs
-            or id(self.tensors[name]) in held
-            or not self.tensors[name].requires_grad
-        ]
+            return list(names)
+        tensors = ((name, self.tensors[name]) for name in names)
+        return [name for name, t in tensors if id(t) in held or name in self.inputs or not t.requires_grad]
 
     def _read_by_loss(self) -> list[str]:
         if self._recorder is None:

@@ -12,7 +12,6 @@ import torch
 
 from gradbridge.plugin import Action, Handling, Location, unique_names
 from gradbridge_torch import internals
-from gradbridge_torch.measuring import exact_norms, stored_values
 from gradbridge_torch.parameters import Inventory, named_modules, tensors_held_by
 from gradbridge_torch.tracing.values import storage_of
 from gradbridge_torch.watching.census import script_variables, stored_names, take_census
@@ -42,7 +41,6 @@ class Roster:
         self.has_trained = False
         """Whether the script is known to train parameters, and not only to study its inputs."""
         self._has_empty_optimizer = False
-        self._first_norms: dict[str, float] = {}
         self._models: dict[str, ref[Any]] = {}
         self._loose: dict[str, Any] = {}
         self._inputs: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -137,27 +135,6 @@ class Roster:
         names = self._names_of(plain, script_variables()) if plain else []
         unique = unique_names([*inventory.tensors, *names])[len(inventory.tensors) :] if names else []
         return dict(zip(unique, inputs.values(), strict=True))
-
-    def fixed(self, inventory: Inventory, trained: Sequence[str]) -> list[str]:
-        """The parameters that no optimizer need hold: in evaluation mode, or copied from others by hand."""
-        held = self.held() or set()
-        tensors = {name: inventory.tensors[name] for name in trained if held}
-        loose = [
-            name for name, t in tensors.items() if id(t) not in held and not self.provenance.is_remade(t)
-        ]
-        return [*inventory.fixed(held), *self._copies(loose, inventory, held)] if loose or not held else []
-
-    def _copies(self, names: Sequence[str], inventory: Inventory, held: Collection[int]) -> list[str]:
-        """A target network starts as a copy of a trained one, or is seen to change."""
-        norms = dict(zip(names, _weight_norms([inventory.tensors[name] for name in names]), strict=True))
-        changed = [name for name, norm in norms.items() if self._first_norms.get(name, norm) != norm]
-        if new := {name: norm for name, norm in norms.items() if name not in self._first_norms}:
-            self._first_norms |= new
-            theirs = set(_weight_norms([t for t in inventory.tensors.values() if id(t) in held]))
-            for prefix in filter(None, self._models):
-                own = {name: norm for name, norm in new.items() if name.startswith(f"{prefix}.")}
-                changed += own if theirs.issuperset(own.values()) else ()
-        return changed
 
     def enrol(self, leaves: Iterable[Any], *, again: bool = False) -> Inventory:
         """Take in the models that own these leaves, and those of them that are parameters on their own."""
@@ -298,10 +275,6 @@ def _variable_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:
     layers = [module for path, module in named_modules(model) if not path]
     names = (variables[id(module)][0] for module in reversed(layers) if id(module) in variables)
     return next(names, type(layers[-1]).__name__)
-
-
-def _weight_norms(tensors: Sequence[Any]) -> list[float]:
-    return exact_norms([stored_values(tensor.detach())[0] for tensor in tensors])
 
 
 def _is_trainable_leaf(value: Any) -> bool:

@@ -143,7 +143,7 @@ class Steps:
         roster.has_trained |= bool(trained) and not step.inputs
         self._tell_optimizers(step, trained)
         monitor.inputs(step.inputs)
-        monitor.fixed(roster.fixed(step.inventory, trained))
+        monitor.fixed(step.inventory.fixed(roster.held() or ()))
         if monitor.tracing and (
             spared := step.inventory.spared([n for n in trained if n in step.inventory.tensors])
         ):

@@ -11,11 +11,13 @@ Only `History.add` writes.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from gradbridge.analysis.assessment import Assessment, Judgement
 from gradbridge.analysis.magnitudes import MOSTLY_SILENT, silent_share
+from gradbridge.analysis.placement import Placement, placements
 from gradbridge.analysis.terms import HiddenCut
 from gradbridge.evidence.events import Handling
 from gradbridge.evidence.location import Location
@@ -44,6 +46,12 @@ class Script:
         self.handlings = Handlings()
         self.crash: events.Crashed | None = None
 
+    def leaves_out(self, name: str) -> bool:
+        """Whether it is known that no optimizer updates this parameter."""
+        if name in self.inputs:
+            return False
+        return (self.held is not None and name not in self.held) or self.handlings.has("masked", name)
+
 
 class Forms:
     """The gradients that are not ordinary dense arrays."""
@@ -62,6 +70,8 @@ class History:
         self.gradient_calls: dict[str, Location] = {}
         """For each parameter, the latest that reached it."""
         self.gradients: dict[str, GradientTotals] = {}
+        self.placements: dict[str, Placement | None] = {}
+        """Of the parameters that a traced step did not train. None for one that it did not read."""
         self.sizes, self.forms, self.updates = Sizes(), Forms(), Updates()
         self.weights: dict[str, WeightTotals] = {}
 
@@ -79,7 +89,24 @@ class History:
 
     def waiting(self) -> dict[str, GradientTotals]:
         """The parameters that have never trained, or have stopped."""
-        return {name: totals for name, totals in self.gradients.items() if totals.is_waiting}
+        return {
+            n: totals
+            for n, totals in self.gradients.items()
+            if totals.is_waiting and not self.is_bystander(n)
+        }
+
+    def is_bystander(self, name: str) -> bool:
+        """Whether it has had no gradient and nothing has tried to give it one, as with a teacher."""
+        totals, script = self.gradients[name], self.script
+        if totals.best.gradient or totals.was_meant_to_train or name in (script.held or ()):
+            return False
+        return script.leaves_out(name) or script.handlings.has("left_out", name)
+
+    def shape_of(self, name: str) -> tuple[int | None, ...]:
+        return self.gradients[name].best.parameter.shape
+
+    def shapes_of(self, names: Iterable[str]) -> Counter[object]:
+        return Counter(map(self.shape_of, names))
 
     def have_moved(self, names: Iterable[str] | None = None) -> bool:
         """Whether the weights of any of these have, or any at all."""
@@ -104,9 +131,12 @@ class History:
         step, observation, found = sample[:3]
         weights = observation.weights or {}
         changes = self._add_weights(step, sample.updates, weights)
-        self.coverage.add_sample(step, observation, found)
+        self.coverage.add_sample(step, observation, found, sample.requested)
         self.nans.add_sample(sample, self._turned_nonfinite(weights))
+        if observation.masked:
+            self.script.handlings.add(Handling("masked", observation.masked))
         self._add_paths(observation.location, found)
+        self._add_placements(sample)
         # With NaN in the weights, zeros and missing gradients mean nothing.
         if not (self.nans.has_ruined_weights and self.gradients):
             self._add_gradients(sample)
@@ -185,13 +215,29 @@ class History:
         for kept, cuts in ((self.dead_terms, found.dead_terms), (self.partial_cuts, found.partial_cuts)):
             kept.update({(cut.fault.identity, cut.term): cut for cut in cuts})
 
+    def _add_placements(self, sample: events.Sampled) -> None:
+        graph, found = sample.observation.graph, sample.found
+        if graph is None or graph.blind:
+            return
+        is_unasked = found.structural and not sample.requested
+        untrained = {
+            n for n, j in found.judgements.items() if is_unasked or j.fault or self.script.leaves_out(n)
+        }
+        # The search costs a few passes over the graph, so it is made once for each parameter.
+        new = {
+            name for name in untrained - self.placements.keys() if found.judgements[name].status != "frozen"
+        }
+        if new:
+            places = placements(graph, untrained)
+            self.placements |= {name: places.get(name) for name in new}
+
     def _add_gradients(self, sample: events.Sampled) -> None:
         for judgement in sample.found.judgements.values():
             totals = self._totals_of(sample.step, judgement)
             totals.samples += 1
             if judgement.status != "nonfinite":
                 totals.add_sample(sample.step, judgement, is_traced=sample.observation.graph is not None)
-                if sample.requested:
+                if sample.requested and judgement.parameter.name not in sample.observation.masked:
                     totals.add_intent()
 
     def _totals_of(self, step: int, judgement: Judgement) -> GradientTotals:

@@ -54,8 +54,9 @@ class Coverage:
         self.checked_steps += len(range(max(steps.start, self._last_check + 1), steps.stop))
         self._last_check = max(self._last_check, steps[-1])
 
-    def add_sample(self, step: int, observation: Observation, found: Assessment) -> None:
-        if observation.weights or not found.structural:  # A symbolic gradient call comes before its step.
+    def add_sample(self, step: int, observation: Observation, found: Assessment, is_requested: bool) -> None:
+        # A symbolic gradient call comes before its step, as does a look at the variables that it leaves out.
+        if not found.structural or (observation.weights and is_requested):
             self.last_look = step
         self.needs_verify |= observation.needs_verify
         self.is_opaque |= observation.graph is not None and observation.graph.blind is not None

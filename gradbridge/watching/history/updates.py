@@ -100,6 +100,7 @@ class Handlings:
     def __init__(self) -> None:
         self.counts: Counter[Action] = Counter()
         self.latest: dict[Action, Handling] = {}
+        self._concerned: dict[Action, set[str]] = {}
         self._by_line: dict[tuple[Action, object], Handling] = {}
 
     def add(self, handling: Handling) -> None:
@@ -110,6 +111,10 @@ class Handlings:
         if earlier or len(self._by_line) < _MAX_HANDLINGS:
             names = dict.fromkeys([*(earlier.names if earlier else ()), *handling.names])
             self._by_line[key] = handling._replace(names=names)
+            self._concerned.setdefault(handling.action, set()).update(handling.names)
+
+    def has(self, action: Action, name: str) -> bool:
+        return name in self._concerned.get(action, ())
 
     def of(self, *actions: Action) -> list[Handling]:
         return [each for each in self._by_line.values() if each.action in actions]

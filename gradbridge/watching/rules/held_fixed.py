@@ -1,29 +1,105 @@
-"""A network that gets no gradient and is in no optimizer, such as a target network, is meant to stay fixed.
+"""A network that is meant to stay fixed, such as a target network or a teacher, gets one note.
 
-Its cut is only a note.
+The note has the kind of what keeps it from learning: that of its cut, or `not_in_optimizer` if a gradient
+reaches it. Any of these shows the intent, unless an optimizer holds the network:
+
+- It gets no gradient, and the script's optimizers leave it out.
+- It starts as a copy of a trained network and runs beside it, or its weights move towards that network's,
+  with a cosine above {MIN_COSINE}.
+- The script puts it in evaluation mode, or writes its weights by other means than their gradient.
+- The gradient call does not ask for it, and it is applied both to the prediction and to a reference, or has
+  the shapes of trained layers and is only subtracted from the prediction.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
+
 from gradbridge.analysis.assessment import Judgement
+from gradbridge.evidence.events import Action
+from gradbridge.watching.copies import copies_among
 from gradbridge.watching.history import History
 from gradbridge.watching.rules import no_gradient, zeroed
-from gradbridge.watching.rules.common import Results
+from gradbridge.watching.rules.common import Results, Wording
+
+# Weight decay alone gives about 0.7.
+MIN_COSINE = 0.95
 
 _HELD_CONSTANT = ("stop_gradient", "not_recorded", "never_read", "discarded")
-_HINT = "no optimizer holds them either, so this is taken as intended."
+# Layers that were made like this are astray, even if they are clones of a trained one.
+_ASTRAY: tuple[Action, ...] = ("made_in_forward", "kept_in_plain_container", "copied_from_parameter")
+
+_COPY = "they are a copy of a trained network, or follow one"
+_DECLARED = "the script shows that they are meant to stay fixed"
+_ASSIGNED = "the script sets their weights itself"
+_REFERENCE = "they compute what the prediction is compared with"
+_UNHELD = "no optimizer holds them either"
+_REACHED = Wording(
+    "not_in_optimizer", "This is taken as intended: {evidence}.", "freezing them would save the work."
+)
 
 
 def check(history: History) -> Results:
+    shown = evidence(history)
+    cuts: dict[object, list[Judgement]] = {}
     for result in (*no_gradient.check(history), *zeroed.check(history)):
-        if isinstance(result, Judgement) and result.fault and _is_meant(history, result, result.fault.kind):
-            yield result._replace(fault=result.fault._replace(benign=True, hint=_HINT))
+        if isinstance(result, Judgement) and result.fault and _is_meant(history, result, shown):
+            cuts.setdefault(result.fault.identity, []).append(result)
+    for group in cuts.values():
+        reasons = _joined(shown.get(each.parameter.name, _UNHELD) for each in group)
+        hint = f"{reasons}, so this is taken as intended."
+        yield from (j._replace(fault=j.fault and j.fault._replace(benign=True, hint=hint)) for j in group)
+
+    # One that moves for another reason is trained by hand.
+    reached = [
+        name
+        for name in history.arriving()
+        if name in shown and (shown[name] in (_COPY, _ASSIGNED) or not history.have_moved([name]))
+    ]
+    if reached:
+        line = history.script.handlings.optimizer_line(reached)
+        yield _REACHED.at(line, reached, "note", evidence=_joined(shown[name] for name in reached))
 
 
-def _is_meant(history: History, judgement: Judgement, cause: str) -> bool:
-    script, parameter = history.script, judgement.parameter
-    if parameter.nature or parameter.name in (script.held or ()) or judgement.status in ("frozen", "error"):
+def evidence(history: History) -> dict[str, str]:
+    """For each parameter that no optimizer holds, what else shows that it is meant to stay fixed."""
+    script, arriving = history.script, history.arriving()
+    # Where no optimizer shows what it holds, the updates do.
+    updated = script.held if script.held is not None else history.updates or arriving
+    trained = [name for name in arriving if name in updated and not script.leaves_out(name)]
+    others = history.gradients.keys() - {*trained, *(script.held or ()), *script.inputs}
+    astray = {name for action in _ASTRAY for name in script.handlings.lines(action)}
+    strongest_last = {
+        _REFERENCE: _references(history, others, trained),
+        _ASSIGNED: others.intersection(script.handlings.lines("assigned")),
+        _DECLARED: others & script.fixed,
+        _COPY: copies_among(history, others - astray, trained, MIN_COSINE),
+    }
+    return {name: reason for reason, names in strongest_last.items() for name in names}
+
+
+def _is_meant(history: History, judgement: Judgement, shown: Collection[str]) -> bool:
+    script, name = history.script, judgement.parameter.name
+    if judgement.parameter.nature or judgement.status in ("frozen", "error"):
         return False
     # If every parameter is in evaluation mode, that mode says nothing about which should learn.
-    is_fixed = parameter.name in script.fixed and not script.fixed >= history.gradients.keys()
-    return is_fixed or (cause in _HELD_CONSTANT and script.held is not None)
+    if name in shown and not script.fixed >= history.gradients.keys():
+        return True
+    is_unheld = script.held is not None and name not in script.held
+    is_held_constant = judgement.fault is not None and judgement.fault.kind in _HELD_CONSTANT
+    return history.is_bystander(name) or (is_held_constant and is_unheld)
+
+
+def _references(history: History, names: Collection[str], trained: Iterable[str]) -> list[str]:
+    """Perceptual networks, and target networks before their first copy."""
+    unasked = history.script.handlings.lines("left_out")
+    places = {name: history.placements.get(name) for name in names if name in unasked}
+    subtracted = [name for name, place in places.items() if place == "subtracted"]
+    is_mirrored = history.shapes_of(subtracted) <= history.shapes_of(trained)
+    return [name for name, place in places.items() if place == "both_sides"] + (
+        subtracted if is_mirrored else []
+    )
+
+
+def _joined(reasons: Iterable[str]) -> str:
+    return ", and ".join(dict.fromkeys(reasons))

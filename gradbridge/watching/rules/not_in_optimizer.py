@@ -2,19 +2,19 @@
 
 The line is where the layer is made, if it came after the optimizer, sits in a plain list, is made in each
 forward pass or is only a copy. Otherwise it is the optimizer, if there is only one. It is told after
-{SAMPLES} samples. Weights that move anyway are exempt, and those that the script shows to be fixed get
-a note.
+{SAMPLES} samples. Weights that move anyway are exempt, and a network that is meant to stay fixed
+gets a note.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from gradbridge.analysis.findings import unheld_conclusions
 from gradbridge.evidence.events import Action
 from gradbridge.watching.history import History
+from gradbridge.watching.rules import held_fixed
 from gradbridge.watching.rules.common import Results, Wording, by_line, optimizer_made
 
 # An optimizer shows itself by its first update, so a new parameter is given some time to get one.
@@ -57,11 +57,11 @@ _COPIED = _wording(
 
 def check(history: History) -> Results:
     script, handlings, waiting = history.script, history.script.handlings, history.waiting()
-    unheld, fixed = _unheld(history), {*script.fixed, *handlings.lines("masked")}
-    names = [name for name in (*unheld, *_heirs(history)) if name not in fixed]
+    fixed = {*script.fixed, *handlings.lines("masked"), *held_fixed.evidence(history)}
+    names = [name for name in (*_unheld(history), *_heirs(history)) if name not in fixed]
     # The old parameters that an optimizer holds in their place are the same fault.
     unused = [n for n in waiting if n in (script.held or ()) and waiting[n].best.status == "unused"]
-    copies = unused if _shapes(history, unused) == _shapes(history, names) else []
+    copies = unused if history.shapes_of(unused) == history.shapes_of(names) else []
     names = _not_updated_by_hand(history, names)
     for action, wording in _CAUSES.items():
         lines = handlings.lines(action)
@@ -72,8 +72,7 @@ def check(history: History) -> Results:
     if names and copies:
         yield _COPIED.at(handlings.optimizer_line(names), names)._replace(explains=[*names, *copies])
         names = []
-    names += [name for name in unheld if name in script.fixed and not history.have_moved([name])]
-    yield from unheld_conclusions(names, script.fixed, handlings.optimizer_line(names))
+    yield from unheld_conclusions(names, (), handlings.optimizer_line(names))
 
 
 def _unheld(history: History) -> list[str]:
@@ -100,7 +99,3 @@ def _not_updated_by_hand(history: History, names: Sequence[str]) -> list[str]:
         return history.have_moved([name]) and (name not in newcomers or history.weights[name].is_moving)
 
     return [name for name in names if name in remade or not moves(name)]
-
-
-def _shapes(history: History, names: Iterable[str]) -> Counter[object]:
-    return Counter(history.gradients[name].best.parameter.shape for name in names)

@@ -76,7 +76,8 @@ UNDECLARED = {
 @pytest.mark.parametrize("name", DECLARED)
 def test_a_trunk_that_optax_freezes(name, wrap):
     report = watched(trainer(DECLARED[name], wrap))
-    assert report.ok and (report["trunk"].status, report["head"].status) == ("frozen", "ok"), report
+    trunk = "blocked" if name == "masked_optimizer" else "frozen"  # That one only leaves it out.
+    assert report.ok and (report["trunk"].status, report["head"].status) == (trunk, "ok"), report
 
 
 @WRAPS
@@ -118,7 +119,7 @@ def test_what_a_second_optimizer_trains_is_not_frozen():
 def test_a_jitted_step_that_updates_only_the_head():
     step = jax.jit(lambda p: {**p, "head": p["head"] - 0.1 * jax.grad(on_features)(p)["head"]})
     report = watched(lambda: step(step(start())))
-    assert report.ok and report["trunk"].status == "frozen"
+    assert report.ok and report["trunk"].status == "blocked"
 
 
 @WRAPS
@@ -131,7 +132,7 @@ def test_an_optimizer_of_one_part(wrap, trained):
 
     report = watched(lambda: step(step({name: {name: array} for name, array in start().items()})))
     if trained == "head":
-        assert report.ok and report["trunk.trunk"].status == "frozen"
+        assert report.ok and report["trunk.trunk"].status == "blocked"
     else:
         assert_one_problem(report, "stop_gradient", "trunk.trunk")
 
@@ -159,7 +160,7 @@ def test_the_filter_of_an_nnx_optimizer(wrap, wrt):
     if wrt is nnx.Param:
         assert_one_problem(report, "stop_gradient", "trunk")
     else:
-        assert report.ok and report["trunk"].status == "frozen"
+        assert report.ok and report["trunk"].status == "blocked"
 
 
 def network(seed):
@@ -184,7 +185,7 @@ def averaged(p):
 def test_a_target_network_among_the_parameters(wrap, seed, after):
     p = {"first": network(0), "second": network(seed)}
     report = watched(trainer(ADAM, wrap, temporal_difference, p, after))
-    assert report.ok and report["second.w"].status == "frozen", report
+    assert report.ok and report["second.w"].status == "blocked", report
 
 
 @WRAPS

@@ -293,6 +293,7 @@ def layer_left_out_of_a_model_in_evaluation_mode():
     ("program", "severity"),
     [
         (target_copied_at_the_start, "note"),
+        (target_moved_by_hand, "note"),
         (network_in_evaluation_mode, "note"),
         (part_in_evaluation_mode, "note"),
         (network_left_out, "warning"),
@@ -302,10 +303,6 @@ def layer_left_out_of_a_model_in_evaluation_mode():
 def test_a_network_in_no_optimizer(program, severity):
     findings = [f for f in watched(program)[1].findings if f.kind != "partial_cut"]
     assert [(f.kind, f.severity) for f in findings] == [("not_in_optimizer", severity)]
-
-
-def test_a_network_that_is_moved_by_hand_needs_no_optimizer():
-    assert {finding.kind for finding in watched(target_moved_by_hand)[1].findings} <= {"partial_cut"}
 
 
 def test_diagnose_takes_evaluation_mode_for_intent():

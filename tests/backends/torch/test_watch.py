@@ -265,7 +265,8 @@ def test_healthy(program, capsys):
         watched = program()
     told = capsys.readouterr().err
     assert watcher.ok and (program is mixture_of_experts or "withdrawn" not in told), told
-    assert {verdict.status for verdict in watcher.reports[0].parameters} <= {"ok", "frozen"}, told
+    trained = [v for v in watcher.reports[0].parameters if not v.name.startswith(("target.", "teacher."))]
+    assert {verdict.status for verdict in trained} <= {"ok", "frozen"}, told
     torch.manual_seed(0)
     assert all(map(torch.equal, watched.parameters(), program().parameters()))
 
