@@ -25,6 +25,7 @@ from gradbridge.plugin import (
 )
 from gradbridge.toolkit.hooks import as_from_caller
 from gradbridge_torch import internals
+from gradbridge_torch.internals import dynamo, routing
 from gradbridge_torch.state import SavedState, copy_memory
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import LOCATOR
@@ -43,8 +44,8 @@ def listening(
 
     `is_compiled` tells whether compiled code is running, whose compiler must not meet a hook.
     """
-    hook = internals.beyond_compiler(_Listener(verifier, is_compiled).new_context)
-    return internals.route(BackwardCFunction, "__init__", hook, all_threads=True)
+    hook = dynamo.beyond_compiler(_Listener(verifier, is_compiled).new_context)
+    return routing.route(BackwardCFunction, "__init__", hook, all_threads=True)
 
 
 class _Listener:
@@ -169,7 +170,7 @@ class _Application(Application):
         guard = _Guard(SavedState((), tensors))
         with ExitStack() as stack:
             stack.callback(guard.restore)
-            stack.callback(internals.switch_compiler, internals.switch_compiler(None))
+            stack.callback(dynamo.switch_compiler, dynamo.switch_compiler(None))
             stack.enter_context(internals.outside_transforms())
             stack.enter_context(internals.unobserved())
             stack.enter_context(torch.inference_mode(False))

@@ -12,6 +12,7 @@ import gradbridge_keras
 from gradbridge import UsageError
 from gradbridge.plugin import Parameter, container_items, frozen_cause, join_name, leaves, name_uniquely
 from gradbridge_torch import internals
+from gradbridge_torch.internals import parallel
 from gradbridge_torch.tracing.places import LOCATOR
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -129,7 +130,7 @@ class Inventory:
         return {*map(id, self.tensors.values()), *map(id, self.leaves().values())}
 
     def _sharded(self) -> Iterable[tuple[Any, Any]]:
-        return internals.sharded_parameters(self.all_modules()) if internals.is_distributed() else ()
+        return parallel.sharded_parameters(self.all_modules()) if parallel.is_distributed() else ()
 
     def trainable(self) -> dict[str, Any]:
         return {

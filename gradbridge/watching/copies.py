@@ -10,6 +10,9 @@ from typing import Any
 from gradbridge.watching.history import History
 from gradbridge.watching.history.weights import WeightTotals
 
+# A parameter with fewer different values may match another by chance.
+_LEAST_VALUES = 4
+
 
 def copies_among(
     history: History, names: Collection[str], trained: Iterable[str], min_cosine: float
@@ -30,8 +33,10 @@ def copies_among(
         )
 
     found = set(filter(matches, names))
-    # Constants, such as biases that start at zero, match by chance. They count only beside a real match.
-    telling = {name for name in found if len(set(history.weights[name].latest.glimpse.tolist())) > 1}
+    # The rest, such as biases that start at zero, count only beside a telling match.
+    telling = {
+        name for name in found if len(set(history.weights[name].latest.glimpse.tolist())) >= _LEAST_VALUES
+    }
     unlike = {_layer(name) for name in names if name not in found}
     return [name for name in found if name in telling or (telling and _layer(name) not in unlike)]
 

@@ -28,6 +28,7 @@ from gradbridge.plugin import (
 )
 from gradbridge_torch import custom_rules, internals
 from gradbridge_torch.distributed.job import Job, joined
+from gradbridge_torch.internals import routing
 from gradbridge_torch.losses import terms_of
 from gradbridge_torch.measuring import is_dtensor, summarise
 from gradbridge_torch.parameters import Inventory, tensors_held_by
@@ -85,7 +86,7 @@ def open_experiment(problem: Problem) -> Iterator[Experiment]:
         stack.enter_context(run_eagerly(experiment.untraced))
         stack.enter_context(register_optimizer_step_pre_hook(experiment.before_update))
         for kind, method in _ADJUSTERS:
-            stack.enter_context(internals.route(kind, method, experiment.before_adjustment))
+            stack.enter_context(routing.route(kind, method, experiment.before_adjustment))
         yield experiment
 
 

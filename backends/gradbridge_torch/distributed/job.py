@@ -13,15 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradbridge import UsageError
 from gradbridge.plugin import Gradient, intercept
-from gradbridge_torch import internals
 from gradbridge_torch.distributed.peers import Peers, ranks_in, ranks_sharing
+from gradbridge_torch.internals import parallel
 from gradbridge_torch.measuring import is_dtensor, summarise
 from gradbridge_torch.parameters import Inventory
 
 
 def is_data_parallel(inventory: Inventory) -> bool:
-    return internals.is_distributed() and any(
-        isinstance(module, DistributedDataParallel) or internals.is_fsdp(module)
+    return parallel.is_distributed() and any(
+        isinstance(module, DistributedDataParallel) or parallel.is_fsdp(module)
         for module in inventory.all_modules()
     )
 
@@ -50,7 +50,7 @@ def joined(inventory: Inventory, runs_forward: bool) -> Iterator[Job]:
         yield job
         return
     modules = inventory.all_modules()
-    sharded = [module for module in modules if internals.is_fsdp(module)]
+    sharded = [module for module in modules if parallel.is_fsdp(module)]
     if sharded and not runs_forward:
         raise UsageError("Under FSDP2 a computed loss cannot be examined. Pass a function that computes it.")
     for module in modules:
@@ -62,7 +62,7 @@ def joined(inventory: Inventory, runs_forward: bool) -> Iterator[Job]:
             job.peers = Peers("diagnose", sorted({*ranks, *(job.peers.ranks if job.peers else ())}))
             job.peers.exchange("")  # A rank that is missing would leave the first collective hanging.
         if sharded:
-            stack.enter_context(internals.fsdp_gathered(sharded))
+            stack.enter_context(parallel.fsdp_gathered(sharded))
         yield job
 
 
@@ -71,7 +71,7 @@ class Job:
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self.is_distributed = internals.is_distributed()
+        self.is_distributed = parallel.is_distributed()
         self.peers: Peers | None = None
         """Set once the model is known to span ranks."""
         self._replicated: dict[int, Any] = {}
@@ -86,7 +86,7 @@ class Job:
 
     def forward_alone(self, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.replicate(wrapper)
-        args, kwargs = internals.ddp_inputs(wrapper, args, kwargs)
+        args, kwargs = parallel.ddp_inputs(wrapper, args, kwargs)
         return wrapper.module(*args, **kwargs)
 
     def summarise(self, gradients: Mapping[str, Any]) -> dict[str, Gradient | None]:

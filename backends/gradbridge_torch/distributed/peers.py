@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from gradbridge import RankTimeoutError, UsageError
-from gradbridge_torch import internals
+from gradbridge_torch.internals import parallel
 from gradbridge_torch.measuring import is_dtensor
 
 TIMEOUT_VARIABLE = "GRADBRIDGE_RANK_TIMEOUT"
@@ -49,7 +49,7 @@ class Peers:
     def __init__(self, topic: str, ranks: list[int]) -> None:
         self.ranks = ranks
         self.rank: int = torch.distributed.get_rank()
-        self.store = internals.default_store()
+        self.store = parallel.default_store()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
         self._prefix = f"gradbridge/{attempt}/{topic}/{zlib.crc32(str(self.ranks).encode())}"
 

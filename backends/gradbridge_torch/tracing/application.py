@@ -13,7 +13,7 @@ import torch
 from torch.autograd import Function
 
 from gradbridge.plugin import call_from
-from gradbridge_torch import internals
+from gradbridge_torch.internals import routing
 
 _OWN = vars(Function)["apply"]
 _lock = threading.Lock()
@@ -35,7 +35,7 @@ def routed(around: Callable[..., Any]) -> Iterator[None]:
     """Only a function in Python can be routed under every name that it is bound to."""
     try:
         _count_user(1)
-        with internals.route(Function, "apply", around):
+        with routing.route(Function, "apply", around):
             yield
     finally:
         _count_user(-1)

@@ -12,6 +12,7 @@ import torch
 from gradbridge.debug import log_answer
 from gradbridge.plugin import Failure, Graph, Location, describe_error, intercept
 from gradbridge_torch import internals
+from gradbridge_torch.internals import routing
 from gradbridge_torch.tracing.history import History, functions_behind, leaf_of, leaves_behind, op_of
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.values import tensors_in
@@ -81,7 +82,7 @@ def gradients_of(
 
     with (
         torch.autograd.set_multithreading_enabled(False),
-        internals.allow_reentrant_checkpoints(),
+        routing.allow_reentrant_checkpoints(),
         intercept(torch.autograd, "backward", inner_backward),
     ):
         collect(roots, None, keep)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradbridge.plugin import Reason, call_from
 from gradbridge_torch import internals
+from gradbridge_torch.internals import routing
 from gradbridge_torch.tracing import application
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.recorder import Recorder
@@ -57,15 +58,15 @@ class Attachment:
     def attach(self) -> None:
         recorder, stack, hooks = self._recorder, self.patches, self.hooks
         # These two nest deeply or call the modules themselves, and so go without `recorder.hook`.
-        stack.enter_context(internals.intercept_module_calls(hooks.call_module))
-        stack.enter_context(internals.route(torch.nn.DataParallel, "parallel_apply", hooks.apply_replicas))
+        stack.enter_context(routing.intercept_module_calls(hooks.call_module))
+        stack.enter_context(routing.route(torch.nn.DataParallel, "parallel_apply", hooks.apply_replicas))
         stack.enter_context(application.routed(recorder.hook(hooks.apply_function)))
         for owner, name, around in (
             (torch.nn.Parameter, "__new__", hooks.wrap),
             (type(torch.autograd.Variable), "__call__", hooks.wrap),
             (torch.inference_mode, "__enter__", hooks.enter_inference_mode),
         ):
-            stack.enter_context(internals.route(owner, name, recorder.hook(around)))
+            stack.enter_context(routing.route(owner, name, recorder.hook(around)))
         stack.callback(internals.set_mode, recorder, False)
         internals.set_mode(recorder, True)
 
@@ -279,8 +280,8 @@ class _Boundaries:
         builder.replayed = True
         try:
             with (
-                internals.route(torch.no_grad, "__enter__", enter),
-                internals.route(torch.no_grad, "__exit__", leave),
+                routing.route(torch.no_grad, "__enter__", enter),
+                routing.route(torch.no_grad, "__exit__", leave),
             ):
                 yield
         finally:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradbridge_torch import internals
+from gradbridge_torch.internals import dynamo, routing
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def run_eagerly(untraced: Callable[[], AbstractContextManager[object]]) -> Itera
         def compile_(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             force_eager()
             compiled = original(*args, **kwargs)
-            if not (args and internals.is_operator_wrapper(args[0])):
+            if not (args and dynamo.is_operator_wrapper(args[0])):
                 return compiled
 
             def run(*args: Any, **kwargs: Any) -> Any:
@@ -36,7 +36,7 @@ def run_eagerly(untraced: Callable[[], AbstractContextManager[object]]) -> Itera
             return run
 
         # Setting the stance would import the compiler, which takes seconds.
-        if internals.compiler_is_loaded():
+        if dynamo.compiler_is_loaded():
             force_eager()
-        stack.enter_context(internals.route(torch, "compile", compile_))
+        stack.enter_context(routing.route(torch, "compile", compile_))
         yield

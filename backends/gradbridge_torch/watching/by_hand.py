@@ -7,15 +7,15 @@ from typing import Any
 
 from gradbridge.plugin import Location
 from gradbridge_torch.tracing.places import LOCATOR
-from gradbridge_torch.watching.names import Roster
+from gradbridge_torch.watching.registry import ParameterRegistry
 from gradbridge_torch.watching.updates import Leftovers, Updates
 
 
 class ByHand:
     """Collects from one gradient call to the next. All tables go by the identity of the parameter."""
 
-    def __init__(self, roster: Roster, updates: Updates) -> None:
-        self._roster, self._updates = roster, updates
+    def __init__(self, registry: ParameterRegistry, updates: Updates) -> None:
+        self._registry, self._updates = registry, updates
         self._read: dict[int, Location | None] = {}
         self._written: dict[int, tuple[Any, Location | None]] = {}
         self._reused: set[int] = set()
@@ -48,7 +48,7 @@ class ByHand:
     def tell(self) -> None:
         """What an optimizer holds is its business, as when weights are pushed uphill for a second pass."""
         if self._read or self._written:
-            held = self._roster.held() or ()
+            held = self._registry.held() or ()
             updated = {key for update in self._updates.latest.values() for key in update.held}
             if written := [pair for key, pair in self._written.items() if key not in held]:
                 parameters = [parameter for parameter, _ in written]
@@ -64,7 +64,7 @@ class ByHand:
     def _parameter_at(self, tensor: Any) -> Any:
         """`w.data` is another tensor with the same memory."""
         if not self._by_address:
-            known = self._roster.of_this_thread(self._roster.known).values()
+            known = self._registry.of_this_thread(self._registry.known).values()
             self._by_address = {_address(t): t for t in known if t.requires_grad and _address(t)}
         parameter = self._by_address.get(_address(tensor))
         return parameter if parameter is not None and parameter.shape == tensor.shape else None

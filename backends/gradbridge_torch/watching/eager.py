@@ -19,39 +19,41 @@ from gradbridge_torch.tracing.flow import owners
 from gradbridge_torch.tracing.history import leaves_behind
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.watching.calls import GradientCall
-from gradbridge_torch.watching.census import take_census
+from gradbridge_torch.watching.discovery import find_models
 from gradbridge_torch.watching.lines import Lines
-from gradbridge_torch.watching.names import Roster
 from gradbridge_torch.watching.pulse import Arrivals, loss_of
 from gradbridge_torch.watching.recorder import ScriptRecorder
+from gradbridge_torch.watching.registry import ParameterRegistry
 
 
 class EagerStep:
-    def __init__(self, call: GradientCall, roster: Roster, recorder: ScriptRecorder | None) -> None:
-        self.call, self._roster, self._recorder = call, roster, recorder
+    def __init__(
+        self, call: GradientCall, registry: ParameterRegistry, recorder: ScriptRecorder | None
+    ) -> None:
+        self.call, self._registry, self._recorder = call, registry, recorder
         self.reached = {id(leaf): leaf for leaf in leaves_behind(call.roots)}
         used = list(self.reached.values())
         if recorder:
             self._ends = recorder.ends(call.roots)
-            self._nodes, self._escapes = recorder.step_nodes(list(self._ends.values()))
-            used += recorder.leaves_among(self._nodes)
-        stand_for = roster.parameters_behind(call.inputs or ())
+            self._nodes, self._escapes = recorder.excerpts.nodes(list(self._ends.values()))
+            used += recorder.excerpts.leaves_among(self._nodes)
+        stand_for = registry.parameters_behind(call.inputs or ())
         used += [parameter for parameter in stand_for.values() if parameter.is_leaf]
-        self.inventory = roster.enrol(leaf for leaf in used if leaf.requires_grad)
-        if not any(root.requires_grad for root in call.roots) or roster.has_nothing_to_train():
-            self.inventory = roster.enrol(used)  # A frozen model may be the very fault.
+        self.inventory = registry.register(leaf for leaf in used if leaf.requires_grad)
+        if not any(root.requires_grad for root in call.roots) or registry.has_nothing_to_train():
+            self.inventory = registry.register(used)  # A frozen model may be the very fault.
         self.leaves = dict(self.inventory.leaves())
-        roster.claim(used)
-        self.tensors = roster.of_this_thread(self.inventory.tensors)
+        registry.claim(used)
+        self.tensors = registry.of_this_thread(self.inventory.tensors)
         if call.inputs is None:
-            data = [leaf for leaf in used if leaf.requires_grad] if roster.may_train_inputs(used) else []
+            data = [leaf for leaf in used if leaf.requires_grad] if registry.may_train_inputs(used) else []
         else:
             names = {id(tensor): name for name, tensor in self.tensors.items()}
             asked = [(names.get(id(stand_for[id(tensor)])), tensor) for tensor in call.inputs]
             self.tensors = {name: tensor for name, tensor in asked if name is not None}
             self.leaves |= self.tensors
             data = [tensor for name, tensor in asked if name is None]
-        self.inputs = roster.name_inputs(data, self.inventory, {*self.reached, *stand_for})
+        self.inputs = registry.name_inputs(data, self.inventory, {*self.reached, *stand_for})
         """The tensors whose gradient is wanted, and that are no parameters."""
         self.tensors |= self.inputs
         self.leaves |= self.inputs
@@ -73,7 +75,10 @@ class EagerStep:
                     stack.enter_context(self.leaves[name].register_hook(partial(self._arrive, name)))
             if recorder := self._recorder:
                 graph, history = recorder.builder.graph, recorder.builder.values.history
-                owned, relocate = owners(history, self.call.roots), recorder.relocator(self.inventory)
+                owned, relocate = (
+                    owners(history, self.call.roots),
+                    recorder.excerpts.relocator(self.inventory),
+                )
                 lines.learn(owned, lambda node: (graph.ops[node], relocate(graph.locations[node])))
                 self._finder = FailureFinder(graph, history, owned, updates)
                 stack.enter_context(self._finder.listening())
@@ -89,7 +94,7 @@ class EagerStep:
         return {name: returned.get(id(tensor)) for name, tensor in self.tensors.items()}
 
     def gradients(self, values: Mapping[str, Any]) -> dict[str, Gradient | None]:
-        """FSDP2 keeps a gradient to itself until it reduces it. Its parameter is left out meanwhile."""
+        """Measure the gradients. One that FSDP2 keeps to itself until it reduces it is left out."""
         return {
             name: gradient
             for name, gradient in (summarise(values) | self._consumed).items()
@@ -119,7 +124,7 @@ class EagerStep:
             return None
         else:
             failure = finder.explain(error)
-            failure = failure._replace(location=recorder.relocator(self.inventory)(failure.location))
+            failure = failure._replace(location=recorder.excerpts.relocator(self.inventory)(failure.location))
         reached = {name: self.leaves[name] for name in self.tensors if self.reaches(name)}
         parts = finder.parted(reached)
         return self.observation(
@@ -135,16 +140,18 @@ class EagerStep:
         if recorder is None:
             return seen
         leaves = {name: self.leaves[name] for name in names}
-        graph, flow = recorder.excerpt(self._nodes, self._ends, self._escapes, leaves, self.inventory)
+        graph, flow = recorder.excerpts.cut_out(
+            self._nodes, self._ends, self._escapes, leaves, self.inventory
+        )
         caveats = [*internals.caveats(), *recorder.caveats()]
         return replace(seen, graph=graph, flow=partial(flow, gradients), caveats=caveats)
 
     def _in_vain(self, names: Sequence[str], otherwise: Nature | None) -> Observation:
-        """The call has named these, and raises over them."""
+        """The observation of a call that has named these tensors, and raises over them."""
         seen = self.observation(dict.fromkeys(names))
-        models = take_census().models
+        models = find_models().models
         buffers = {id(b): name for model in models for name, b in torch.nn.Module.named_buffers(model)}
-        gradients = {*self._roster.results, *(id(t.grad) for t in self._roster.known.values())}
+        gradients = {*self._registry.results, *(id(t.grad) for t in self._registry.known.values())}
 
         def described(parameter: Parameter) -> Parameter:
             key = id(self.tensors[parameter.name])
@@ -163,8 +170,8 @@ class EagerStep:
         return parameter
 
     def _updated_among(self, names: Iterable[str]) -> list[str]:
-        """Without the trainable parameters that the script's optimizers leave out."""
-        held = self._roster.held()
+        """These names, without the trainable parameters that the script's optimizers leave out."""
+        held = self._registry.held()
         if held is None or self.call.inputs is not None:
             return list(names)
         tensors = ((name, self.tensors[name]) for name in names)

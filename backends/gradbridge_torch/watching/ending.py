@@ -32,9 +32,9 @@ from gradbridge_torch.measuring import health_of
 from gradbridge_torch.tracing.history import op_of
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.rules import ROLES
-from gradbridge_torch.watching.census import tensors_at_hand
+from gradbridge_torch.watching.discovery import tensors_at_hand
 
-_MAX_VAIN_LOOKS = 20
+_MAX_FRUITLESS_LOOKS = 20
 _MAX_TESTS = 10_000
 _MAX_SUMMANDS = 64
 
@@ -56,7 +56,7 @@ class Ending:
         self._found_at: object = None
         self._known_terms: set[object] = set()
         self._outcomes: dict[object, object] = {}
-        self._vain_looks: Counter[object] = Counter()
+        self._fruitless_looks: Counter[object] = Counter()
         self._patches: ExitStack | None = None
         self.pause = Pause()
 
@@ -100,9 +100,9 @@ class Ending:
         if self.found or (is_test and self._outcomes.get(site) is value) or len(self._outcomes) > _MAX_TESTS:
             return
         self._outcomes[site] = value
-        if self._vain_looks[site] < _MAX_VAIN_LOOKS:
+        if self._fruitless_looks[site] < _MAX_FRUITLESS_LOOKS:
             self._guarded(lambda: self._look([tensor, *tensors_at_hand()], any_shape=False))
-            self._vain_looks[site] += self.found is None
+            self._fruitless_looks[site] += self.found is None
             self._found_at = site, is_test and value
 
     def last_look(self, error: BaseException | None) -> tuple[float, Flow | None] | None:

@@ -18,7 +18,8 @@ import gradbridge_keras
 from gradbridge.plugin import Monitor
 from gradbridge.toolkit.hooks import as_from_caller, guarded
 from gradbridge_keras.optimizers import calls_per_update, update_counter
-from gradbridge_torch import custom_rules, internals
+from gradbridge_torch import custom_rules
+from gradbridge_torch.internals import dynamo, routing
 from gradbridge_torch.parameters import tensor_of
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.uncompiled import run_eagerly
@@ -51,8 +52,8 @@ def _for_all_threads(
     monitor: Monitor, owner: Any, name: str, around: Original, *, lists: bool = False
 ) -> AbstractContextManager[object]:
     """These patches stay on while compiled code runs."""
-    hook = internals.beyond_compiler(as_from_caller(guarded(around, monitor.guard, lists=lists)))
-    return internals.route(owner, name, hook, all_threads=True)
+    hook = dynamo.beyond_compiler(as_from_caller(guarded(around, monitor.guard, lists=lists)))
+    return routing.route(owner, name, hook, all_threads=True)
 
 
 @contextmanager
@@ -70,7 +71,7 @@ def watched(monitor: Monitor) -> Iterator[None]:
         stack.enter_context(register_optimizer_step_pre_hook(observer.before_update))
         stack.enter_context(register_optimizer_step_post_hook(observer.after_update))
         for function in (Observer.before_update, Observer.after_update, Observer.note):
-            internals.hide_from_compiler(function)
+            dynamo.hide_from_compiler(function)
         _follow_construction(observer, stack)
         monitor.at_end(observer.last_look)
         stack.callback(observer.close)
@@ -82,7 +83,7 @@ def watched(monitor: Monitor) -> Iterator[None]:
 
 
 def _follow_construction(observer: Observer, stack: ExitStack) -> None:
-    provenance = observer.roster.provenance
+    provenance = observer.registry.provenance
 
     def constructing(record: Callable[[Any], object]) -> Original:
         def construct(original: Original, made: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -98,7 +99,7 @@ def _follow_construction(observer: Observer, stack: ExitStack) -> None:
 
     for owner, name, around in (
         (torch.optim.Optimizer, "__init__", constructing(provenance.optimizer_made)),
-        (torch.amp.GradScaler, "__init__", constructing(observer.roster.scalers.known.add)),
+        (torch.amp.GradScaler, "__init__", constructing(observer.registry.scalers.known.add)),
         (torch.utils, "swap_tensors", swap),
     ):
         stack.enter_context(_for_all_threads(observer.monitor, owner, name, around))
@@ -130,7 +131,7 @@ class _KerasListener(gradbridge_keras.Listener):
 
     def scaled(self, optimizer: Any, loss: Any, scaled_loss: Any) -> None:
         self._observer.note(
-            self._observer.roster.scalers.mark, scaled_loss, gradbridge_keras.loss_scale(optimizer)
+            self._observer.registry.scalers.mark, scaled_loss, gradbridge_keras.loss_scale(optimizer)
         )
 
 
@@ -148,8 +149,8 @@ def keras_watched(monitor: Monitor) -> Iterator[None]:
                 )
 
         follow(is_compiled=False)
-        observer.followers.append(follow)
-        stack.callback(observer.followers.remove, follow)
+        observer.compile_listeners.append(follow)
+        stack.callback(observer.compile_listeners.remove, follow)
         yield
 
 
@@ -159,10 +160,10 @@ def compiler_watched(monitor: Monitor) -> Iterator[None]:
     observer = monitor.state(Observer)
 
     def switch(original: Original, callback: Any) -> Any:
-        earlier = internals.switch_compiler(None)
+        earlier = dynamo.switch_compiler(None)
         if not monitor.paused:
             with monitor.guard():
-                if caller := internals.compiled_call_frame():
+                if caller := dynamo.compiled_call_frame():
                     observer.compiler_switched(caller, callback is not None)
         original(callback)
         return earlier
@@ -171,11 +172,11 @@ def compiler_watched(monitor: Monitor) -> Iterator[None]:
         with observer.untraced():
             return original(*args, **kwargs)
 
-    internals.hide_from_compiler(switch)
+    dynamo.hide_from_compiler(switch)
     with observer.untraced():
-        internals.reload_compiler_rules()
+        dynamo.reload_compiler_rules()
     with (
-        internals.intercept_compiler_switch(switch),
-        internals.intercept_graph_capture(guarded(capture, monitor.guard)),
+        routing.intercept_compiler_switch(switch),
+        routing.intercept_graph_capture(guarded(capture, monitor.guard)),
     ):
         yield

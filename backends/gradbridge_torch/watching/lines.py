@@ -62,6 +62,6 @@ def _keys(functions: Iterable[Any]) -> dict[Any, int]:
 
 
 def _kind(function: Any) -> tuple[type, int]:
-    """Twin networks differ only in their parameters."""
+    """Networks of one architecture differ only in their parameters."""
     leaf = leaf_of(function)
     return type(function), id(leaf) if isinstance(leaf, torch.nn.Parameter) else 0

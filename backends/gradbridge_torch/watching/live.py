@@ -53,17 +53,19 @@ class LiveGraph:
         function = self._root
         while True:
             unseen, seen = self._region(function)
-            spoiled = [other for other in seen if self._health(other) & Health.NONFINITE]
-            if not spoiled:
+            nonfinite = [other for other in seen if self._health(other) & Health.NONFINITE]
+            if not nonfinite:
                 break
             function = min(
-                spoiled, key=lambda f: (self._health(f) != Health.NAN, internals.sequence_number(f))
+                nonfinite, key=lambda f: (self._health(f) != Health.NAN, internals.sequence_number(f))
             )
         health, region = self._health(function), [function, *unseen]
         constants = [constant for each in region for constant in self._constants.get(each, ())]
         if leaf_of(function) is not None or any(health_of(each) & Health.NONFINITE for each in constants):
             return None
-        suspects = [each for each in region if self._may_spoil(each, health if each is function else None)]
+        suspects = [
+            each for each in region if self._may_turn_nonfinite(each, health if each is function else None)
+        ]
         found = {places.get(suspect) for suspect in suspects}
         if len(found) != 1 or (unseen and any(_is_huge(self._values[other]) for other in seen)):
             return None
@@ -100,7 +102,7 @@ class LiveGraph:
                     (known if earlier in self._values else region).append(earlier)
         return region[1:], known
 
-    def _may_spoil(self, function: Any, result: Health | None) -> bool:
+    def _may_turn_nonfinite(self, function: Any, result: Health | None) -> bool:
         op, saved = op_of(function), self._saved[function]
         if op == "div":
             return (divisor := self._divisor(function)) is None or bool((divisor == 0).any())
@@ -124,11 +126,11 @@ class LiveGraph:
         return keeps_nothing and any(earlier is None for earlier, _ in function.next_functions)
 
 
-def flow_from(birth: tuple[Place, Health], spoiled: Sequence[str] = ()) -> Flow:
-    """The step in outline: the parameters whose gradient is spoiled, and the birth as the loss."""
+def flow_from(birth: tuple[Place, Health], nonfinite: Sequence[str] = ()) -> Flow:
+    """The step in outline: the parameters whose gradient is not finite, and the birth as the loss."""
     (op, location), health = birth
     graph = Graph()
-    sources = [graph.add("finite values"), *map(graph.add_parameter, spoiled)]
+    sources = [graph.add("finite values"), *map(graph.add_parameter, nonfinite)]
     node = graph.terms[TOTAL] = graph.add(op, location, sources)
     return Flow(graph, {node: health}, dict.fromkeys(sources[1:], Health.NAN), {})
 

@@ -1,224 +1,30 @@
-"""The parameters of a watched script, under names that stay the same for the whole run."""
+"""What to call a script's models, and the tensors that belong to none."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 
-from gradbridge.plugin import Action, Handling, Location, unique_names
-from gradbridge_torch import internals
-from gradbridge_torch.parameters import Inventory, named_modules, tensors_held_by
-from gradbridge_torch.tracing.values import storage_of
-from gradbridge_torch.watching.census import script_variables, stored_names, take_census
+from gradbridge_torch.parameters import named_modules
+from gradbridge_torch.watching.discovery import stored_names
 from gradbridge_torch.watching.provenance import Provenance
-from gradbridge_torch.watching.scaling import Scalers
 
-# A script that makes a new parameter in every step must not cost a search in every step.
-_MAX_SEARCHES, _MAX_STORE_SEARCHES = 50, 10
-_GAVE_UP = (
-    f"The script keeps making parameters. After {_MAX_SEARCHES} searches for their models, new ones were "
-    "not examined."
-)
+# A script that makes a new tensor in every step must not cost a search in every step.
+_MAX_STORE_SEARCHES = 10
 
 
-class Roster:
-    """Models are held weakly, so that one which the script drops is freed."""
+class TensorNames:
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+        self._store_searches = 0
 
-    def __init__(self, caveat: Callable[[str], None]) -> None:
-        self._caveat = caveat
-        self.provenance, self.scalers = Provenance(), Scalers()
-        self._known: dict[str, Any] = {}
-        self.optimizers: WeakSet[Any] = WeakSet()
-        self.called: WeakSet[Any] = WeakSet()
-        """The modules that the script has called from outside any other."""
-        self.results: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        """What the gradient calls of the traced steps have returned, by identity."""
-        self.has_trained = False
-        """Whether the script is known to train parameters, and not only to study its inputs."""
-        self._has_empty_optimizer = False
-        self._models: dict[str, ref[Any]] = {}
-        self._loose: dict[str, Any] = {}
-        self._inputs: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._names_by_birth: dict[object, str] = {}
-        self._searches = self._store_searches = 0
-        self._threads: dict[int, int] = {}
-        self._has_sought_aliases = False
-        self._aliased: WeakSet[Any] = WeakSet()
-
-    def inventory(self) -> Inventory:
-        """The parameters as they are now. Scripts add, replace and freeze them as they go."""
-        models = {prefix: model for prefix, held in self._models.items() if (model := held()) is not None}
-        inventory = Inventory({**models, **self._loose})
-        self._known = {name: tensor for name, tensor in inventory.tensors.items() if tensor.is_leaf}
-        self._threads = {
-            key: self._threads[key] for key in map(id, self._known.values()) if key in self._threads
-        }
-        return inventory
-
-    @property
-    def known(self) -> dict[str, Any]:
-        """The parameters at the last inventory, for the steps that take none."""
-        if not self._known:
-            self.inventory()
-        return self._known
-
-    def names_of(self, identities: Collection[int]) -> list[str]:
-        return [name for name, tensor in self.known.items() if id(tensor) in identities]
-
-    def held(self) -> set[int] | None:
-        """The identities of what the script's optimizers hold, or None if it has no optimizer."""
-        held = {id(tensor) for optimizer in self.optimizers for tensor in tensors_held_by(optimizer) or ()}
-        return held or None
-
-    def claim(self, tensors: Iterable[Any]) -> None:
-        """This thread uses these tensors."""
-        self._threads.update(dict.fromkeys(map(id, tensors), threading.get_ident()))
-
-    def of_this_thread(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """Reading a gradient while another thread clears it can crash the process."""
-        own = threading.get_ident()
-        return {name: tensor for name, tensor in tensors.items() if self._threads.get(id(tensor), own) == own}
-
-    def is_parameter(self, tensor: Any) -> bool:
-        return isinstance(tensor, torch.nn.Parameter) or any(
-            tensor is loose for loose in self._loose.values()
-        )
-
-    def parameters_behind(self, tensors: Sequence[Any]) -> dict[int, Any]:
-        is_wrapped = any(internals.unwrapped(tensor) is not tensor for tensor in tensors)
-        named = script_variables() if is_wrapped else {}
-        return {id(tensor): self._parameter_behind(tensor, named) for tensor in tensors}
-
-    def _parameter_behind(self, tensor: Any, named: Collection[int]) -> Any:
-        """The parameter of which torch.func was given a nameless alias, or else the tensor itself."""
-        base = internals.unwrapped(tensor)
-        if base is tensor or id(base) in named or (storage := storage_of(base)) is None:
-            return tensor
-        if not self._has_sought_aliases:
-            self._has_sought_aliases = True
-            self._aliased = WeakSet(
-                model for model in take_census().models if type(model).__hash__ is not None
-            )
-        parameters = (parameter for model in self._aliased for parameter in model.parameters())
-        return next((p for p in parameters if storage_of(p) is storage and p.shape == base.shape), tensor)
-
-    def has_nothing_to_train(self) -> bool:
-        """Whether the script has an optimizer, and none of them holds a tensor that requires grad."""
-        held = [tensor for optimizer in self.optimizers for tensor in tensors_held_by(optimizer) or ()]
-        return (bool(held) or self._has_empty_optimizer) and not any(tensor.requires_grad for tensor in held)
-
-    def may_train_inputs(self, leaves: Sequence[Any]) -> bool:
-        """Whether a backward pass may be for an input: with no optimizer, or through models at rest."""
-        if self.has_nothing_to_train():
-            return False
-        held = self.held() or set()
-        reached = held.intersection(map(id, leaves))
-        models = (model for held_model in self._models.values() if (model := held_model()) is not None)
-        resting = {id(p) for model in models if not model.training for p in model.parameters()}
-        return not held or (bool(reached) and reached <= resting)
-
-    def name_inputs(
-        self, tensors: Sequence[Any], inventory: Inventory, reached: Collection[int]
-    ) -> dict[str, Any]:
-        """Those that belong to no model, by the script's variable. An attack makes a new one in each step."""
-        known = inventory.identities() if tensors else ()
-        inputs = {id(t): t for t in tensors if id(t) not in known}
-        if inputs.keys() - self._inputs.keys():  # The earlier ones, which it was made from, have served.
-            inputs = {key: t for key, t in inputs.items() if key in reached or key not in self._inputs}
-        self._inputs.update(inputs)
-        plain = [internals.unwrapped(tensor) for tensor in inputs.values()]
-        names = self._names_of(plain, script_variables()) if plain else []
-        unique = unique_names([*inventory.tensors, *names])[len(inventory.tensors) :] if names else []
-        return dict(zip(unique, inputs.values(), strict=True))
-
-    def enrol(self, leaves: Iterable[Any], *, again: bool = False) -> Inventory:
-        """Take in the models that own these leaves, and those of them that are parameters on their own."""
-        inventory = self.inventory()
-        known = inventory.identities()
-        held = self.held() or ()
-        new = {
-            id(leaf): leaf
-            for leaf in leaves
-            if id(leaf) not in known
-            and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in held or not self._searches)
-        }
-        remade = [key for key, leaf in new.items() if held and key not in held and self._take_remade(leaf)]
-        if len(remade) == len(new) and not again:
-            return self.inventory() if remade else inventory
-        if self._searches >= _MAX_SEARCHES:
-            if new:
-                self._caveat(_GAVE_UP)
-            return inventory
-        new = {key: leaf for key, leaf in new.items() if key not in remade}
-        self._searches += 1
-        self._search(new, known)
-        return self.inventory()
-
-    def tell_stories(self, unheld: Collection[str], idle: Collection[str]) -> Iterator[Handling]:
-        """What became of the parameters that get gradient in no optimizer, and of the reverse."""
-        stories: dict[tuple[Action, Location | None], list[str]] = {}
-        for name in unheld:
-            if birth := self.provenance.birth_of(self.known[name]):
-                self._names_by_birth.setdefault(birth.key, name)
-            if story := self.provenance.story_of_unheld(self.known[name]):
-                stories.setdefault(story, []).append(name)
-        for name in idle:
-            birth = self.provenance.birth_of(self.known[name])
-            if birth and (birth.removed_at or (birth.label and name in self._loose)):
-                stories.setdefault(("replaced", birth.removed_at), []).append(name)
-        return (Handling(action, names, location) for (action, location), names in stories.items())
-
-    def _take_remade(self, leaf: Any) -> bool:
-        """A parameter that is made anew in each step keeps the name of its forerunner."""
-        birth = self.provenance.birth_of(leaf)
-        name = self._names_by_birth.get(birth.key) if birth and birth.is_repeated else None
-        if name is not None:
-            self._loose[name] = leaf
-        return name is not None
-
-    def _search(self, new: dict[int, Any], known: Collection[int]) -> None:
-        census = take_census()
-        self.scalers.known.update(census.scalers)
-        for optimizer in census.optimizers:
-            tensors = {id(tensor): tensor for tensor in tensors_held_by(optimizer) or ()}
-            self._has_empty_optimizer |= not tensors
-            # One that shares nothing with this run may be left over from an earlier one in a notebook.
-            if any(key in new or key in known for key in tensors):
-                self.optimizers.add(optimizer)
-                new |= {key: tensor for key, tensor in tensors.items() if key not in known}
-        held = self.held()
-        if held:
-            self.provenance.find_strays(census.models)
-        models = self._owners(census.models, new)
-        variables = script_variables()
-        self._name_models(models, variables, held)
-        # Plain tensors, which the script updates itself.
-        by_hand = not (self._models or held)
-        if by_hand:
-            new |= {
-                key: value
-                for key, (_, value) in variables.items()
-                if _is_trainable_leaf(value) and key not in known
-            }
-        loose = [
-            tensor
-            for key, tensor in new.items()
-            if key in (held or ())
-            or (key in variables and (by_hand or isinstance(tensor, torch.nn.Parameter)))
-            or (held and self._own_name(tensor))
-        ]
-        for name, tensor in zip(self._names_of(loose, variables, "param"), loose, strict=True):
-            self._loose[self._unused_name(name)] = tensor
-
-    def _names_of(
+    def of(
         self, tensors: Sequence[Any], variables: dict[int, tuple[str, Any]], default: str = "input"
     ) -> list[str]:
-        names = {id(tensor): name for tensor in tensors if (name := self._own_name(tensor))}
+        """The script's variable, else the tensor's own name, else its key in a library's store."""
+        names = {id(tensor): name for tensor in tensors if (name := self.own_name(tensor))}
         names |= {key: name for key, (name, _) in variables.items()}
         nameless = [tensor for tensor in tensors if id(tensor) not in names]
         if nameless and self._store_searches < _MAX_STORE_SEARCHES:
@@ -226,56 +32,16 @@ class Roster:
             names |= stored_names(nameless)
         return [names.get(id(t), "param" if isinstance(t, torch.nn.Parameter) else default) for t in tensors]
 
-    def _own_name(self, tensor: Any) -> str | None:
-        """For a parameter that no model owns: the attribute that stands for it, or the layer that it had."""
-        if stray := self.provenance.strays.get(id(tensor)):
+    def own_name(self, tensor: Any) -> str | None:
+        """The name of a parameter that no model owns: its attribute, or the layer that it had."""
+        if stray := self._provenance.strays.get(id(tensor)):
             return stray.name
-        birth = self.provenance.birth_of(tensor)
-        return (birth.label or ("param" if birth.is_repeated else None)) if birth else None
-
-    def _owners(self, candidates: Sequence[Any], new: dict[int, Any]) -> list[Any]:
-        """The fewest models that hold the new leaves, which are taken out of `new`."""
-        holdings = [(model, Inventory(model).identities()) for model in candidates]
-        holdings = [(model, held) for model, held in holdings if not held.isdisjoint(new)]
-        holdings.sort(key=lambda pair: (-len(pair[1] & new.keys()), pair[0] not in self.called, len(pair[1])))
-        chosen = []
-        for model, held in holdings:
-            if not held.isdisjoint(new):
-                chosen.append(model)
-                for key in held:
-                    new.pop(key, None)
-        return chosen
-
-    def _name_models(
-        self, models: list[Any], variables: dict[int, tuple[str, Any]], held: set[int] | None
-    ) -> None:
-        """A lone model's parameters keep their own names. A fixed teacher beside it does not count."""
-        trained = [
-            model for model in models if not held or not held.isdisjoint(Inventory(model).identities())
-        ]
-        is_lone = not self._models and len(trained) == 1
-        for model in models:
-            prefix = (
-                "" if is_lone and model is trained[0] else self._unused_name(_variable_name(model, variables))
-            )
-            self._models[prefix] = ref(model, partial(_forget, ref(self)))
-
-    def _unused_name(self, name: str) -> str:
-        return unique_names([*filter(None, self._models), *self._loose, name])[-1]
+        creation = self._provenance.creation_of(tensor)
+        return (creation.label or ("param" if creation.is_repeated else None)) if creation else None
 
 
-def _forget(roster: ref[Roster], model: object) -> None:
-    """The parameters of a model that the script has dropped must be freed with it."""
-    if (alive := roster()) is not None:
-        alive._known = {}
-
-
-def _variable_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:
+def model_name(model: Any, variables: dict[int, tuple[str, Any]]) -> str:
     # Wrappers have the same path as the module inside them, and either may be the one with a name.
     layers = [module for path, module in named_modules(model) if not path]
     names = (variables[id(module)][0] for module in reversed(layers) if id(module) in variables)
     return next(names, type(layers[-1]).__name__)
-
-
-def _is_trainable_leaf(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf

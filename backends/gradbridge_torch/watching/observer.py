@@ -15,6 +15,7 @@ import torch
 
 from gradbridge.plugin import TOTAL, Flow, Monitor, Observation
 from gradbridge_torch import internals
+from gradbridge_torch.internals import dynamo, parallel
 from gradbridge_torch.measuring import weights_of
 from gradbridge_torch.parameters import describe, tensors_held_by
 from gradbridge_torch.tracing.history import leaves_behind
@@ -26,9 +27,9 @@ from gradbridge_torch.watching.calls import GradientCall
 from gradbridge_torch.watching.ending import Ending
 from gradbridge_torch.watching.lines import Lines
 from gradbridge_torch.watching.live import flow_from
-from gradbridge_torch.watching.names import Roster
 from gradbridge_torch.watching.ranks import Ranks
 from gradbridge_torch.watching.recorder import ScriptRecorder
+from gradbridge_torch.watching.registry import ParameterRegistry
 from gradbridge_torch.watching.steps import Running, Steps
 from gradbridge_torch.watching.updates import Rates, Updates, rates_of
 
@@ -40,10 +41,10 @@ _UPDATES_WITH_LINES = 3
 class _Thread:
     """Each thread that makes gradient calls has a trace of its own."""
 
-    def __init__(self, monitor: Monitor, roster: Roster, lines: Lines, ending: Ending) -> None:
-        self.updates = Updates(monitor, roster)
-        self.steps = Steps(monitor, roster, lines, self.updates)
-        self.by_hand = ByHand(roster, self.updates)
+    def __init__(self, monitor: Monitor, registry: ParameterRegistry, lines: Lines, ending: Ending) -> None:
+        self.updates = Updates(monitor, registry)
+        self.steps = Steps(monitor, registry, lines, self.updates)
+        self.by_hand = ByHand(registry, self.updates)
         self.ending = ending
         self.recorder: ScriptRecorder | None = None
         self.compiled_call: FrameType | None = None
@@ -67,30 +68,30 @@ class _Thread:
 class Observer:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
-        self.roster = Roster(monitor.caveat)
+        self.registry = ParameterRegistry(monitor.caveat)
         self.lines = Lines()
-        self.followers: list[Callable[[bool], None]] = []
-        """Each is told True as an outermost compiled call starts, and False as it ends."""
+        self.compile_listeners: list[Callable[[bool], None]] = []
+        """Each listener is told True as an outermost compiled call starts, and False as it ends."""
         self._local = threading.local()
         self._threads: WeakSet[_Thread] = WeakSet()
         self._lock = threading.RLock()
         self._ranks: Ranks | None = None
         self._running: Running | None = None
         self._has_compiled = False
-        self._uncompiled = internals.beyond_compiler(partial(_guarded, monitor))
+        self._uncompiled = dynamo.beyond_compiler(partial(_guarded, monitor))
 
     @property
     def _thread(self) -> _Thread:
         if not hasattr(self._local, "own"):
             ending = Ending(self.monitor, self._flow_to, self._look)
-            self._local.own = _Thread(self.monitor, self.roster, self.lines, ending)
+            self._local.own = _Thread(self.monitor, self.registry, self.lines, ending)
             self._threads.add(self._local.own)
         own: _Thread = self._local.own
         return own
 
     @property
     def is_listening(self) -> bool:
-        """A reentrant checkpoint makes gradient calls of its own."""
+        """Whether a call is the script's own. A reentrant checkpoint makes gradient calls too."""
         is_inner = internals.in_backward_pass() or torch.compiler.is_compiling() or self._thread.in_call
         return not (is_inner or self.monitor.paused)
 
@@ -112,12 +113,14 @@ class Observer:
             return
         if thread.recorder:
             thread.recorder.attach()
-        (
-            thread.updates.attach
-            if thread.updates.since_trace < _UPDATES_WITH_LINES
-            else thread.updates.detach
-        )()
-        (thread.ending.detach if thread.recorder or self._has_compiled else thread.ending.attach)()
+        if thread.updates.since_trace < _UPDATES_WITH_LINES:
+            thread.updates.attach()
+        else:
+            thread.updates.detach()
+        if thread.recorder or self._has_compiled:
+            thread.ending.detach()
+        else:
+            thread.ending.attach()
 
     def close(self) -> None:
         for thread in list(self._threads):
@@ -125,7 +128,7 @@ class Observer:
 
     @contextmanager
     def untraced(self) -> Iterator[None]:
-        """The other patches come back at the next step."""
+        """Lift the trace for a block. The other patches come back at the next step."""
         thread = self._thread
         thread.detach()
         with thread.recorder.lifted() if thread.recorder else nullcontext():
@@ -145,13 +148,13 @@ class Observer:
         else:
             return
         with self._lock:
-            for follow in self.followers:
+            for follow in self.compile_listeners:
                 follow(thread.compiled_call is not None)
 
     def release(self, tensor: Any) -> None:
         """Drop every weak reference to a tensor."""
-        self.roster.provenance.release(tensor)
-        self.roster.results.pop(id(tensor), None)
+        self.registry.provenance.release(tensor)
+        self.registry.results.pop(id(tensor), None)
         for thread in list(self._threads):
             thread.updates.release()
             if thread.recorder:
@@ -165,7 +168,7 @@ class Observer:
                 result, running = self._observe(call, run)
                 if recorder and not call.stores:
                     recorder.safely(recorder.record_gradients, call.roots, result)
-                    self.roster.results.update({id(each): each for each in tensors_in([result])})
+                    self.registry.results.update({id(each): each for each in tensors_in([result])})
         finally:
             thread.in_call = False
         if running is None and not monitor.paused:
@@ -195,7 +198,7 @@ class Observer:
         self, optimizer: Any, held: Sequence[Any], gradients: Sequence[Any], rates: Rates
     ) -> None:
         with self.monitor.guard(), self._own_work():
-            self._enrol_optimizer(optimizer, held)
+            self._register_optimizer(optimizer, held)
             self._thread.updates.updating(optimizer, held, rates, LOCATOR.here(), gradients)
 
     def keras_updated(self, optimizer: Any, held: Sequence[Any]) -> None:
@@ -206,15 +209,15 @@ class Observer:
 
     def module_called(self, module: Any, is_outermost: bool) -> None:
         if is_outermost and type(module).__hash__ is not None:
-            self.roster.called.add(module)
+            self.registry.called.add(module)
         if torch.is_grad_enabled() and (ranks := self._job()):
             ranks.module_called(module)
-            if internals.is_fsdp(module):
-                parts = [part for part, _ in internals.sharded_parameters(module.modules())]
-                ranks.before_gather(module, self.roster.enrol(parts))
+            if parallel.is_fsdp(module):
+                parts = [part for part, _ in parallel.sharded_parameters(module.modules())]
+                ranks.before_gather(module, self.registry.register(parts))
 
     def parameter_made(self, parameter: Any) -> None:
-        self.note(self.roster.provenance.made, parameter)
+        self.note(self.registry.provenance.made, parameter)
 
     def note(self, record: Callable[..., object], *arguments: Any) -> None:
         """Keep track of how the script builds its models and optimizers."""
@@ -226,7 +229,7 @@ class Observer:
         with self._own_work():
             thread.by_hand.tell()
             loss, flow = thread.ending.last_look(error) or (None, None)
-            inventory = self.roster.inventory()
+            inventory = self.registry.inventory()
             weights = weights_of({name: t for name, t in inventory.tensors.items() if t.requires_grad})
             parameters = [describe(name, inventory.variables[name]) for name in weights]
         losses = None if loss is None else {TOTAL: loss}
@@ -251,7 +254,7 @@ class Observer:
             if any(internals.is_dry(tensor) or is_capturing(tensor) for tensor in held[:1]):
                 return
             if is_made == has_closure:
-                self._enrol_optimizer(optimizer, held)
+                self._register_optimizer(optimizer, held)
                 thread.updates.updating(optimizer, held, partial(rates_of, optimizer), LOCATOR.here())
             if is_made:
                 self._updated(optimizer, held)
@@ -260,12 +263,12 @@ class Observer:
         elif thread.recorder and not has_closure:
             thread.recorder.look_away(True)
 
-    def _enrol_optimizer(self, optimizer: Any, held: Sequence[Any]) -> None:
-        if self._thread.steps.was_observed or optimizer not in self.roster.optimizers:
-            self.roster.optimizers.add(optimizer)
-            if len(self.roster.names_of(set(map(id, held)))) < len(held):
-                self.roster.enrol(held)
-            self.roster.claim(held)
+    def _register_optimizer(self, optimizer: Any, held: Sequence[Any]) -> None:
+        if self._thread.steps.was_observed or optimizer not in self.registry.optimizers:
+            self.registry.optimizers.add(optimizer)
+            if len(self.registry.names_of(set(map(id, held)))) < len(held):
+                self.registry.register(held)
+            self.registry.claim(held)
             self._thread.steps.tell_held(optimizer, stepped=False)
 
     def _updated(self, optimizer: Any, held: Sequence[Any]) -> None:
@@ -277,7 +280,7 @@ class Observer:
             self._ranks.after_update()
 
     def _job(self) -> Ranks | None:
-        if not internals.is_distributed():
+        if not parallel.is_distributed():
             return None
         self._ranks = self._ranks or Ranks(self.monitor)
         return self._ranks
@@ -311,7 +314,7 @@ class Observer:
             if running:
                 thread.steps.finish(running, result)
                 thread.ending.after_call(call.roots, thread.steps.was_observed)
-                self.roster.provenance.end_step()
+                self.registry.provenance.end_step()
         return result, running
 
     @contextmanager
@@ -340,24 +343,24 @@ class Observer:
     def _flow_to(self, tensor: Any) -> Flow | None:
         thread = self._thread
         if thread.recorder:
-            return thread.recorder.flow_to(tensor, self.roster.enrol(leaves_behind([tensor])))
+            return thread.recorder.flow_to(tensor, self.registry.register(leaves_behind([tensor])))
         birth = thread.steps.birth_behind(tensor)
         return birth and flow_from(birth)
 
     def _is_step(self, call: GradientCall) -> bool:
-        """In training, a recorded derivative by the input is part of the forward pass."""
-        roster = self.roster
+        """Whether a call is a step. In training, a derivative by the input is part of the forward pass."""
+        registry = self.registry
         if any(map(internals.is_dry, call.roots)):
             return False
         if any(map(is_capturing, call.roots)):
             self.monitor.caveat(_CAPTURED)
             return False
-        if not call.is_recorded or any(map(roster.is_parameter, call.inputs or ())):
+        if not call.is_recorded or any(map(registry.is_parameter, call.inputs or ())):
             return True
-        if not roster.has_trained:
-            roster.enrol(filter(roster.is_parameter, leaves_behind(call.roots)))
-            roster.has_trained = roster.held() is not None
-        return not roster.has_trained
+        if not registry.has_trained:
+            registry.register(filter(registry.is_parameter, leaves_behind(call.roots)))
+            registry.has_trained = registry.held() is not None
+        return not registry.has_trained
 
 
 def _guarded(monitor: Monitor, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:

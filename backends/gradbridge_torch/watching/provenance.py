@@ -28,7 +28,7 @@ _Call = tuple[str, int, str]
 
 
 @dataclass
-class Birth:
+class Creation:
     parameter: ref[Any]
     line: Location | None
     """The innermost of the script's, which may be in a model's `__init__`."""
@@ -57,19 +57,15 @@ class Provenance:
         self.made_at: WeakKeyDictionary[Any, Location | None] = WeakKeyDictionary()
         """By optimizer."""
         self.strays: dict[int, Stray] = {}
-        self._births: dict[int, Birth] = {}
+        self._creations: dict[int, Creation] = {}
         self._optimizers = 0
         self._around_optimizer: list[_Call] = []
         self._step = 0
         self._this_step: Counter[object] = Counter()
         self._last_steps: dict[object, int] = {}
 
-    def birth_of(self, parameter: Any) -> Birth | None:
-        return self._births.get(id(parameter))
-
-    def is_remade(self, parameter: Any) -> bool:
-        birth = self.birth_of(parameter)
-        return birth is not None and birth.is_repeated
+    def creation_of(self, parameter: Any) -> Creation | None:
+        return self._creations.get(id(parameter))
 
     def end_step(self) -> None:
         self._step += 1
@@ -80,25 +76,27 @@ class Provenance:
         self._around_optimizer = _outer_stack(sys._getframe())
         self.made_at[optimizer] = LOCATOR.in_frames(self._around_optimizer)
 
-    def made(self, parameter: Any) -> Birth:
-        if (birth := self.birth_of(parameter)) is None:
+    def made(self, parameter: Any) -> Creation:
+        if (creation := self.creation_of(parameter)) is None:
             line, stack = LOCATOR.here(), _outer_stack(sys._getframe())
             site = site_of(line), site_of(LOCATOR.in_frames(stack))
             self._this_step[site] += 1
             key = (site, self._this_step[site])
             is_repeated = key in self._last_steps and self._step - self._last_steps[key] <= _RECENT_STEPS
             self._last_steps[key] = self._step
-            held = ref(parameter, partial(self._births.pop, id(parameter)))
+            held = ref(parameter, partial(self._creations.pop, id(parameter)))
             kept = stack if self._optimizers else []
-            birth = self._births[id(parameter)] = Birth(held, line, kept, self._optimizers, key, is_repeated)
-        return birth
+            creation = self._creations[id(parameter)] = Creation(
+                held, line, kept, self._optimizers, key, is_repeated
+            )
+        return creation
 
     def release(self, tensor: Any) -> None:
-        self._births.pop(id(tensor), None)
+        self._creations.pop(id(tensor), None)
 
     def registered(self, module: Any, name: str, parameter: Any) -> None:
-        birth = self.made(parameter)
-        birth.label = birth.label or f"{type(module).__name__}.{name}"
+        creation = self.made(parameter)
+        creation.label = creation.label or f"{type(module).__name__}.{name}"
         self._exchange([dict(internals.own_parameters(module)).get(name)], [parameter])
 
     def attached(self, parent: Any, name: str, child: Any) -> None:
@@ -106,16 +104,20 @@ class Provenance:
             old = internals.submodules(parent).get(name)
             self._exchange(*(() if module is None else module.parameters() for module in (old, child)))
 
-    def story_of_unheld(self, parameter: Any) -> tuple[Action, Location | None] | None:
-        birth = self.birth_of(parameter)
-        if birth and birth.is_repeated:
-            return "made_in_forward", birth.line
+    def why_unheld(self, parameter: Any) -> tuple[Action, Location | None] | None:
+        creation = self.creation_of(parameter)
+        if creation and creation.is_repeated:
+            return "made_in_forward", creation.line
         if stray := self.strays.get(id(parameter)):
-            return stray.action, birth.line if birth else None
-        if birth and birth.optimizers == self._optimizers > 0:
+            return stray.action, creation.line if creation else None
+        if creation and creation.optimizers == self._optimizers > 0:
             # A factory that has returned is not at fault. Its caller has made the optimizer, or trains.
             users = {(file, name) for file, _, name in (*self._around_optimizer, *_stack(sys._getframe()))}
-            calls = birth.stack if birth.is_exchanged else [c for c in birth.stack if (c[0], c[2]) in users]
+            calls = (
+                creation.stack
+                if creation.is_exchanged
+                else [c for c in creation.stack if (c[0], c[2]) in users]
+            )
             return "made_after_optimizer", LOCATOR.in_frames(calls)
         return None
 
@@ -136,9 +138,9 @@ class Provenance:
             if parameter is not None and arriving.pop(id(parameter), None) is None:
                 self.made(parameter).removed_at = line
         stack = list(_stack(sys._getframe()))
-        for birth in map(self.made, arriving.values()):
-            birth.stack, birth.optimizers, birth.removed_at = stack, self._optimizers, None
-            birth.is_exchanged = True
+        for creation in map(self.made, arriving.values()):
+            creation.stack, creation.optimizers, creation.removed_at = stack, self._optimizers, None
+            creation.is_exchanged = True
 
 
 def _strays(name: str, value: Any, depth: int = 0) -> Iterator[tuple[Any, Stray]]:

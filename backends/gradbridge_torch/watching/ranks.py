@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradbridge import RankTimeoutError
 from gradbridge.plugin import TOTAL, Gradient, Graph, Handling, Location, Monitor, Observation, Weight
-from gradbridge_torch import internals
 from gradbridge_torch.distributed.job import shard_count, whole_norms
 from gradbridge_torch.distributed.peers import Peers, ranks_in, ranks_sharing
+from gradbridge_torch.internals import parallel
 from gradbridge_torch.measuring import is_dtensor, weights_of
 from gradbridge_torch.parameters import Inventory, describe
 from gradbridge_torch.tracing.history import leaves_behind
@@ -49,7 +49,7 @@ class _Engine:
 
     def update(self, inventory: Inventory) -> None:
         leaves = inventory.leaves()
-        sharded = (part for part, _ in internals.sharded_parameters(inventory.all_modules()))
+        sharded = (part for part, _ in parallel.sharded_parameters(inventory.all_modules()))
         own = set(map(id, self.wrapper.parameters() if self.wrapper is not None else sharded))
         self.leaves = {name: leaves[name] for name, tensor in inventory.tensors.items() if id(tensor) in own}
         self.parameters = [describe(name, inventory.variables[name]) for name in self.leaves]
@@ -119,7 +119,7 @@ class Ranks:
         """FSDP2 gathers each unit as it is called, so a rank that skips one fails in the forward pass."""
         if self._in_first_trace:
             self._find_engines(inventory)
-            own = {id(part) for part, _ in internals.sharded_parameters([unit])}
+            own = {id(part) for part, _ in parallel.sharded_parameters([unit])}
             self._compare_units([name for name, tensor in inventory.tensors.items() if id(tensor) in own])
 
     def before_backward(self, call: GradientCall, step: EagerStep | None) -> None:
@@ -182,9 +182,11 @@ class Ranks:
 
     def _find_engines(self, inventory: Inventory) -> None:
         modules = inventory.all_modules()
-        wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        wrappers: list[Any] = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self._is_sharded = any(map(is_dtensor, inventory.tensors.values()))
-        for wrapper in [*wrappers, *[None] * any(map(internals.is_fsdp, modules))]:
+        if any(map(parallel.is_fsdp, modules)):
+            wrappers.append(None)  # All FSDP2 modules make one engine, which has no wrapper.
+        for wrapper in wrappers:
             if id(wrapper) in self._engines:
                 self._engines[id(wrapper)].update(inventory)
             else:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -13,9 +12,10 @@ from typing import Any, Protocol
 import torch
 
 from gradbridge import GraphTooLargeError
-from gradbridge.plugin import Flow, Gradients, Graph, Location, Monitor, ancestors, call_from
+from gradbridge.plugin import Flow, Location, Monitor, ancestors, call_from
 from gradbridge.toolkit.hooks import guarded
 from gradbridge_torch import internals
+from gradbridge_torch.internals import routing
 from gradbridge_torch.parameters import Inventory
 from gradbridge_torch.tracing.boundaries import Attachment
 from gradbridge_torch.tracing.builder import Builder
@@ -28,6 +28,7 @@ from gradbridge_torch.tracing.values import UPDATE, tensors_in
 from gradbridge_torch.watching.by_hand import ByHand
 from gradbridge_torch.watching.calls import GradientCall
 from gradbridge_torch.watching.ending import Ending
+from gradbridge_torch.watching.excerpts import Excerpts
 from gradbridge_torch.watching.lines import Lines
 
 # A script may run a model for hours before its first gradient call. The trace then starts afresh.
@@ -60,10 +61,7 @@ class Listener(Protocol):
 
 class ScriptRecorder(Recorder):
     probe: Probe
-    _step_start: int
-    _first_call: int | None
-    """The node at which this step first called a module."""
-    _early_escapes: set[Location | None] | None
+    excerpts: Excerpts
 
     def __init__(self, monitor: Monitor, listener: Listener, by_hand: ByHand, ending: Ending) -> None:
         # Modules have no names before the first gradient call, so their identities stand in.
@@ -105,12 +103,12 @@ class ScriptRecorder(Recorder):
         self._attachment.attach()
         patches, untraced = self._attachment.patches, self.hook(self._untraced)
         # Copying, moving and saving a model read every parameter, and are no part of a forward pass.
-        patches.enter_context(internals.intercept_module_conversion(untraced))
-        patches.enter_context(internals.route(torch.nn.Module, "state_dict", untraced))
-        patches.enter_context(internals.route(torch.nn.Module, "load_state_dict", untraced))
-        patches.enter_context(internals.route(torch.nn.Parameter, "__deepcopy__", untraced))
-        patches.enter_context(internals.intercept_hidden_packing(self._packing))
-        patches.enter_context(internals.intercept_functional_gradient(self.hook(self._functional_gradient)))
+        patches.enter_context(routing.intercept_module_conversion(untraced))
+        patches.enter_context(routing.route(torch.nn.Module, "state_dict", untraced))
+        patches.enter_context(routing.route(torch.nn.Module, "load_state_dict", untraced))
+        patches.enter_context(routing.route(torch.nn.Parameter, "__deepcopy__", untraced))
+        patches.enter_context(routing.intercept_hidden_packing(self._packing))
+        patches.enter_context(routing.intercept_functional_gradient(self.hook(self._functional_gradient)))
 
     def detach(self) -> None:
         attachment, self._attachment = self._attachment, None
@@ -118,7 +116,7 @@ class ScriptRecorder(Recorder):
             attachment.detach()
 
     def close(self) -> None:
-        """It may be another thread's, whose function mode cannot be taken off from here."""
+        """End the trace. It stays paused, since another thread's function mode cannot be taken off."""
         self._pauses += 1
         self._rest.close()
         self.detach()
@@ -135,13 +133,13 @@ class ScriptRecorder(Recorder):
                 self.attach()
 
     def look_away(self, is_away: bool) -> None:
-        """An optimizer's own work is no part of the model, and following it would only cost time."""
+        """Take the function mode off or put it back. Following an optimizer would only cost time."""
         if self._attachment is not None:
             internals.set_mode(self, not is_away)
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
-        """Even a paused mode costs each operation a call in Python, and measuring takes thousands."""
+        """Take the function mode off for a block. Even paused, it costs each operation a Python call."""
         has_mode = internals.has_mode(self)
         self.look_away(True)
         try:
@@ -154,7 +152,7 @@ class ScriptRecorder(Recorder):
         return [blind] if blind and blind != _RESTED else []
 
     def hook(self, around: Callable[..., Any]) -> Callable[..., Any]:
-        return internals.harmless(around, self._monitor.guard)
+        return routing.harmless(around, self._monitor.guard)
 
     def as_called(self, func: Any) -> Any:
         frame = sys._getframe(2)
@@ -167,7 +165,7 @@ class ScriptRecorder(Recorder):
         return lambda *args, **kwargs: call_from(caller, func, args, kwargs)
 
     def leave_to_compiler(self) -> None:
-        """A function mode or a patched module call would change what gets compiled."""
+        """Stop tracing, since a function mode or a patched module call would change what is compiled."""
         self.builder.graph.blind = _COMPILED
         self._rest.close()
         self.detach()
@@ -180,13 +178,13 @@ class ScriptRecorder(Recorder):
             super().failed(error)
 
     def follows_data(self) -> bool:
-        return bool(self.places.inside) or len(self.builder.graph) - self._step_start < MAX_DATA_NODES
+        return bool(self.places.inside) or len(self.builder.graph) - self.excerpts.start < MAX_DATA_NODES
 
     def entering(self, module: Any) -> None:
         with self.pause():
             self.safely(self._listener.module_called, module, not self.places.inside)
-        if self._first_call is None and torch.is_grad_enabled():
-            self._first_call = len(self.builder.graph)
+        if self.excerpts.first_call is None and torch.is_grad_enabled():
+            self.excerpts.first_call = len(self.builder.graph)
 
     def created(self, parameter: Any) -> None:
         self._by_hand.new_values.clear()  # It may wrap one of them.
@@ -211,11 +209,7 @@ class ScriptRecorder(Recorder):
                 self._idle_calls.clear()
                 self.builder.graph.blind = self.builder.graph.blind or _RESTED
                 self.detach()
-                self._rest.enter_context(internals.intercept_module_calls(self._wake_for_training))
-
-    def node_of(self, tensor: Any) -> int | None:
-        values = self.builder.values
-        return values.known_leaf(tensor) if tensor.is_leaf else values.node_of(tensor)
+                self._rest.enter_context(routing.intercept_module_calls(self._wake_for_training))
 
     def ends(self, roots: Sequence[Any]) -> dict[str, int]:
         """The graph's terms for the tensors that a gradient call starts from."""
@@ -225,58 +219,13 @@ class ScriptRecorder(Recorder):
             {"total": nodes[0]} if len(nodes) == 1 else {f"output {i}": node for i, node in enumerate(nodes)}
         )
 
-    def step_nodes(self, ends: Sequence[int]) -> tuple[set[int], list[int]]:
-        """The nodes of this step's forward pass, and its escapes. Set-up and logging lie before it."""
-        graph = self.builder.graph
-        needed = ancestors(ends, graph.sources)
-        leaves = {node for _, node in self.builder.values.leaves.values()}
-        computed = (
-            node for node in needed if node >= self._step_start and not leaves.isdisjoint(graph.inputs[node])
-        )
-        start = min(computed, default=len(graph))
-        start = start if self._first_call is None else min(start, self._first_call)
-        escapes = graph.escapes[bisect_left(graph.escapes, self._step_start) :]
-        # A value may leave before the first operation. Logging does too, but not in the very first step.
-        if self._early_escapes is None:
-            self._early_escapes = {graph.locations[node] for node in escapes}
-        escapes = [node for node in escapes if node >= start or graph.locations[node] in self._early_escapes]
-        return ancestors([*needed, *escapes, *range(start, len(graph))], graph.sources), escapes
-
-    def leaves_among(self, nodes: set[int]) -> list[Any]:
-        leaves = [held() for held, node in self.builder.values.leaves.values() if node in nodes]
-        return [leaf for leaf in leaves if leaf is not None]
-
-    def excerpt(
-        self,
-        nodes: set[int],
-        ends: Mapping[str, int],
-        escapes: Sequence[int],
-        leaves: Mapping[str, Any],
-        inventory: Inventory,
-    ) -> tuple[Graph, Callable[[Gradients], Flow]]:
-        """One step's part of the trace, and a function that gives its flow."""
-        graph, numbers = self.builder.graph.excerpt(nodes, self.relocator(inventory))
-        own = {name: node for name, leaf in leaves.items() if (node := self.node_of(leaf)) in numbers}
-        graph.parameters = {name: numbers[node] for name, node in own.items()}
-        graph.terms = {name: numbers[node] for name, node in ends.items()}
-        graph.escapes = [numbers[node] for node in escapes]
-        probe = self.probe
-        return graph, lambda gradients: probe.flow(own, gradients).excerpt(graph, numbers)
-
     def flow_to(self, tensor: Any, inventory: Inventory) -> Flow:
         ends = self.ends([tensor])
         nodes = ancestors(ends.values(), self.builder.graph.sources)
-        return self.excerpt(nodes, ends, (), inventory.leaves(), inventory)[1]({})
-
-    def relocator(self, inventory: Inventory) -> Callable[[Location | None], Location | None]:
-        """Puts the paths of modules in the place of their identities."""
-        paths = {str(key): inventory.path_of(module) for key, (_, module) in inventory.modules.items()}
-        return lambda place: (
-            place._replace(module=paths.get(place.module)) if place and place.module else place
-        )
+        return self.excerpts.cut_out(nodes, ends, (), inventory.leaves(), inventory)[1]({})
 
     def end_step(self) -> None:
-        self._step_start, self._first_call = len(self.builder.graph), None
+        self.excerpts.end_step()
         self.builder.graph.blind = None
         self.reentrant = False
         self._idle_calls.clear()
@@ -285,12 +234,10 @@ class ScriptRecorder(Recorder):
         self.builder = Builder(self.places)
         self.probe = self.builder.probe = Probe(self.builder.values)
         self.builder.graph.limit = min(self.builder.graph.limit, MAX_NODES)
-        self._step_start = 0
-        self._first_call = None
-        self._early_escapes = None
+        self.excerpts = Excerpts(self.builder, self.probe)
 
     def _hide_from_attention(self) -> None:
-        """These layers leave their fast path, and round otherwise, if they see any function mode.
+        """Hide the function mode from attention layers, which would leave their fast path.
 
         The patch waits for such a layer, since a module that is imported meanwhile would keep it.
         """
@@ -306,7 +253,7 @@ class ScriptRecorder(Recorder):
 
         if self._attachment is not None:
             self._hides_from_attention = True
-            patch = internals.intercept_builtin(
+            patch = routing.intercept_builtin(
                 torch.overrides, "has_torch_function", guarded(has_override, self._monitor.guard)
             )
             self._attachment.patches.enter_context(patch)

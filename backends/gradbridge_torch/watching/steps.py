@@ -19,14 +19,14 @@ from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.tracing.values import Values
 from gradbridge_torch.transfers import Readings
 from gradbridge_torch.watching.calls import GradientCall
-from gradbridge_torch.watching.census import tensors_at_hand
+from gradbridge_torch.watching.discovery import tensors_at_hand
 from gradbridge_torch.watching.eager import EagerStep
 from gradbridge_torch.watching.lines import Lines, Place
 from gradbridge_torch.watching.live import LiveGraph, failing_function, flow_from
-from gradbridge_torch.watching.names import Roster
 from gradbridge_torch.watching.pulse import Arrivals, Sums, loss_of, take_pulse
 from gradbridge_torch.watching.ranks import Ranks
 from gradbridge_torch.watching.recorder import ScriptRecorder
+from gradbridge_torch.watching.registry import ParameterRegistry
 from gradbridge_torch.watching.scaling import Scaling
 from gradbridge_torch.watching.updates import Updates, rates_of
 
@@ -47,8 +47,8 @@ class Running:
 
 
 class Steps:
-    def __init__(self, monitor: Monitor, roster: Roster, lines: Lines, updates: Updates) -> None:
-        self._monitor, self._roster, self._lines, self._updates = monitor, roster, lines, updates
+    def __init__(self, monitor: Monitor, registry: ParameterRegistry, lines: Lines, updates: Updates) -> None:
+        self._monitor, self._registry, self._lines, self._updates = monitor, registry, lines, updates
         self.was_observed = False
         self._readings, self._sums = Readings(), Sums()
         self._unreached: set[str] = set()
@@ -58,18 +58,18 @@ class Steps:
     def begin(
         self, call: GradientCall, recorder: ScriptRecorder | None, ranks: Ranks | None, hooks: ExitStack
     ) -> Running:
-        monitor, roster, examined = self._monitor, self._roster, None
+        monitor, registry, examined = self._monitor, self._registry, None
         if monitor.checking or (ranks and ranks.is_due):
-            examined = EagerStep(call, roster, recorder)
+            examined = EagerStep(call, registry, recorder)
             hooks.enter_context(
                 examined.hooked(monitor.sizing, self._lines, list(self._updates.latest.values()))
             )
         if ranks:
             ranks.before_backward(call, examined)
-        arrivals = Arrivals(call, roster.of_this_thread(roster.known))
+        arrivals = Arrivals(call, registry.of_this_thread(registry.known))
         arrivals.listen(hooks)
         running = Running(
-            call, ranks, examined, arrivals, loss_of(call.roots), roster.scalers.behind(call.roots)
+            call, ranks, examined, arrivals, loss_of(call.roots), registry.scalers.behind(call.roots)
         )
         self._updates.before_call()
         # The backward pass frees the values that show where a NaN was born. On an accelerator, asking waits.
@@ -87,7 +87,7 @@ class Steps:
         return None
 
     def finish(self, running: Running, result: Any) -> None:
-        monitor, roster, call, step = self._monitor, self._roster, running.call, running.examined
+        monitor, registry, call, step = self._monitor, self._registry, running.call, running.examined
         named, nameless = running.arrivals.gradients(result)
         scale = running.scaling and running.scaling.scale
         pulse = take_pulse(running.loss, named, nameless, scale, self._readings)
@@ -96,7 +96,7 @@ class Steps:
         self._updates.after_call(given, call.stores, running.scaling)
         # Its own pulse may have raised a suspicion, or a rare expert has had its turn.
         if step is None and (monitor.checking or not self._unreached.isdisjoint(named)):
-            step = EagerStep(call, roster, None)
+            step = EagerStep(call, registry, None)
         self.was_observed = step is not None
         if step is not None and step.tensors:
             self._observe(running, step, result)
@@ -104,21 +104,21 @@ class Steps:
     def tell_inner_updates(self, optimizers: Sequence[Any]) -> None:
         """Those that stepped in the hooks of a backward pass count as one."""
         held = [tensor for optimizer in optimizers for tensor in tensors_held_by(optimizer) or ()]
-        self._monitor.optimizer(self._roster.names_of(set(map(id, held))), stepped=self.was_observed)
+        self._monitor.optimizer(self._registry.names_of(set(map(id, held))), stepped=self.was_observed)
         self._updates.applied("in hooks", held, partial(rates_of, *optimizers), LOCATOR.here())
 
     def explain(self, running: Running, error: Exception, fresh_from: int) -> None:
         if running.ranks and running.ranks.has_told_mismatch():
             return
-        step = running.examined or EagerStep(running.call, self._roster, None)
+        step = running.examined or EagerStep(running.call, self._registry, None)
         observation = step.failure(error, partial(self._untraced_failure, running.call, error, fresh_from))
         if observation and observation.parameters:
             self._monitor.raised(observation, error)
 
     def tell_held(self, optimizer: Any, stepped: bool) -> None:
-        names = self._roster.names_of(set(map(id, tensors_held_by(optimizer) or ())))
+        names = self._registry.names_of(set(map(id, tensors_held_by(optimizer) or ())))
         self._monitor.optimizer(names, stepped=stepped)
-        if names and (location := self._roster.provenance.made_at.pop(optimizer, None)):
+        if names and (location := self._registry.provenance.made_at.pop(optimizer, None)):
             self._monitor.handled(Handling("optimizer_made", names, location))
 
     def _untraced_failure(
@@ -134,16 +134,16 @@ class Steps:
         return finder, finder.explain(error)
 
     def _observe(self, running: Running, step: EagerStep, result: Any) -> None:
-        monitor, roster, call = self._monitor, self._roster, running.call
+        monitor, registry, call = self._monitor, self._registry, running.call
         values = step.values(result, running.arrivals)
         gradients, weights = step.gradients(values), step.weights
         if running.ranks:
             gradients, weights = running.ranks.made_whole(step, gradients)
         trained = [name for name, gradient in gradients.items() if gradient and name not in step.inputs]
-        roster.has_trained |= bool(trained) and not step.inputs
+        registry.has_trained |= bool(trained) and not step.inputs
         self._tell_optimizers(step, trained)
         monitor.inputs(step.inputs)
-        monitor.fixed(step.inventory.fixed(roster.held() or ()))
+        monitor.fixed(step.inventory.fixed(registry.held() or ()))
         if monitor.tracing and (
             spared := step.inventory.spared([n for n in trained if n in step.inventory.tensors])
         ):
@@ -162,8 +162,8 @@ class Steps:
             scale=None if scale is None else float(scale),
         )
         if running.birth:
-            spoiled = [name for name, g in gradients.items() if g and not math.isfinite(g.norm)]
-            observation = replace(observation, flow=partial(flow_from, running.birth, spoiled))
+            nonfinite = [name for name, g in gradients.items() if g and not math.isfinite(g.norm)]
+            observation = replace(observation, flow=partial(flow_from, running.birth, nonfinite))
         is_scale_unknown = running.scaling is not None and scale is None
         monitor.observe(observation, requested=call.inputs is not None, scaled=is_scale_unknown)
         if call.stores:
@@ -171,19 +171,19 @@ class Steps:
             self._unreached = {name for name, g in gradients.items() if g is None and name in waiting}
 
     def _tell_optimizers(self, step: EagerStep, trained: list[str]) -> None:
-        roster = self._roster
-        held = roster.held() or set()
+        registry = self._registry
+        held = registry.held() or set()
         unheld = {name for name in trained if id(step.inventory.tensors[name]) not in held}
         if not unheld <= self._unheld:  # Their optimizer may be new, and about to take its first step.
             self._unheld |= unheld
-            roster.enrol((), again=True)
-            held = roster.held() or set()
-        for optimizer in list(roster.optimizers):
+            registry.register((), again=True)
+            held = registry.held() or set()
+        for optimizer in list(registry.optimizers):
             self.tell_held(optimizer, stepped=False)
-        known = roster.known if held else {}
+        known = registry.known if held else {}
         outside = [name for name in trained if name in known and id(known[name]) not in held]
         idle = [
             name for name, tensor in known.items() if id(tensor) in held and id(tensor) not in step.reached
         ]
-        for handling in roster.tell_stories(outside, idle):
+        for handling in registry.handlings(outside, idle):
             self._monitor.handled(handling)

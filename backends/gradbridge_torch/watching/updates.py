@@ -13,12 +13,13 @@ import torch
 from gradbridge.plugin import Action, Handling, Location, Monitor, Update, glimpse_indices
 from gradbridge.toolkit.hooks import as_from_caller
 from gradbridge_torch import internals
+from gradbridge_torch.internals import routing
 from gradbridge_torch.measuring import exact_norms, readable, stored_values
 from gradbridge_torch.parameters import describe, tensors_held_by
 from gradbridge_torch.tracing.backward import MadeUpdate
 from gradbridge_torch.tracing.places import LOCATOR
 from gradbridge_torch.transfers import to_host
-from gradbridge_torch.watching.names import Roster
+from gradbridge_torch.watching.registry import ParameterRegistry
 from gradbridge_torch.watching.scaling import Scaling
 
 Original = Callable[..., Any]
@@ -72,8 +73,8 @@ def _is_nonzero(gradient: Any) -> Any:
 class Updates:
     """One thread's."""
 
-    def __init__(self, monitor: Monitor, roster: Roster) -> None:
-        self._monitor, self._roster = monitor, roster
+    def __init__(self, monitor: Monitor, registry: ParameterRegistry) -> None:
+        self._monitor, self._registry = monitor, registry
         self.leftovers: WeakKeyDictionary[Any, Leftovers] = WeakKeyDictionary()
         self.latest: WeakKeyDictionary[Any, MadeUpdate] = WeakKeyDictionary()
         self.since_trace = 0
@@ -92,15 +93,15 @@ class Updates:
         """Learn the lines that clear or clip. The compiler must not meet these patches."""
         if self._patches is None:
             stack = self._patches = ExitStack()
-            clip = internals.harmless(self._clip, self._monitor.guard)
+            clip = routing.harmless(self._clip, self._monitor.guard)
             for owner, name, around in (
                 (torch.optim.Optimizer, "zero_grad", self._zero_grad),
                 (torch.nn.Module, "zero_grad", self._zero_grad),
                 (torch.nn.Module, "load_state_dict", self._load),
             ):
-                stack.enter_context(internals.route(owner, name, as_from_caller(around)))
-            stack.enter_context(internals.route(torch.nn.utils, "clip_grad_value_", clip))
-            stack.enter_context(internals.intercept_norm_clipping(clip))
+                stack.enter_context(routing.route(owner, name, as_from_caller(around)))
+            stack.enter_context(routing.route(torch.nn.utils, "clip_grad_value_", clip))
+            stack.enter_context(routing.intercept_norm_clipping(clip))
 
     def detach(self) -> None:
         patches, self._patches = self._patches, None
@@ -172,7 +173,7 @@ class Updates:
         self._monitor.update(
             key,
             lambda: self._outline(parameters, rates, location)._replace(
-                reused=self._roster.names_of(reused())
+                reused=self._registry.names_of(reused())
             ),
         )
         self._forget(parameters)
@@ -180,7 +181,7 @@ class Updates:
     def tell(self, action: Action, places: Mapping[int, Location | None]) -> None:
         """One fact for each line, from the lines by the identity of the parameter."""
         for place in dict.fromkeys(places.values()):
-            if names := self._roster.names_of({key for key, own in places.items() if own == place}):
+            if names := self._registry.names_of({key for key, own in places.items() if own == place}):
                 self._monitor.handled(Handling(action, names, place))
 
     def _forget(self, parameters: Sequence[Any]) -> None:
@@ -190,8 +191,8 @@ class Updates:
             self._cleared.pop(id(parameter), None)
 
     def _outline(self, parameters: Sequence[Any], rates: Rates, location: Location | None) -> Update:
-        known, by_identity = self._roster.known, rates()
-        names = self._roster.names_of({id(p) for p in parameters if p.requires_grad})
+        known, by_identity = self._registry.known, rates()
+        names = self._registry.names_of({id(p) for p in parameters if p.requires_grad})
         own_rates = {name: by_identity[id(known[name])] for name in names if id(known[name]) in by_identity}
         return Update([describe(name, known[name]) for name in names], location, own_rates)
 
@@ -217,15 +218,15 @@ class Updates:
         self.tell("cleared", gone | {key: self._cleared[key] for key in empty & self._cleared.keys()})
         leftovers = self.leftovers.get(optimizer)
         return self._outline(parameters, rates, location)._replace(
-            without_gradient=self._roster.names_of(empty),
-            with_gradient=self._roster.names_of(handed.keys() - empty),
-            reused=self._roster.names_of(leftovers.reused() - empty) if leftovers else (),
+            without_gradient=self._registry.names_of(empty),
+            with_gradient=self._registry.names_of(handed.keys() - empty),
+            reused=self._registry.names_of(leftovers.reused() - empty) if leftovers else (),
             sources=self._sources(present, origins),
         )
 
     def _sources(self, handed: Mapping[int, Any], origins: Mapping[int, Any]) -> dict[str, str]:
         """Only among one optimizer's parameters: a copy of a model may well compute the gradients for it."""
-        names = {id(tensor): name for name, tensor in self._roster.known.items() if id(tensor) in handed}
+        names = {id(tensor): name for name, tensor in self._registry.known.items() if id(tensor) in handed}
         owners = {id(gradient): key for key, gradient in origins.items() if key in names}
         return {
             names[key]: names[key if origins.get(key) is gradient else owners[id(gradient)]]
@@ -255,16 +256,18 @@ class Updates:
             return original(*args, **kwargs)
         scaler, stamps = self._scaled
         with internals.unobserved():
-            known = {id(t): t for t in self._roster.known.values() if id(t) in stamps}
+            known = {id(t): t for t in self._registry.known.values() if id(t) in stamps}
             untouched = [key for key, t in known.items() if internals.gradient_stamp(t) == stamps[key]]
         result = original(*args, **kwargs)
         with self._monitor.attempt("A clipping of gradients"), internals.unobserved():
-            unscaled = (o for o in self._roster.optimizers if id(o) in internals.unscaled_optimizers(scaler))
+            unscaled = (
+                o for o in self._registry.optimizers if id(o) in internals.unscaled_optimizers(scaler)
+            )
             excused = {id(tensor) for optimizer in unscaled for tensor in tensors_held_by(optimizer) or ()}
             clipped = {k for k in untouched if internals.gradient_stamp(known[k]) != stamps[k]} - excused
             if clipped:
                 amount = float(args[1] if len(args) > 1 else kwargs["clip_value"]) / scaler.get_scale()
-                names = self._roster.names_of(clipped)
+                names = self._registry.names_of(clipped)
                 self._monitor.handled(Handling("clipped_scaled", names, LOCATOR.here(), amount))
         return result
 

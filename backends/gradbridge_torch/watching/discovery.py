@@ -18,20 +18,20 @@ from gradbridge_torch.tracing.places import LOCATOR
 _MAX_DEPTH = 2
 
 
-class Census(NamedTuple):
+class LiveObjects(NamedTuple):
     models: list[Any]
     """The modules that are no other module's child."""
     optimizers: list[Any]
     scalers: list[Any]
 
 
-def take_census() -> Census:
+def find_models() -> LiveObjects:
     """Look through all live objects, so that those made before the watch began are found too."""
     wanted = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
     found = _instances({kind for base in wanted for kind in _subclasses(base)})
     modules = [each for each in found if isinstance(each, torch.nn.Module) and internals.is_initialised(each)]
     children = {id(child) for module in modules for child in _children(module) if child is not module}
-    return Census(
+    return LiveObjects(
         [module for module in modules if id(module) not in children],
         [each for each in found if isinstance(each, torch.optim.Optimizer) and hasattr(each, "param_groups")],
         [each for each in found if isinstance(each, torch.amp.GradScaler)],
