@@ -193,7 +193,8 @@ KINDS: dict[str, Kind] = {
         "The gradient is computed and never applied.",
         "create the optimizer after the model is complete, or freeze what should stay fixed.",
         "A parameter gets a gradient, but no optimizer holds it.",
-        "For a fixed network that the gradient only passes through. In evaluation mode that is only a note.",
+        "For a target network, or a fixed one that the gradient only passes through. If the run shows that "
+        "this is meant, it is only a note.",
     ),
     "wrong_gradient": Kind(
         None,

@@ -1,7 +1,7 @@
 """A network that is meant to stay fixed, such as a target network or a teacher, gets one note.
 
 The note has the kind of what keeps it from learning: that of its cut, or `not_in_optimizer` if a gradient
-reaches it. Any of these shows the intent, unless an optimizer holds the network:
+reaches it. Any of these shows the intent, unless an optimizer is known to hold the network:
 
 - It gets no gradient, and the script's optimizers leave it out.
 - It starts as a copy of a trained network and runs beside it, or its weights move towards that network's,
