@@ -100,8 +100,6 @@ class Monitor(ABC):
     verify: whether the user allows hand-written rules to be run again.
     verifier: takes the hand-written rules that the loss passes through, with or without `verify`.
     silent: set it on every rank but the one that should print and save.
-    min_evaluations: how often a script must compute its loss before it is taken to mean to train. It may
-        well look at the loss a few times without meaning to.
     """
 
     steps: int
@@ -109,7 +107,6 @@ class Monitor(ABC):
     verify: bool
     verifier: Verifier
     silent: bool
-    min_evaluations: int = 10
 
     @property
     @abstractmethod

@@ -4,7 +4,7 @@ import math
 
 import gradbridge
 from tests.core.sketches import SketchBackend, healthy, summary, with_cut
-from tests.core.test_watching import spoiled
+from tests.core.test_watching import with_nan
 
 RELEASED = {
     *("steps", "silent", "paused", "tracing", "checking", "waiting", "guard", "observe", "raised"),
@@ -46,6 +46,6 @@ def test_it_finds_a_cut():
 
 
 def test_without_a_pulse_a_late_nan_gets_its_line_and_no_false_date():
-    report = judged([healthy("a", "b")] * 70 + [spoiled(4)] * 40)
+    report = judged([healthy("a", "b")] * 70 + [with_nan(4)] * 40)
     assert summary(report) == [("error", "backward", 4, ("a",))] and report.findings[0].step is None
     assert math.isnan(report["a"].gradient.norm)

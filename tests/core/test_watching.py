@@ -14,7 +14,7 @@ from tests.core.sketches import Sketch, SketchBackend, healthy, summary, train, 
 GOOD, CUT = healthy("a", "b"), with_cut(["a"], ["b"])
 
 
-def spoiled(line, loss=1.0, b=1.0):
+def with_nan(line, loss=1.0, b=1.0):
     s = Sketch("a", "b")
     root = s.op("sqrt", line, *s.nodes)
     cotangents = {root: Health.FINE, s.nodes[0]: Health.NAN, s.nodes[1]: Health.of(b)}
@@ -58,12 +58,12 @@ def test_what_some_step_trains_is_healthy(steps, capsys):
 
 
 def test_steps_that_the_script_skips_are_one_note(capsys):
-    assert judged([GOOD, spoiled(1), GOOD, GOOD, spoiled(1)]) == [("note", "backward", 1, ("a",))]
+    assert judged([GOOD, with_nan(1), GOOD, GOOD, with_nan(1)]) == [("note", "backward", 1, ("a",))]
     assert "error[" not in capsys.readouterr().err
 
 
 def test_a_loss_scaler_may_overflow_for_a_while(capsys):
-    assert judged([spoiled(1)] * 12 + [GOOD] * 3 + [spoiled(1)] * 3, scaled=True) == []
+    assert judged([with_nan(1)] * 12 + [GOOD] * 3 + [with_nan(1)] * 3, scaled=True) == []
     assert "error[" not in capsys.readouterr().err
 
 
@@ -97,17 +97,17 @@ def test_a_network_that_is_cut_off_and_in_no_optimizer_is_meant_so():
 
 
 def test_the_step_of_a_late_nan_is_told(capsys):
-    judged([GOOD] * 21 + [spoiled(4)] * 5)
+    judged([GOOD] * 21 + [with_nan(4)] * 5)
     assert "in one of the steps 16 to 22" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_late_nan_or_cut_is_traced():
-    assert judged([GOOD] * 300 + [spoiled(4)] * 40) == [("error", "backward", 4, ("a",))]
+    assert judged([GOOD] * 300 + [with_nan(4)] * 40) == [("error", "backward", 4, ("a",))]
     assert judged([GOOD] * 300 + [CUT] * 40) == [("error", "stop_gradient", 3, ("a",))]
 
 
 def test_a_nan_that_spreads_through_the_weights_is_one_fault():
-    assert judged([GOOD, spoiled(4)] + [spoiled(8, math.nan, math.nan)] * 20) == [
+    assert judged([GOOD, with_nan(4)] + [with_nan(8, math.nan, math.nan)] * 20) == [
         ("error", "backward", 4, ("a",))
     ]
 

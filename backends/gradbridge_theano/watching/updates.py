@@ -19,6 +19,8 @@ from gradbridge_theano.watching.marks import gradient_names
 from gradbridge_theano.watching.optimizers import Buffer, Optimizer, described
 from gradbridge_theano.watching.signature import Signature
 
+# A script may look at its loss a few times outside any training loop.
+_EVALUATIONS_OF_A_LOOP = 10
 _MAX_LOSSES = 10_000
 
 
@@ -101,7 +103,7 @@ class Training:
         if optimizer.variables:
             self._monitor.optimizer(self._held.intersection(optimizer.formulas), stepped=True)
         self._evaluations += 1
-        if self._evaluations == self._monitor.min_evaluations:
+        if self._evaluations == _EVALUATIONS_OF_A_LOOP:
             self._report_dropped()
 
     def evaluated(self, loss: float) -> None:
@@ -130,7 +132,7 @@ class Training:
         self._report_by_hand()
         self._report_holdings()
         dropped = self._report_dropped()
-        if not self._monitor.steps and self._repeats >= self._monitor.min_evaluations * len(self._losses) > 0:
+        if not self._monitor.steps and self._repeats >= _EVALUATIONS_OF_A_LOOP * len(self._losses) > 0:
             for name, location in self._uncalled.items():
                 self._monitor.handled(Handling("left_uncalled", [name], location))
         for model in self._models:
@@ -175,7 +177,7 @@ class Training:
         written = {name for v, name in self.names.items() if any(v in each for each in means)}
         idle = {name for model in self._models if model.isdisjoint(written) for name in model}
         dropped = [name for name in self._unapplied if name in idle]
-        if not dropped or self._evaluations < self._monitor.min_evaluations:
+        if not dropped or self._evaluations < _EVALUATIONS_OF_A_LOOP:
             return []
         self._monitor.handled(Handling("dropped", dropped, self._unapplied[dropped[0]]))
         return dropped
