@@ -63,6 +63,8 @@ def _flat_rows(nested: Any) -> Any:
 
 def readable(tensor: Any) -> Any:
     """A plain dense tensor with the same nonzero values and no history. None if it holds no values."""
+    if torch.nn.parameter.is_lazy(tensor):  # A lazy module has not yet given it a shape.
+        return None
     values = tensor.detach() if tensor.requires_grad else tensor
     if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
         values = stored_values(values)[0]
