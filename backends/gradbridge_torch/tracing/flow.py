@@ -167,9 +167,13 @@ class Probe:
         sent: Sequence[Any],
         arrived: Sequence[Any],
     ) -> None:
-        for position, node in outputs.items():
-            if arrived[position] is not None:
-                self._note(arrived[position], self._tables.arrived, node, sized=sizing)
+        # Under torch.func a size would be a wrapper, which PyTorch 2.6 cannot read.
+        with internals.outside_transforms():
+            for position, node in outputs.items():
+                if arrived[position] is not None:
+                    self._note(
+                        internals.unwrapped(arrived[position]), self._tables.arrived, node, sized=sizing
+                    )
         for position, edge in edges.items():
             if sent[position] is not None:
                 self._note(sent[position], self._tables.sent, *edge)
