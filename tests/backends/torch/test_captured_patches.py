@@ -141,6 +141,7 @@ def test_the_same_graphs_are_compiled_during_a_watch_and_after_it(compilation):
     def frames_compiled():
         return len(torch._dynamo.convert_frame.input_codes.seen)
 
+    compiled_training(compilation)()  # The first run may import a module, whose frames the compiler counts.
     plain, watched = plain_and_watched(lambda: (compiled_training(compilation)(), frames_compiled()))
     assert watched == plain and plain[1]
     torch.manual_seed(0)
